@@ -1,0 +1,23 @@
+"""Settings shared by the tests, the docstrings' examples and the manual's."""
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_enable_x64", True)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def float32():
+    """Run the test with JAX's default precision."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_executables():
+    """Thousands of live executables exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,97 @@
+"""Derivatives that are right however you nest them, and loud when they cannot be.
+
+Names are imported on first use, so that `fdiff.reference` works without JAX.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from fdiff._errors import (
+    ConvergenceError,
+    FdiffError,
+    NotDifferentiableError,
+    NumericalFallbackWarning,
+    Status,
+)
+
+_SUBMODULES = ("kinks", "math", "numerical", "reference", "testing")
+_NAMES = {
+    "_derived": "AgentModel agent double_agent invert minimax saddle_point",
+    "_loop": "while_loop",
+    "_ode": "odeint odeint_until",
+    "_operators": "D grad hessian hvp jacobian jvp_J value_and_grad vjp_J",
+    "_rewrite": "checked differentiable",
+    "_solve": "argmax argmin fixed_point least_squares root stationary",
+    "_sparse": "sparse_hessian sparse_jacobian sparsity",
+    "_taylor": "taylor",
+    "numerical._blackbox": "blackbox",
+}
+_HOME = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+if _TYPE_CHECKING:
+    from fdiff import kinks, math, numerical, reference, testing
+    from fdiff._derived import AgentModel, agent, double_agent, invert, minimax, saddle_point
+    from fdiff._loop import while_loop
+    from fdiff._ode import odeint, odeint_until
+    from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, value_and_grad, vjp_J
+    from fdiff._rewrite import checked, differentiable
+    from fdiff._solve import argmax, argmin, fixed_point, least_squares, root, stationary
+    from fdiff._sparse import sparse_hessian, sparse_jacobian, sparsity
+    from fdiff._taylor import taylor
+    from fdiff.numerical._blackbox import blackbox
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _SUBMODULES:
+            return _import_module(f"fdiff.{name}")
+        if name not in _HOME:
+            raise AttributeError(f"module 'fdiff' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(f"fdiff.{_HOME[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)
+
+
+__all__ = [
+    "AgentModel",
+    "ConvergenceError",
+    "D",
+    "FdiffError",
+    "NotDifferentiableError",
+    "NumericalFallbackWarning",
+    "Status",
+    "agent",
+    "argmax",
+    "argmin",
+    "blackbox",
+    "checked",
+    "differentiable",
+    "double_agent",
+    "fixed_point",
+    "grad",
+    "hessian",
+    "hvp",
+    "invert",
+    "jacobian",
+    "jvp_J",
+    "kinks",
+    "least_squares",
+    "math",
+    "minimax",
+    "numerical",
+    "odeint",
+    "odeint_until",
+    "reference",
+    "root",
+    "saddle_point",
+    "sparse_hessian",
+    "sparse_jacobian",
+    "sparsity",
+    "stationary",
+    "taylor",
+    "testing",
+    "value_and_grad",
+    "vjp_J",
+    "while_loop",
+]

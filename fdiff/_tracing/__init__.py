@@ -1,0 +1,1 @@
+"""What every capability needs from JAX's tracing: closures, constructs and the jaxpr walker."""

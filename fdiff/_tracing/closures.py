@@ -1,0 +1,82 @@
+"""Python functions as pytrees: the code is a jaxpr, and all that it closes over are leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr
+
+from fdiff._tracing import compat
+from fdiff._tracing.trees import PyTree
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """The code of a closure. `jaxpr` takes the closed-over values, then the arguments' leaves."""
+
+    jaxpr: Jaxpr
+    in_tree: Any
+    out_tree: Any
+
+
+@jax.tree_util.register_pytree_node_class
+class Closure:
+    """A traced function. Being a pytree, it carries perturbations of any level into a rule."""
+
+    def __init__(self, program: Program, consts: Sequence[Any]) -> None:
+        self.program, self.consts = program, tuple(consts)
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        leaves = self.program.in_tree.flatten_up_to(args)
+        outs = jax.core.eval_jaxpr(self.program.jaxpr, (), *self.consts, *leaves)
+        return self.program.out_tree.unflatten(outs)
+
+    @property
+    def parameters(self) -> tuple:
+        """The arguments that it was traced for, as `ShapeDtypeStruct`s."""
+        invars = self.program.jaxpr.invars[len(self.consts) :]
+        return self.program.in_tree.unflatten([struct(var.aval) for var in invars])
+
+    @property
+    def result(self) -> PyTree:
+        """What it returns, as `ShapeDtypeStruct`s."""
+        outvars = self.program.jaxpr.outvars
+        return self.program.out_tree.unflatten([struct(var.aval) for var in outvars])
+
+    def tree_flatten(self) -> tuple[tuple, Program]:
+        return self.consts, self.program
+
+    @classmethod
+    def tree_unflatten(cls, program: Program, consts: Sequence[Any]) -> "Closure":
+        return cls(program, consts)
+
+
+def is_closure(node: object) -> bool:
+    return isinstance(node, Closure)
+
+
+def closures_in(tree: PyTree) -> list[Closure]:
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_closure) if is_closure(node)]
+
+
+def stage(f: Callable, *args: PyTree) -> Closure:
+    """Trace `f` for arguments like `args`, whose leaves are arrays or `ShapeDtypeStruct`s."""
+    # JAX caches traces by function identity; a fresh wrapper sees today's globals.
+    traced, result = jax.make_jaxpr(lambda *xs: f(*xs), return_shape=True)(*args)
+    jaxpr, consts = compat.opened(traced)
+    jaxpr = compat.rebuilt(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
+    return Closure(Program(jaxpr, jax.tree.structure(args), jax.tree.structure(result)), consts)
+
+
+def struct(aval: Any) -> jax.ShapeDtypeStruct:
+    """An abstract value in the form that tracing accepts, with its place on a device mesh."""
+    if aval.sharding.mesh.empty:
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        weak_type=aval.weak_type,
+        sharding=aval.sharding,
+        manual_axis_type=aval.manual_axis_type,
+    )

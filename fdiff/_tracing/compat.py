@@ -1,0 +1,32 @@
+"""Everything that differs between the supported JAX releases (0.10.2 and later)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
+    """Split an open or closed jaxpr into code and constants. From 0.12 they are one class."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])
+
+
+def rebuilt(
+    like: Jaxpr, invars: Sequence[Any], eqns: Sequence[JaxprEqn], outvars: Sequence[Any]
+) -> Jaxpr:
+    """A jaxpr without constants. `like.replace` would keep those that 0.12 stores inside it."""
+    debug_info = like.debug_info._replace(arg_names=None, result_paths=None)
+    return Jaxpr(
+        [], list(invars), list(outvars), list(eqns), like.effects, debug_info, like.is_high
+    )
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried.
+
+    Read from the ranks, as the parameters that hold these counts change between releases.
+    """
+    body, _ = opened(eqn.params["jaxpr"])
+    same_rank = lambda outer, inner: sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
+    carried = same_rank(eqn.outvars, body.outvars)
+    return same_rank(eqn.invars, body.invars) - carried, carried

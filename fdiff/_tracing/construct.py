@@ -1,0 +1,172 @@
+"""The one JAX primitive behind solves, loops, integrations and black boxes.
+
+A `custom_jvp` would not do: it hides the user's function from jaxpr passes, cannot be transposed
+by a rule of its own, and JAX 0.10 drops it inside `scan` at second order.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from fdiff._tracing.closures import closures_in, stage
+from fdiff._tracing.trees import PyTree, push
+
+construct_p = Primitive("fdiff")
+construct_p.multiple_results = True
+
+
+@dataclass(frozen=True)
+class Construct:
+    """An operation with rules of its own. Calling an instance applies it to pytrees of arrays.
+
+    Subclasses are frozen dataclasses whose fields are the static settings, compared by value:
+    equal constructs share compiled code. Users' functions go in the arguments, as `Closure`s, where
+    passes find them; a pass may replace a closure by one with other leaves. The methods see one
+    lane of a `vmap`, and must close over nothing that is traced.
+    """
+
+    site: str = field(default="", compare=False, kw_only=True)
+    # How many times `run` differentiates its closures; the compile cache compares custom rules
+    # to that depth.
+    differentiates: ClassVar[int] = 0
+
+    def run(self, *args: Any) -> PyTree:
+        """The outputs, by JAX operations. Only the default `jvp` ever differentiates this."""
+        raise NotImplementedError
+
+    def result(self, *args: Any) -> PyTree:
+        """Things with the `shape` and `dtype` of the outputs. Override to save a trace of `run`."""
+        return stage(self.run, *args).result
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+        """The outputs and their tangents. On both sides, `None` is a leaf's zero tangent."""
+        return push(self.run, args, tangents)
+
+    def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        """If linear in its last argument (given here as zeros): that argument's cotangent."""
+        raise NotImplementedError(f"{type(self).__name__} is not linear")
+
+    def failed(self, args: tuple, outs: PyTree) -> Any:
+        """Whether the outputs were made NaN to signal a failure, as a traceable boolean."""
+        return False
+
+    def error(self, args: tuple, outs: PyTree) -> Exception:
+        """What to raise for a failure, from concrete values."""
+        raise NotImplementedError
+
+    def __call__(self, *args: Any) -> PyTree:
+        leaves, in_tree = jax.tree.flatten(args)
+        outs, out_tree = jax.tree.flatten(self.result(*args))
+        shapes = tuple((tuple(out.shape), out.dtype) for out in outs)
+        call = Call(self, in_tree, out_tree, shapes)
+        return out_tree.unflatten(construct_p.bind(*leaves, call=call))
+
+
+@dataclass(frozen=True)
+class Call:
+    """The primitive's only parameter: a construct, and how its flat operands are laid out."""
+
+    construct: Construct
+    in_tree: Any
+    out_tree: Any
+    shapes: tuple
+    # One entry for each enclosing vmap, innermost first: which operands have its leading axis.
+    lanes: tuple[tuple[bool, ...], ...] = ()
+
+    def per_lane(self, f: Callable, *operands: Sequence[Any]) -> Any:
+        """Map `f` over the lanes. It takes one flat list for each list of `operands`.
+
+        An entry of such a list may be `None`, or any pytree whose leaves have the operand's lanes.
+        """
+        for batched in self.lanes:
+            axes = [0 if b else None for b in batched]
+            f = jax.vmap(f, in_axes=(axes,) * len(operands))
+        return f(*map(list, operands))
+
+    def run(self, *operands: Any) -> list[Any]:
+        run = lambda leaves: self.construct.run(*self.in_tree.unflatten(leaves))
+        return jax.tree.leaves(self.per_lane(run, operands))
+
+    def __repr__(self) -> str:
+        return type(self.construct).__name__ + " per lane" * len(self.lanes)
+
+
+def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
+    closures = closures_in(call.in_tree.unflatten(avals))
+    effects = frozenset().union(*(closure.program.jaxpr.effects for closure in closures))
+    if any(not aval.sharding.mesh.empty for aval in avals):
+        # Only a trace tells how the outputs are spread over the mesh.
+        return list(jax.make_jaxpr(call.run)(*avals).out_avals), effects
+    shapes, sizes = [aval.shape for aval in avals], []
+    for batched in reversed(call.lanes):
+        sizes.append(shapes[batched.index(True)][0])
+        shapes = [shape[b:] for shape, b in zip(shapes, batched)]
+    return [jax.core.ShapedArray((*sizes, *shape), dtype) for shape, dtype in call.shapes], effects
+
+
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list, list]:
+    def rule(leaves: list[Any], directions: list[Any]) -> list[list[Any]]:
+        pair = call.construct.jvp(*map(call.in_tree.unflatten, (leaves, directions)))
+        return list(map(call.out_tree.flatten_up_to, pair))
+
+    absent = lambda t: type(t) is ad.Zero or jax.typeof(t).dtype == jax.dtypes.float0
+    given = [None if absent(t) else t for t in tangents]
+    if all(t is None for t in given):
+        outs = construct_p.bind(*operands, call=call)
+        douts = [None] * len(outs)
+    else:
+        outs, douts = call.per_lane(rule, operands, given)
+    zero = lambda out: ad.Zero(jax.typeof(out).to_tangent_aval())
+    return outs, [zero(out) if d is None else d for out, d in zip(outs, douts)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+    linear = [ad.is_undefined_primal(x) for x in operands]
+    first = len(operands) - call.in_tree.children()[-1].num_leaves
+    assert not any(linear[:first]), f"{call} is linear in its last argument only"
+
+    def rule(leaves: list[Any], cts: list[Any]) -> list[Any]:
+        args = call.in_tree.unflatten(leaves)
+        return jax.tree.leaves(call.construct.transpose(args, call.out_tree.unflatten(cts)))
+
+    def summed(f: Callable, batched: tuple[bool, ...]) -> Callable:
+        mapped = jax.vmap(f, in_axes=([0 if b else None for b in batched], 0))
+        return lambda *xs: [ct if b else ct.sum(0) for ct, b in zip(mapped(*xs), batched[first:])]
+
+    over_lanes: Callable = rule
+    for batched in call.lanes:
+        over_lanes = summed(over_lanes, batched)
+    known = [ad.zeros_like_aval(x.aval) if lin else x for x, lin in zip(operands, linear)]
+    results = [None] * first + over_lanes(known, list(map(ad.instantiate_zeros, cotangents)))
+    return [ct if lin else None for ct, lin in zip(results, linear)]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[list, list]:
+    moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
+    lanes = (*call.lanes, tuple(axis is not None for axis in axes))
+    call = Call(call.construct, call.in_tree, call.out_tree, call.shapes, lanes)
+    outs = construct_p.bind(*moved, call=call)
+    return outs, [0] * len(outs)
+
+
+def _evaluate(*operands: Any, call: Call) -> list[Any]:
+    # The cache walks jaxprs, and the walker knows this primitive.
+    from fdiff._tracing.cache import evaluate
+
+    outs, failed = evaluate(call, operands)
+    if failed:
+        raise call.construct.error(call.in_tree.unflatten(operands), call.out_tree.unflatten(outs))
+    return outs
+
+
+construct_p.def_impl(_evaluate)
+construct_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(construct_p, mlir.lower_fun(lambda *xs, call: call.run(*xs)))
+ad.primitive_jvps[construct_p] = _jvp
+ad.primitive_transposes[construct_p] = _transpose
+batching.primitive_batchers[construct_p] = _batch

@@ -1,0 +1,130 @@
+"""Keys that are equal for programs that compute the same thing, however they were written down."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from fdiff._tracing import compat
+from fdiff._tracing.closures import Program, stage, struct
+from fdiff._tracing.construct import Call
+from fdiff._tracing.trees import is_inexact, split
+from fdiff._tracing.walker import bind, has_custom_rule, is_entered
+
+# Parameters that hold a custom rule: new objects on each trace, so the rule's trace stands in.
+_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+
+
+class _Same:
+    """Equal for the same object only, which it keeps alive."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+class Fingerprint:
+    """Builds one key. What cannot be compared makes it unequal to every other.
+
+    `depth` is how many times the code will be differentiated, and so how deep custom rules count.
+    With `hoist`, float literals and constant arrays are left out of the key and gathered in
+    `hoisted`, in an order that the key determines.
+    """
+
+    def __init__(self) -> None:
+        self.hoisted: list[Any] = []
+        self._slots: dict[int, int] = {}
+        self._seen: dict[tuple, int] = {}
+
+    def call(self, call: Call, depth: int, hoist: bool) -> Hashable:
+        depth += call.construct.differentiates
+        tree = self._tree(call.in_tree, depth, hoist)
+        return call.construct, tree, call.out_tree, call.shapes, call.lanes
+
+    def _tree(self, tree: Any, depth: int, hoist: bool) -> Hashable:
+        if (node := tree.node_data()) is None:
+            return None
+        children = tuple(self._tree(child, depth, hoist) for child in tree.children())
+        return node[0], self._param(node[1], depth, hoist), children
+
+    def _jaxpr(self, closed: Any, depth: int, hoist: bool) -> Hashable:
+        name = (_Same(closed), depth, hoist)
+        if name in self._seen:
+            return self._seen[name]
+        self._seen[name] = len(self._seen)
+        jaxpr, consts = compat.opened(closed)
+        numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+        def read(atom: Any) -> Hashable:
+            if not isinstance(atom, Literal):
+                return numbers[atom]
+            if hoist and is_inexact(atom.aval):
+                return atom.aval, self._slot(atom)
+            return atom.aval, np.asarray(atom.val).tobytes()
+
+        parts: list[Hashable] = [tuple(var.aval for var in numbers)]
+        parts += [self._slot(c) if hoist else _Same(c) for c in consts]
+        for eqn in jaxpr.eqns:
+            parts.append((self.equation(eqn, depth, hoist), *map(read, eqn.invars)))
+            numbers.update({var: len(numbers) + i for i, var in enumerate(eqn.outvars)})
+        return *parts, tuple(map(read, jaxpr.outvars))
+
+    def equation(self, eqn: JaxprEqn, depth: int, hoist: bool) -> Hashable:
+        """The key of an equation without its operands."""
+        hoist = hoist and is_entered(eqn)
+        custom = has_custom_rule(eqn)
+        params = tuple(
+            (name, self._param(value, depth, hoist))
+            for name, value in eqn.params.items()
+            if not (custom and name in _RULES)
+        )
+        return eqn.primitive, params, self._rule(eqn, depth) if custom and depth else None
+
+    def _rule(self, eqn: JaxprEqn, depth: int) -> Hashable:
+        avals = [struct(x.aval) for x in eqn.invars]
+        fixed = eqn.params["num_consts"]
+
+        def derivative(*operands: Any) -> Any:
+            xs, frame = split(operands[fixed:])
+            f = lambda *xs: split(bind(eqn, [*operands[:fixed], *frame.fill(xs)]))[0]
+            if eqn.primitive.name == "custom_jvp_call":
+                return jax.jvp(f, xs, xs)
+            ys, backward = jax.vjp(f, *xs)
+            return ys, backward(ys)
+
+        try:
+            rule = stage(derivative, *avals)
+        except Exception:  # The rule may never be needed; if it is, it raises again there.
+            return object()
+        consts = tuple(self._param(c, 0, False) for c in rule.consts)
+        return self._jaxpr(rule.program.jaxpr, depth - 1, False), consts
+
+    def _slot(self, constant: Any) -> int:
+        if id(constant) not in self._slots:
+            self._slots[id(constant)] = len(self.hoisted)
+            self.hoisted.append(constant)
+        return self._slots[id(constant)]
+
+    def _param(self, value: Any, depth: int, hoist: bool) -> Hashable:
+        if isinstance(value, Call):
+            return self.call(value, depth, hoist)
+        if isinstance(value, Program):
+            return self._jaxpr(value.jaxpr, depth, hoist), value.in_tree, value.out_tree
+        if isinstance(value, Jaxpr | ClosedJaxpr):
+            return self._jaxpr(value, depth, hoist)
+        if isinstance(value, tuple | list):
+            return tuple(self._param(item, depth, hoist) for item in value)
+        if isinstance(value, np.ndarray):
+            return value.shape, value.dtype, value.tobytes()
+        try:
+            hash(value)
+        except TypeError:
+            return _Same(value)
+        return type(value), value

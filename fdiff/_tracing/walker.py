@@ -1,0 +1,256 @@
+"""The jaxpr walker: the only code that knows JAX's calls and control flow.
+
+A pass is a subclass with a table of rules. Its *values* are arrays, or any pytree that boxes an
+array with what the pass tracks beside it (a series, a probe, a blame).
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from fdiff._tracing import compat
+from fdiff._tracing.closures import Closure, closures_in, is_closure, stage
+from fdiff._tracing.construct import Call, construct_p
+from fdiff._tracing.sites import equation_site
+
+Value = Any
+
+
+class Scan(NamedTuple):
+    """`body` takes `consts`, `carry` and one slice of `xs`; it returns the carry, then slices."""
+
+    body: Any
+    consts: list[Value]
+    carry: list[Value]
+    xs: list[Value]
+    length: int
+    reverse: bool
+    unroll: int
+
+
+class While(NamedTuple):
+    """`cond` and `body` each take their constants, then the carry."""
+
+    cond: Any
+    cond_consts: list[Value]
+    body: Any
+    body_consts: list[Value]
+    carry: list[Value]
+
+
+# Primitive -> the method of `Walker` that handles it, and the parameter that holds its body.
+_CALLS = {
+    "jit": ("call", "jaxpr"),
+    "closed_call": ("call", "call_jaxpr"),
+    "remat2": ("remat", "jaxpr"),
+    "custom_jvp_call": ("custom", "call_jaxpr"),
+    "custom_vjp_call": ("custom", "call_jaxpr"),
+}
+_ENTERED = {"jit", "closed_call", "remat2", "scan", "while", "cond", construct_p.name}
+
+
+def is_entered(eqn: JaxprEqn) -> bool:
+    """Whether a `Rewriter` walks the jaxprs inside this equation."""
+    # A `cond` that chooses by platform must stay one: its other branches may not lower.
+    return eqn.primitive.name in _ENTERED and eqn.params.get("branches_platforms") is None
+
+
+def has_custom_rule(eqn: JaxprEqn) -> bool:
+    return _CALLS.get(eqn.primitive.name, ("",))[0] == "custom"
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Apply the equation's primitive to arrays."""
+    with eqn.ctx.manager:
+        outs = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(outs) if eqn.primitive.multiple_results else [outs]
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
+    """The code directly inside an equation, the closures of fdiff's constructs included."""
+    if eqn.primitive is construct_p:
+        args = eqn.params["call"].in_tree.unflatten(eqn.invars)
+        return [closure.program.jaxpr for closure in closures_in(args)]
+    return list(jaxprs_in_params(eqn.params))
+
+
+def equations(jaxpr: Jaxpr, enter: Callable = lambda eqn: True) -> Iterator[JaxprEqn]:
+    """Every equation, at any depth below those for which `enter(eqn)` holds."""
+    pending, seen = [jaxpr], {id(jaxpr)}
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            for inner in inner_jaxprs(eqn) if enter(eqn) else ():
+                if id(inner) not in seen:
+                    seen.add(id(inner))
+                    pending.append(inner)
+
+
+class Walker:
+    """Evaluates a jaxpr equation by equation. As it stands, it changes nothing.
+
+    `rules[name](walker, eqn, *values)` returns an equation's output values as a list, and comes
+    before the methods below. `state`, a pytree of arrays of fixed structure, is threaded through
+    control flow, so that rules may read and replace it.
+    """
+
+    rules: ClassVar[Mapping[str, Callable[..., list[Value]]]] = {}
+
+    def __init__(self) -> None:
+        self.state: Any = None
+        self.stack: list[JaxprEqn] = []
+
+    @property
+    def site(self) -> str:
+        """The user's `file:line` for the current equation, or for the nearest call around it."""
+        return next(filter(None, map(equation_site, reversed(self.stack))), "")
+
+    def lift(self, constant: Any) -> Value:
+        """The value of a constant array."""
+        return constant
+
+    def literal(self, literal: Literal) -> Value:
+        return self.lift(literal.val)
+
+    def plain(self, value: Value) -> Any:
+        """The array in a value."""
+        return value
+
+    def settle(self, value: Value) -> Value:
+        """`value` in the one pytree form that carries and branches of its type all take."""
+        return value
+
+    def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        """An equation without a rule. A pass that tracks anything must override this."""
+        return [self.lift(out) for out in bind(eqn, [self.plain(v) for v in values])]
+
+    def run(self, jaxpr: Any, values: Sequence[Value]) -> list[Value]:
+        """Evaluate an open or closed jaxpr."""
+        jaxpr, consts = compat.opened(jaxpr)
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(self.lift, consts), *values]))
+        read = lambda atom: self.literal(atom) if isinstance(atom, Literal) else env[atom]
+        for eqn in jaxpr.eqns:
+            self.stack.append(eqn)
+            # What a pass emits keeps the user's line, so that passes can follow one another.
+            located = next((e for e in reversed(self.stack) if equation_site(e)), eqn)
+            try:
+                with source_info_util.user_context(located.source_info.traceback):
+                    env.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars])))
+            finally:
+                self.stack.pop()
+        return [read(x) for x in jaxpr.outvars]
+
+    def equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in self.rules:
+            return self.rules[name](self, eqn, *values)
+        if name in _CALLS:
+            method, body = _CALLS[name]
+            return getattr(self, method)(eqn, params[body], values)
+        if name == "scan":
+            n, carried = compat.scan_counts(eqn)
+            groups = values[:n], values[n : n + carried], values[n + carried :]
+            settings = params["length"], params["reverse"], params["unroll"]
+            return self.scan(eqn, Scan(params["jaxpr"], *groups, *settings))
+        if name == "while":
+            n, m = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+            cond, body = params["cond_jaxpr"], params["body_jaxpr"]
+            return self.loop(eqn, While(cond, values[:n], body, values[n:m], values[m:]))
+        if name == "cond" and is_entered(eqn):
+            return self.cond(eqn, params["branches"], values[0], values[1:])
+        if eqn.primitive is construct_p:
+            return self.construct(eqn, params["call"], values)
+        return self.default(eqn, values)
+
+    def call(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
+        """A `jit` is inlined."""
+        return self.run(body, values)
+
+    def custom(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
+        """A function with a custom derivative stays whole. `self.call` would drop its rule."""
+        return self.default(eqn, values)
+
+    def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
+        return self.default(eqn, values)
+
+    def remat(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
+        inner = lambda state: self._from(state, body, values)
+        prevent_cse = eqn.params["prevent_cse"] is not False
+        saved = jax.checkpoint(inner, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+        self.state, outs = saved(self.state)
+        return outs
+
+    def scan(self, eqn: JaxprEqn, loop: Scan) -> list[Value]:
+        def step(carry: tuple, xs: list[Value]) -> tuple[tuple, list[Value]]:
+            state, outs = self._from(carry[0], loop.body, [*loop.consts, *carry[1], *xs])
+            return (state, outs[: len(loop.carry)]), outs[len(loop.carry) :]
+
+        start = self.state, [self.settle(v) for v in loop.carry]
+        xs = [self.settle(v) for v in loop.xs]
+        (self.state, carry), ys = lax.scan(
+            step, start, xs, loop.length, reverse=loop.reverse, unroll=loop.unroll
+        )
+        return carry + ys
+
+    def loop(
+        self, eqn: JaxprEqn, loop: While, while_loop: Callable = lax.while_loop
+    ) -> list[Value]:
+        def cond(carry: tuple) -> Any:
+            _, (going,) = self._from(carry[0], loop.cond, [*loop.cond_consts, *carry[1]])
+            return self.plain(going)
+
+        body = lambda carry: self._from(carry[0], loop.body, [*loop.body_consts, *carry[1]])
+        start = self.state, [self.settle(v) for v in loop.carry]
+        if compat.opened(loop.cond)[0].outvars[0].aval.shape:
+            cond, body = self._by_lane(cond, body)
+        self.state, outs = while_loop(cond, body, start)
+        return outs
+
+    def cond(
+        self, eqn: JaxprEqn, branches: Sequence[Any], index: Value, values: list[Value]
+    ) -> list[Value]:
+        arms = [lambda state, b=b: self._from(state, b, values) for b in branches]
+        self.state, outs = lax.switch(self.plain(index), arms, self.state)
+        return outs
+
+    def _from(self, state: Any, jaxpr: Any, values: list[Value]) -> tuple[Any, list[Value]]:
+        self.state = state
+        outs = [self.settle(out) for out in self.run(jaxpr, values)]
+        return self.state, outs
+
+    @staticmethod
+    def _by_lane(cond: Callable, body: Callable) -> tuple[Callable, Callable]:
+        """A `while` under `vmap` has a predicate for each lane, and keeps the finished lanes."""
+
+        def step(carry: tuple) -> tuple:
+            going = cond(carry)
+            spread = lambda x: lax.broadcast_in_dim(going, x.shape, range(going.ndim))
+            state, outs = body(carry)
+            keep = lambda new, old: lax.select(spread(new), new, old)
+            return state, jax.tree.map(keep, outs, carry[1])
+
+        return lambda carry: cond(carry).any(), step
+
+
+class Rewriter(Walker):
+    """A pass over plain arrays that also rewrites the functions inside fdiff's constructs."""
+
+    def rewritten(self, f: Closure) -> Closure:
+        def through(*args: Any) -> Any:
+            outs = self.run(f.program.jaxpr, [*f.consts, *jax.tree.leaves(args)])
+            return f.program.out_tree.unflatten(outs)
+
+        return stage(through, *f.parameters)
+
+    def arguments(self, call: Call, leaves: Sequence[Any]) -> tuple:
+        """One lane's arguments of a construct, with its closures rewritten."""
+        rewrite = lambda node: self.rewritten(node) if is_closure(node) else node
+        return jax.tree.map(rewrite, call.in_tree.unflatten(leaves), is_leaf=is_closure)
+
+    def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
+        apply = lambda leaves: call.construct(*self.arguments(call, leaves))
+        return jax.tree.leaves(call.per_lane(apply, values))

@@ -1,0 +1,5 @@
+"""Loops of unknown length that differentiate in both modes, to any order, in bounded memory."""
+
+from fdiff._loop.loop import Loop, while_loop
+
+__all__ = ["Loop", "while_loop"]

@@ -1,0 +1,200 @@
+"""The derivatives of a loop, once the number of its steps is known.
+
+Four constructs are closed under both modes, so every order needs no others:
+
+    Repeat        x <- forward(x), some number of times
+    Sweep         visits those states last to first, with  a, term <- backward(x, a)
+    RepeatTangent is a Repeat over pairs (x, dx), and transposes to a Sweep
+    SweepTangent  is a Sweep over pairs, and transposes to a Sweep and a Repeat
+
+No rule differentiates the checkpointing itself, so memory does not multiply from order to order.
+States are flat lists. In a tangent construct, the closures take the perturbed values that they had
+closed over as a first argument, `params`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fdiff._loop.checkpoints import sweep
+from fdiff._loop.zeros import filled, only, pull, support
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.trees import PyTree, perturbed, push
+
+
+@dataclass(frozen=True)
+class Repeat(Construct):
+    """`(steps, forward, x) -> x`."""
+
+    def run(self, steps: Any, forward: Closure, x: list[Any]) -> list[Any]:
+        return lax.fori_loop(jnp.zeros_like(steps), steps, lambda _, x: forward(x), x)
+
+    def result(self, steps: Any, forward: Closure, x: list[Any]) -> list[Any]:
+        return forward.result
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+        return self(*args), self.tangent(args, tangents)
+
+    def tangent(self, args: tuple, tangents: tuple) -> list[Any]:
+        (steps, forward, x), (_, dforward, dx) = args, tangents
+        params, dparams, frame = perturbed(forward, dforward)
+        forward = stage(lambda params, x: frame.fill(params)(x), params, x)
+        dx = _tangent_support(forward, params, dparams, x, dx)
+        if all(d is None for d in dx):
+            return dx
+        return RepeatTangent(site=self.site)(steps, forward, params, x, (dparams, dx))
+
+
+@dataclass(frozen=True)
+class Sweep(Construct):
+    """`(steps, forward, backward, x, a) -> (a, sum of the terms)`; `backward` is linear in `a`."""
+
+    def run(self, steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> PyTree:
+        return sweep(steps, forward, backward, x, a)
+
+    def result(self, steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> PyTree:
+        return backward.result
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+        steps, forward, backward, x, a = args
+        params, dparams, frame = perturbed((forward, backward), tangents[1:3])
+        forward = stage(lambda params, x: frame.fill(params)[0](x), params, x)
+        backward = stage(lambda params, x, a: frame.fill(params)[1](x, a), params, x, a)
+        dx = _tangent_support(forward, params, dparams, x, tangents[3])
+        linear = dparams, dx, filled(tangents[4], a)
+        tangent = SweepTangent(site=self.site)(steps, forward, backward, params, x, a, linear)
+        return self(*args), tangent
+
+    def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        steps, forward, backward, x, a = args
+        start = [*x, *cotangent[0]]
+        both = stage(partial(_with_dual, forward, backward, a, cotangent[1]), start)
+        return Repeat(site=self.site)(steps, both, start)[len(x) :]
+
+
+@dataclass(frozen=True)
+class _Tangent(Construct):
+    """Linear in its last argument. Every output is one of another construct, run on pairs."""
+
+    differentiates: ClassVar[int] = 1
+
+    def on_pairs(self, apply: Callable, *args: Any) -> PyTree:
+        """The outputs, where `apply(construct, *its_arguments)` runs the other construct."""
+        raise NotImplementedError
+
+    def run(self, *args: Any) -> PyTree:
+        return self.on_pairs(lambda construct, *args: construct.run(*args), *args)
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+        bound = partial(self.on_pairs, lambda construct, *args: construct(*args))
+        return push(bound, args, tangents)
+
+
+@dataclass(frozen=True)
+class RepeatTangent(_Tangent):
+    """`(steps, forward, params, x, (dparams, dx)) -> dx`."""
+
+    takes_none: ClassVar[bool] = True
+
+    def on_pairs(self, apply: Callable, *args: Any) -> PyTree:
+        steps, forward, params, x, (dparams, dx) = args
+        pairs, tree = jax.tree.flatten((x, dx))
+        both = stage(partial(_paired, forward, params, dparams, tree), pairs)
+        return tree.unflatten(apply(Repeat(site=self.site), steps, both, pairs))[1]
+
+    def result(self, steps: Any, forward: Closure, params: list, x: list, linear: tuple) -> PyTree:
+        return only(forward.result, linear[1])
+
+    def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        steps, forward, params, x, (dparams, dx) = args
+
+        def back(x: list[Any], nothing: list[Any], b: list[Any]) -> tuple[list, list, list]:
+            term, b = pull(forward, (params, x), (dparams, dx), b)[1]
+            return nothing, b, term
+
+        return _pulled_back(self.site, steps, partial(forward, params), back, x, [], cotangent, dx)
+
+
+@dataclass(frozen=True)
+class SweepTangent(_Tangent):
+    """`(steps, forward, backward, params, x, a, (dparams, dx, da)) -> (da, dsum)`."""
+
+    def on_pairs(self, apply: Callable, *args: Any) -> PyTree:
+        steps, forward, backward, params, x, a, (dparams, dx, da) = args
+        pairs, tree = jax.tree.flatten((x, dx))
+
+        def back(pairs: list[Any], adjoints: list[Any]) -> tuple[list[Any], list[Any]]:
+            (x, dx), n = tree.unflatten(pairs), len(a)
+            out, dout = push(backward, (params, x, adjoints[:n]), (dparams, dx, adjoints[n:]))
+            return [*out[0], *dout[0]], dout[1]
+
+        both = stage(partial(_paired, forward, params, dparams, tree), pairs)
+        closures = both, stage(back, pairs, [*a, *da])
+        adjoints, total = apply(Sweep(site=self.site), steps, *closures, pairs, [*a, *da])
+        return adjoints[len(a) :], total
+
+    def result(self, steps: Any, forward: Closure, backward: Closure, *rest: Any) -> PyTree:
+        return backward.result
+
+    def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        # The cotangent of `a` travels forwards beside `x`, and that of `x` backwards beside `a`.
+        steps, forward, backward, params, x, a, (dparams, dx, _) = args
+        n, (dual, weights) = len(x), cotangent
+        start = [*x, *dual]
+        closures = partial(forward, params), partial(backward, params)
+        both = stage(partial(_with_dual, *closures, a, weights), start)
+
+        def back(state: list[Any], a: list[Any], b: list[Any]) -> tuple[list, list, list]:
+            point, wanted = (params, state[:n]), (dparams, dx)
+            out, direct = pull(lambda *xs: backward(*xs, a), point, wanted, (state[n:], weights))
+            term, b = jax.tree.map(jnp.add, direct, pull(forward, point, wanted, b)[1])
+            return out[0], b, term
+
+        pulled = _pulled_back(self.site, steps, both, back, start, a, [None] * n, dx)
+        return *pulled, Repeat(site=self.site)(steps, both, start)[n:]
+
+
+def _tangent_support(forward: Closure, params: list, dparams: list, x: list, dx: list) -> list[Any]:
+    linear = lambda x, dparams, dx: push(forward, (params, x), (dparams, dx))[1]
+    return support(linear, x, dparams, dx, x)
+
+
+def _paired(forward: Closure, params: list, dparams: list, tree: Any, pairs: list) -> list[Any]:
+    """One step of the state and its tangent, which `tree` flattens to `pairs`."""
+    x, dx = tree.unflatten(pairs)
+    y, dy = push(forward, (params, x), (dparams, dx))
+    return jax.tree.leaves((y, only(dy, dx)))
+
+
+def _with_dual(forward: Callable, backward: Callable, a: list, weights: list, state: list) -> list:
+    """One step of the state, followed in `state` by the cotangent of a sweep's `a`."""
+    n = len(state) - len(a)
+    # `backward` is linear in `a`, so its slope is the same at zero as at the `a` of this step.
+    zero = [jnp.zeros_like(entry) for entry in a]
+    _, (dual,) = pull(partial(backward, state[:n]), (zero,), (zero,), (state[n:], weights))
+    return [*forward(state[:n]), *dual]
+
+
+def _pulled_back(
+    site: str, steps: Any, forward: Callable, back: Callable, x: list, a: list, b: list, dx: list
+) -> tuple[list[Any], list[Any]]:
+    """The sum of the terms and the last `b`, by a `Sweep` of `a, b, term <- back(x, a, b)`.
+
+    `b` is a cotangent of `dx`, with `None` for its zeros.
+    """
+    b = support(lambda *xs: back(*xs)[1], x, a, b, dx)
+    adjoints, tree = jax.tree.flatten((a, b))
+
+    def backward(x: list[Any], adjoints: list[Any]) -> tuple[list[Any], list[Any]]:
+        a, earlier, term = back(x, *tree.unflatten(adjoints))
+        return jax.tree.leaves((a, only(earlier, b))), term
+
+    closures = stage(forward, x), stage(backward, x, adjoints)
+    adjoints, total = Sweep(site=site)(steps, *closures, x, adjoints)
+    return total, filled(tree.unflatten(adjoints)[1], dx)

@@ -1,0 +1,230 @@
+"""Evaluation at a point infinitesimally near the real one, where there are no ties.
+
+Each array carries how it changes along a ray from the real point. Rules break ties with that, and
+emit the smooth piece that they chose; the choice itself has no sensitivity.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal
+
+from fdiff._tracing import compat
+from fdiff._tracing.construct import construct_p
+from fdiff._tracing.trees import is_inexact, push
+from fdiff._tracing.walker import Walker, bind, equations, inner_jaxprs
+from fdiff.kinks import _programs as programs
+from fdiff.kinks._programs import frozen
+
+# A point at a finite distance could send these astray, or make them raise.
+_FRAGILE = frozenset({"while", "pure_callback", construct_p.name})
+
+
+class Probe(NamedTuple):
+    """An array, and its first two derivatives along the ray; `None` if it cannot move.
+
+    `far` is the value that the same smooth pieces give some way along the ray. Two arrays that
+    agree there too are one function, such as `x` and `max(x, y)` where `x` is the larger.
+    """
+
+    value: Any
+    slope: Any = None
+    bend: Any = None
+    far: Any = None
+
+    @property
+    def moves(self) -> bool:
+        return self.slope is not None
+
+    def filled(self) -> "Probe":
+        if self.moves or not is_inexact(self.value):
+            return self
+        zeros = jnp.zeros_like(self.value)
+        return Probe(self.value, zeros, zeros, frozen(self.value))
+
+
+class Policy(NamedTuple):
+    max: Any = "limit"
+    abs: Any = "limit"
+    sqrt: Any = "limit"
+    where: str = "limit"
+
+
+class Doubt(NamedTuple):
+    """Whether an undecided tie leaves the first derivative unknown, and whether the third."""
+
+    first: Any = False
+    third: Any = False
+
+
+def difference(a: Any, b: Any) -> Any:
+    """`a - b`, or zero if that is only rounding."""
+    gap = jnp.subtract(a, b)
+    eps = min(float(jnp.finfo(gap.dtype).eps), float(jnp.finfo(jnp.float32).eps))
+    return jnp.where(abs(gap) < 4 * eps * (abs(a) + abs(b)), 0, gap)
+
+
+class Nearby(Walker):
+    """The pass, for smooth operations. `rules` holds those that can tie.
+
+    With `directional`, the slopes are the result. Otherwise they only break ties, and `twice`
+    says whether second derivatives are taken; if not, the compiler drops most bends.
+    """
+
+    # The primitives whose rules read slopes.
+    deciding: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, policy: Policy, twice: Any = False, directional: bool = False) -> None:
+        super().__init__()
+        self.policy, self.twice, self.directional = policy, twice, directional
+        self.state = Doubt()
+        self.may_doubt = False
+        # Whether a rule may have given a value other than the real point's.
+        self.may_jump = False
+        self._differentiated: set[int] = set()
+        self._probed: set[int] = set()
+
+    def doubt(self, first: Any = False, third: Any = False) -> None:
+        self.may_doubt = True
+        self.state = Doubt(self.state.first | jnp.any(first), self.state.third | jnp.any(third))
+
+    def lift(self, constant: Any) -> Probe:
+        return Probe(constant)
+
+    def plain(self, value: Probe) -> Any:
+        return value.value
+
+    def settle(self, value: Probe) -> Probe:
+        return value.filled()
+
+    def run(self, jaxpr: Any, values: Sequence[Probe]) -> list[Probe]:
+        opened, _ = compat.opened(jaxpr)
+        is_open = lambda eqn: eqn.primitive.name != "stop_gradient"
+        self._differentiated |= _upstream(opened, is_open, lambda eqn: False, outputs=True)
+        wanted = self.directional or bool(self.stack)
+        self._probed |= _upstream(opened, is_open, self._decides, outputs=wanted)
+        return super().run(jaxpr, values)
+
+    def _decides(self, eqn: JaxprEqn) -> bool:
+        inner = (e for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
+        return any(e.primitive.name in self.deciding for e in (eqn, *inner))
+
+    def equation(self, eqn: JaxprEqn, values: list[Probe]) -> list[Probe]:
+        if id(eqn) not in self._differentiated or eqn.primitive.name == "stop_gradient":
+            # As in `x + stop_gradient(round(x) - x)`: no derivative sees these ties.
+            return [Probe(out) for out in bind(eqn, [frozen(v.value) for v in values])]
+        is_selection = eqn.primitive.name == "select_n"
+        if not is_selection and not any(v.moves for v in values) and not inner_jaxprs(eqn):
+            return [Probe(out) for out in bind(eqn, [v.value for v in values])]
+        if programs.is_smooth_call(eqn):
+            return self.default(eqn, values)
+        return super().equation(eqn, values)
+
+    def default(self, eqn: JaxprEqn, values: list[Probe]) -> list[Probe]:
+        apply = lambda *xs: bind(eqn, xs)
+        name = eqn.primitive.name
+        if name in programs.STRUCTURAL or name in programs.ADDITIVE:
+            return self.linear(apply, *values) if self.wanted else self.smooth(apply, *values)
+        if eqn.effects:
+            return [_unknown(out) for out in apply(*(v.value for v in values))]
+        inner = inner_jaxprs(eqn)
+        fragile = name in _FRAGILE or any(programs.contains(j, _FRAGILE) for j in inner)
+        model = (lambda *xs: _Primal().equation(eqn, list(xs))) if _is_reverse_only(eqn) else apply
+        outs = self.smooth(apply, *values, model=model, fragile=fragile)
+        return [_calmed(out) for out in outs] if name in programs.STEEP else outs
+
+    def custom(self, eqn: JaxprEqn, body: Any, values: list[Probe]) -> list[Probe]:
+        return self.run(body, values) if programs.is_rectifier(eqn) else self.default(eqn, values)
+
+    @property
+    def wanted(self) -> bool:
+        """Whether anything reads the slopes of the current equation's results."""
+        return id(self.stack[-1]) in self._probed
+
+    def hold(self, x: Any) -> Any:
+        """`x` as the slopes may use it."""
+        return x if self.directional else frozen(x)
+
+    def linear(self, f: Callable, *values: Probe) -> list[Probe]:
+        """Apply `f`, which is linear in its floating arguments and returns a list."""
+        channels = zip(*([v.value] * 4 if not is_inexact(v.value) else v.filled() for v in values))
+        outs = map(Probe, *(f(*channel) for channel in channels))
+        return [out if is_inexact(out.value) else Probe(out.value) for out in outs]
+
+    def smooth(
+        self, f: Callable, *values: Probe, model: Callable | None = None, fragile: bool = False
+    ) -> list[Probe]:
+        """Apply `f`, which returns a list. The slopes come from `model`, if given."""
+        outs = f(*(v.value for v in values))
+        if not (self.wanted and any(v.moves for v in values) and any(map(is_inexact, outs))):
+            return [Probe(out) for out in outs]
+        point = tuple(self.hold(v.value) for v in values)
+        slopes, bends = tuple(v.slope for v in values), tuple(v.bend for v in values)
+        along = lambda point, direction: push(model or f, point, direction)[1]
+        try:
+            first, second = push(along, (point, slopes), (slopes, bends))
+        except (NotImplementedError, TypeError, ValueError):  # No rule, as for a callback.
+            if self.directional:
+                raise
+            return [_unknown(out) for out in outs]
+        if fragile:
+            moved = along(
+                point, tuple(v.far - x if v.moves else None for v, x in zip(values, point))
+            )
+            far = [None if d is None else frozen(out) + d for out, d in zip(outs, moved)]
+        else:
+            far = f(*(v.far if v.moves else x for v, x in zip(values, point)))
+        probes = map(Probe, outs, first, second, far)
+        return [p if is_inexact(p.value) else Probe(p.value) for p in probes]
+
+
+class _Primal(Walker):
+    """Evaluates functions without their reverse rules, which cannot give slopes."""
+
+    def custom(self, eqn: JaxprEqn, body: Any, values: list[Any]) -> list[Any]:
+        return self.run(body, values) if _is_reverse_only(eqn) else self.default(eqn, values)
+
+
+def _is_reverse_only(eqn: JaxprEqn) -> bool:
+    reverse = frozenset({"custom_vjp_call"})
+    inside = any(programs.contains(jaxpr, reverse) for jaxpr in inner_jaxprs(eqn))
+    return inside or eqn.primitive.name in reverse
+
+
+def _unknown(value: Any) -> Probe:
+    if not is_inexact(value):
+        return Probe(value)
+    nan = jnp.full_like(value, jnp.nan)
+    return Probe(value, nan, nan, nan)
+
+
+def _calmed(p: Probe) -> Probe:
+    """What stays put has slope zero, even where the operation's own slope is infinite."""
+    if not p.moves:
+        return p
+    calm = lambda d: jnp.where(jnp.isnan(frozen(d)) & (frozen(p.far) == frozen(p.value)), 0, d)
+    return Probe(p.value, calm(p.slope), calm(p.bend), p.far)
+
+
+def _upstream(jaxpr: Any, passes: Callable, reads: Callable, outputs: bool) -> set[int]:
+    """The ids of the equations whose results reach the outputs, or an equation that `reads`."""
+    variables = lambda atoms: {x for x in atoms if not isinstance(x, Literal)}
+    needed, found = variables(jaxpr.outvars if outputs else ()), set()
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(eqn.outvars):
+            found.add(id(eqn))
+        if (id(eqn) in found and passes(eqn)) or reads(eqn):
+            needed |= variables(eqn.invars)
+    return found
+
+
+def scattered(x: Any, salt: int) -> Any:
+    """Numbers in [1, 2) shaped like `x`, with no simple relation between them. Always the same."""
+    bits = jnp.arange(jnp.size(x), dtype=jnp.uint32) + jnp.uint32((salt + 1) * 0x9E3779B9 % 2**32)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
+    numbers = jax.lax.bitcast_convert_type(bits >> 9 | jnp.uint32(0x3F800000), jnp.float32)
+    numbers = numbers.reshape(jnp.shape(x)).astype(jnp.result_type(x))
+    return numbers + 1j * scattered(jnp.real(x), ~salt) if jnp.iscomplexobj(x) else numbers

@@ -1,0 +1,90 @@
+"""What the passes know about jaxprs: families of primitives, and JAX's own functions."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn
+from jax.interpreters import partial_eval
+
+from fdiff._tracing import compat
+from fdiff._tracing.closures import Closure, Program, stage
+from fdiff._tracing.trees import is_inexact
+from fdiff._tracing.walker import equations, has_custom_rule
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+COMPARISONS = _names("eq ne lt le gt ge")
+STEPS = _names("sign floor ceil round")
+# The slope, or the value, is not finite somewhere.
+STEEP = _names(
+    "sqrt rsqrt cbrt pow integer_pow div log log1p exp exp2 expm1 asin acos acosh atanh atan2 "
+    "erf_inv lgamma digamma sinh cosh"
+)
+# Linear in their floating operands, with coefficients that cannot cancel.
+STRUCTURAL = _names(
+    "broadcast_in_dim reshape squeeze transpose rev slice dynamic_slice dynamic_update_slice "
+    "concatenate stack unstack split tile pad gather scatter scatter-add reduce_sum cumsum "
+    "reduce_window_sum"
+)
+ADDITIVE = _names("add add_any sub neg copy")
+ELEMENTWISE = (COMPARISONS | STEPS | STEEP | ADDITIVE) | _names(
+    "mul square abs max min clamp rem select_n convert_element_type reduce_precision and or xor "
+    "not is_finite sin cos tan atan tanh asinh logistic erf erfc real imag conj complex "
+    "bessel_i0e bessel_i1e igamma igammac polygamma zeta nextafter name"
+)
+# Each element of the result is a copy of one element of the operands, chosen by size.
+POOLS = _names("cummax cummin reduce_window_max reduce_window_min scatter-max scatter-min")
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+# JAX gives these a custom rule, but they are plain maxima and minima.
+_RECTIFIERS = _names("relu relu6")
+# Smooth functions whose code branches, and gets the derivatives right where it does.
+_SMOOTH = _names("sinc i0 i1 log_ndtr ndtr erfcx expm")
+
+
+def library_name(eqn: JaxprEqn) -> str:
+    """The name of the function of JAX's own that this equation calls; else empty."""
+    if eqn.primitive.name != "jit" and not has_custom_rule(eqn):
+        return ""
+    body, _ = compat.opened(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
+    name, _, place = (body.debug_info.func_src_info or "").partition(" at ")
+    return name if place.startswith(_JAX) else ""
+
+
+def is_rectifier(eqn: JaxprEqn) -> bool:
+    return library_name(eqn) in _RECTIFIERS
+
+
+def is_smooth_call(eqn: JaxprEqn) -> bool:
+    """Whether JAX has already dealt with the ties inside this call, as in `softplus`."""
+    name = library_name(eqn)
+    return name in _SMOOTH or (bool(name) and has_custom_rule(eqn) and name not in _RECTIFIERS)
+
+
+def is_real(x: Any) -> bool:
+    return is_inexact(x) and not jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
+
+
+def frozen(x: Any) -> Any:
+    """`x` without sensitivity. An enclosing pass sees no kink in what is computed from it."""
+    return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) and is_inexact(x) else x
+
+
+def contains(jaxpr: Jaxpr, names: frozenset[str]) -> bool:
+    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
+
+
+def pruned(f: Callable[..., Sequence[Any]], *args: Any) -> Closure:
+    """`f` traced, without the equations that its results do not need."""
+    closure = stage(f, *args)
+    program = closure.program
+    used = [True] * len(program.jaxpr.outvars)
+    jaxpr, _ = partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)
+    return Closure(Program(jaxpr, program.in_tree, program.out_tree), closure.consts)

@@ -1,6 +1,6 @@
 """JAX's primitives in NumPy, for labels and constants alike: no compilation for each shape."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,11 @@ def _iota(p: Params) -> np.ndarray:
 
 
 def _select(p: Params, which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    return np.select([which <= k for k in range(len(cases) - 1)] or [False], cases[:-1], cases[-1])
+    return np.select([which <= k for k in range(len(cases))], cases, cases[-1])
 
-
-_UNCHANGED = "copy name pvary reshard sharding_constraint stop_gradient".split()  # noqa: SIM905
 
 # Primitives that only move elements. Those with several results return a list.
-MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Any] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda p, *xs: np.concatenate(xs, p["dimension"]),
     "device_put": lambda p, *xs: list(xs),
@@ -80,8 +78,10 @@ MOVES: dict[str, Callable[..., Any]] = {
     "tile": lambda p, x: np.tile(x, p["reps"]),
     "transpose": lambda p, x: x.transpose(p["permutation"]),
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
-    **dict.fromkeys(_UNCHANGED, lambda p, x: x),
 }
+MOVES |= dict.fromkeys(
+    ["copy", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient"], lambda p, x: x
+)
 
 _UFUNCS = {
     "add": np.add,
@@ -100,7 +100,7 @@ _UFUNCS = {
 }
 
 # The arithmetic of indices and masks, on which NumPy and XLA agree to the bit.
-EXACT: dict[str, Callable[..., Any]] = {
+EXACT: dict[str, Any] = {
     **MOVES,
     **{name: lambda p, *xs, ufunc=ufunc: ufunc(*xs) for name, ufunc in _UFUNCS.items()},
     "iota": _iota,

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from fdiff._sparse.arrays import EXACT
-from fdiff._sparse.graph import FIXED, Known, Value, filled
+from fdiff._sparse.graph import FIXED, Known, Value, filled, types
 from fdiff._tracing.construct import construct_p
 from fdiff._tracing.walker import bind, equations, inner_jaxprs
 
@@ -59,7 +59,7 @@ def can_fold(eqn: JaxprEqn) -> bool:
 def fold(eqn: JaxprEqn, operands: Sequence[Known]) -> list[Known]:
     """The results of an equation on constants."""
     name, arrays = eqn.primitive.name, [operand.value for operand in operands]
-    dtypes = [var.aval.dtype for var in eqn.outvars]
+    dtypes = [aval.dtype for aval in types(eqn.outvars)]
     if name == "convert_element_type" and np.can_cast(arrays[0].dtype, dtypes[0]):
         outs = arrays
     elif name in EXACT and eqn.params.get("out_dtype") is None:

@@ -19,13 +19,11 @@ def reachable(graph: Graph, outputs: Labels) -> sparse.csr_array:
     n, results = graph.inputs, graph.fresh(outputs.shape)
     graph.link(results, outputs)
     edges = _adjacency(graph, results)
+    random = np.random.default_rng(0)
     # From here on the nodes are the inputs, then those in between, then the results.
-    needed = np.zeros(graph.size, bool)
-    needed[csgraph.breadth_first_order(edges, 0, return_predecessors=False)] = True
-    needed[:FIRST], needed[FIRST : FIRST + n] = False, True
+    needed = _needed(edges, n, results, random)
     edges, layers = edges[needed][:, needed], np.concatenate(graph.layers)[needed]
     layers, is_link = layers[n : len(layers) - len(results)], np.array(graph.is_link)
-    random = np.random.default_rng(0)
     while len(layers):
         between = slice(n, n + len(layers))
         kept = np.ones(edges.shape[0], bool)
@@ -45,14 +43,32 @@ def _adjacency(graph: Graph, results: Labels) -> sparse.csr_array:
     edges = [*graph.edges, (np.zeros_like(results), results)]
     nodes, sources = map(np.concatenate, zip(*edges))
     matrix = lambda i, j: sparse.csr_array((np.ones(len(i), bool), (i, j)), (graph.size,) * 2)
-    if graph.cyclic:
-        # The nodes of a cycle depend on the same things, so one of them can stand for all.
-        count, cycle = csgraph.connected_components(matrix(nodes, sources), connection="strong")
-        member = np.empty(count, np.int32)
-        member[cycle] = np.arange(graph.size)
-        nodes, sources = member[cycle[nodes]], member[cycle[sources]]
-        nodes, sources = nodes[nodes != sources], sources[nodes != sources]
-    return matrix(nodes, sources)
+    whole = matrix(nodes, sources)
+    count, cycle = csgraph.connected_components(whole, connection="strong")
+    if count == graph.size and not np.any(nodes == sources):
+        return whole
+    # The nodes of a cycle depend on the same things, so one of them can stand for all.
+    member = np.empty(count, np.int32)
+    member[cycle] = np.arange(graph.size)
+    nodes, sources = member[cycle[nodes]], member[cycle[sources]]
+    return matrix(nodes[nodes != sources], sources[nodes != sources])
+
+
+def _needed(
+    edges: sparse.csr_array, n: int, results: Labels, random: np.random.Generator
+) -> np.ndarray:
+    """The inputs, and the nodes that a result depends on. Refuses at once what is far too dense."""
+    weighted = edges.astype(float)
+    below = lambda node: csgraph.breadth_first_order(weighted, node, return_predecessors=False)
+    if n * len(results) > MAX_ENTRIES:
+        lengths = [np.count_nonzero(below(node) < FIRST + n) for node in random.choice(results, 15)]
+        # The median, because a few dense rows are no reason to refuse.
+        if np.median(lengths) * len(results) > 2 * MAX_ENTRIES:
+            raise TooDenseError
+    needed = np.zeros(edges.shape[0], bool)
+    needed[below(0)] = True
+    needed[:FIRST], needed[FIRST : FIRST + n] = False, True
+    return needed
 
 
 def _postponed(

@@ -49,6 +49,11 @@ def filled(label: int, shape: Sequence[int]) -> Labels:
     return np.broadcast_to(np.int32(label), shape)
 
 
+def types(variables: Sequence[Any]) -> list[Any]:
+    """The abstract values of a jaxpr's variables."""
+    return [var.aval for var in variables]
+
+
 def has_nodes(value: Value) -> bool:
     return not isinstance(value, Known) and value.max(initial=ZERO) >= FIRST
 
@@ -64,7 +69,6 @@ class Graph:
         self.edges: list[tuple[np.ndarray, np.ndarray]] = []
         self.layers: list[np.ndarray] = [filled(0, (FIRST,))]
         self.is_link: list[bool] = [False]
-        self.cyclic = False
         self.fresh((inputs,))
 
     def fresh(self, shape: Sequence[int]) -> Labels:
@@ -104,7 +108,7 @@ class Graph:
         mixed = np.zeros(out.shape, bool)
         for part in parts:
             mixed |= (part >= FIRST) & (part != out)
-        if count := np.count_nonzero(mixed):
+        if count := int(np.count_nonzero(mixed)):
             out[mixed] = nodes = self.fresh((count,))
             for part in parts:
                 self.link(nodes, np.broadcast_to(part, out.shape)[mixed])
@@ -117,7 +121,7 @@ class Graph:
         np.maximum.at(out, places, sources)
         mixed = np.zeros(out.shape, bool)
         mixed[places[(sources >= FIRST) & (sources != out[places])]] = True
-        if count := np.count_nonzero(mixed):
+        if count := int(np.count_nonzero(mixed)):
             out[mixed] = self.fresh((count,))
             meets = mixed[places]
             self.link(out[places[meets]], sources[meets])
@@ -128,7 +132,7 @@ class Graph:
         axes = tuple(range(sources.ndim) if axes is None else axes)
         out = np.array(sources.max(axes, keepdims=True, initial=ZERO))
         mixed = np.any((sources >= FIRST) & (sources != out), axes, keepdims=True)
-        if count := np.count_nonzero(mixed):
+        if count := int(np.count_nonzero(mixed)):
             out[mixed] = self.fresh((count,))
             self.link(np.where(mixed, out, ZERO), sources)
         return out

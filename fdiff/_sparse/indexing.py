@@ -5,7 +5,7 @@ they index.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -113,7 +113,7 @@ def _dynamic_update(
     return graph.join(x, graph.merge(out, loose)) if loose else out
 
 
-INDEXING = {
+INDEXING: dict[str, Callable[..., Labels]] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update,
     "gather": _gather,

@@ -10,7 +10,17 @@ from jax import lax
 from jax.extend.core import Jaxpr, Literal
 
 from fdiff._sparse.constants import can_fold, constant
-from fdiff._sparse.graph import FIXED, MAX_ENTRIES, Graph, Known, Labels, Value, filled, labels
+from fdiff._sparse.graph import (
+    FIXED,
+    MAX_ENTRIES,
+    Graph,
+    Known,
+    Labels,
+    Value,
+    filled,
+    labels,
+    types,
+)
 from fdiff._sparse.indexing import INDEXING
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
@@ -21,6 +31,8 @@ Run = Callable[[Any, Sequence[Value]], list[Value]]
 
 # Up to this length, walking every step is quicker than tracing the body again for all at once.
 _SHORT = 16
+# The fixed cost of walking one step, in elements.
+_STEP = 10_000
 # Elements visited in walking a long scan step by step: a few seconds, or, where the body indexes
 # by the step and would otherwise come out dense, a few tens of seconds.
 _PATIENCE, _PATIENCE_IF_INDEXED = 2e8, 1e10
@@ -35,7 +47,6 @@ def any_number_of_steps(
     for node, start, end in zip(nodes, carry, outs):
         graph.link(node, labels(start))
         graph.link(node, labels(end))
-    graph.cyclic = True
     return [*nodes, *outs[len(carry) :]]
 
 
@@ -48,11 +59,14 @@ def scan(graph: Graph, run: Run, loop: Scan) -> list[Value]:
     body, _ = compat.opened(loop.body)
     if loop.length > _SHORT and not body.effects:
         together = _side_by_side(loop)
-        if _elements(together.program.jaxpr) <= MAX_ENTRIES:
+        size = _elements(together.program.jaxpr)
+        if size <= min(MAX_ENTRIES, _STEP * loop.length):
             return _all_at_once(graph, run, loop, together)
+        if size <= MAX_ENTRIES:
+            return _step_by_step(graph, run, loop)
     indexed = any(eqn.primitive.name in INDEXING for eqn in equations(body))
     patience = _PATIENCE_IF_INDEXED if indexed else _PATIENCE
-    if loop.length > _SHORT and loop.length * (_elements(body) + 1e4) > patience:
+    if loop.length > _SHORT and loop.length * (_elements(body) + _STEP) > patience:
         return _as_if_unbounded(graph, run, loop)
     return _step_by_step(graph, run, loop)
 
@@ -69,7 +83,7 @@ def _elements(jaxpr: Jaxpr) -> int:
 def _step_by_step(graph: Graph, run: Run, loop: Scan) -> list[Value]:
     n, carry = len(loop.carry), loop.carry
     results = compat.opened(loop.body)[0].outvars[n:]
-    ys = [np.empty((loop.length, *var.aval.shape), np.int32) for var in results]
+    ys = [np.empty((loop.length, *aval.shape), np.int32) for aval in types(results)]
     for t in range(loop.length):
         before = graph.edge_count
         outs = run(loop.body, [*loop.consts, *carry, *(_take(x, t) for x in loop.xs)])

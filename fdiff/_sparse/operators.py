@@ -94,9 +94,8 @@ def _matrix(who: str, g: Callable, x: PyTree) -> BCOO:
     dtype = jnp.result_type(*(leaf.dtype for leaf in [*f.parameters[0], *f.result]))
     with restated(who):
         values = plan.values(lambda xs: f(xs, data), list(map(jnp.asarray, xs)), dtype)
-    return BCOO(
-        (values, plan.indices), shape=plan.pattern.shape, indices_sorted=True, unique_indices=True
-    )
+    entries = values, jnp.asarray(plan.indices)
+    return BCOO(entries, shape=plan.pattern.shape, indices_sorted=True, unique_indices=True)
 
 
 def _is_data(leaf: Any) -> bool:

@@ -28,6 +28,7 @@ from fdiff._sparse.graph import (
     filled,
     has_nodes,
     labels,
+    types,
 )
 from fdiff._sparse.indexing import INDEXING
 from fdiff._sparse.rules import RULES
@@ -67,12 +68,11 @@ class Dependence(Walker):
         return constant(array)
 
     def literal(self, literal: Literal) -> Value:
-        if not is_numeric(literal.aval):
-            return unknown(literal.aval)
-        return Known(np.asarray(literal.val, literal.aval.dtype))
+        (aval,) = types([literal])
+        return Known(np.asarray(literal.val, aval.dtype)) if is_numeric(aval) else unknown(aval)
 
     def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
-        name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+        name, avals = eqn.primitive.name, types(eqn.outvars)
         if all(isinstance(value, Known) for value in values) and can_fold(eqn):
             return list(fold(eqn, values))  # type: ignore[arg-type]
         if name not in RULES or not all(is_numeric(x.aval) for x in [*eqn.invars, *eqn.outvars]):
@@ -106,12 +106,11 @@ class Dependence(Walker):
             self.graph.link(everything, labels(value))
             if is_opaque(x.aval):
                 self.graph.link(labels(value), everything)
-        self.graph.cyclic = True
         return [_typed(everything, var.aval) for var in eqn.outvars]
 
     def _blame(self, eqn: JaxprEqn, values: list[Value], what: str) -> None:
         size = sum(labels(v).size for v in values if has_nodes(v))
-        size *= sum(var.aval.size for var in eqn.outvars if is_inexact(var.aval))
+        size *= sum(aval.size for aval in types(eqn.outvars) if is_inexact(aval))
         if size > self.densest[0]:
             self.densest = size, f"{what} at {self.site or 'an unknown line'}"
 

@@ -26,6 +26,7 @@ from fdiff._tracing.walker import equations
 
 # Passes run side by side until their seeds or results have this many elements.
 _ELEMENTS_AT_ONCE = 1 << 23
+_ELEMENTS_FOLDED = 1 << 20
 _CAPACITY = 8
 _recent: dict[Hashable, "Plan"] = {}
 
@@ -80,14 +81,19 @@ def _take(array: jax.Array, places: Any) -> jax.Array:
 
 def _fill(sweep: Sweep, linear: Callable, like: Leaves, dtype: Any) -> jax.Array:
     """The entries that one sweep gives."""
-    colours = np.split(sweep.colours, np.cumsum([x.size for x in like])[:-1])
+    cuts = np.cumsum([x.size for x in like])[:-1]
 
-    def one(colour: Any) -> jax.Array:
-        seeds = [(c.reshape(x.shape) == colour).astype(x.dtype) for c, x in zip(colours, like)]
+    def one(seeded: jax.Array) -> jax.Array:
+        seeds = [s.reshape(x.shape).astype(x.dtype) for s, x in zip(jnp.split(seeded, cuts), like)]
         return jnp.concatenate([y.astype(dtype).ravel() for y in linear(seeds)])
 
-    def group(first: Any, passes: Any) -> jax.Array:
-        results = jax.vmap(one)(first + jnp.arange(width, dtype=np.int32))
+    def group(first: Any, passes: np.ndarray) -> jax.Array:
+        colours = first + np.arange(width, dtype=np.int32)
+        seeded = colours[:, None] == sweep.colours
+        # From constant seeds XLA works out the linear part of the function while it compiles.
+        # That speeds up each call, but takes seconds for large ones.
+        is_small = width * longest <= _ELEMENTS_FOLDED
+        results = jax.vmap(one)(seeded if is_small else lax.optimization_barrier(seeded))
         return _take(results.ravel(), passes * results.shape[1] + sweep.elements)
 
     longest = max(len(sweep.colours), int(sweep.elements.max()) + 1)

@@ -1,7 +1,7 @@
 """Rules for matrix products, convolutions and pooling. A factor's zeros cut dependence."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -17,6 +17,7 @@ from fdiff._sparse.graph import (
     Value,
     has_nodes,
     labels,
+    types,
 )
 
 
@@ -54,7 +55,7 @@ def _dot(graph: Graph, eqn: JaxprEqn, *operands: Value) -> Labels:
     for x, summed, batch in zip(map(labels, operands), *eqn.params["dimension_numbers"]):
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         sides.append(_grouped(x, batch, free, summed))
-    return _contract(graph, *sides).reshape(eqn.outvars[0].aval.shape)
+    return _contract(graph, *sides).reshape(types(eqn.outvars)[0].shape)
 
 
 def _stored(
@@ -72,7 +73,7 @@ def _stored(
     left, right = entries.ravel()[real, None], x[columns]
     terms = graph.join(left * (right != ZERO), right * (left != ZERO))
     places = rows[:, None] * x.shape[1] + np.arange(x.shape[1])
-    return graph.collect(eqn.outvars[0].aval.shape, places, terms)
+    return graph.collect(types(eqn.outvars)[0].shape, places, terms)
 
 
 def _bcoo(graph: Graph, eqn: JaxprEqn, entries: Value, indices: Value, operand: Value) -> Labels:
@@ -135,7 +136,7 @@ def _unpool(graph: Graph, eqn: JaxprEqn, source: Value, operand: Value) -> Label
     return out[1:].reshape(shape)
 
 
-PRODUCTS = {
+PRODUCTS: dict[str, Callable[..., Labels]] = {
     "bcoo_dot_general": _bcoo,
     "bcsr_dot_general": _bcsr,
     "conv_general_dilated": _convolution,

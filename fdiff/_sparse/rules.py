@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from fdiff._sparse.arrays import MOVES
-from fdiff._sparse.graph import FIXED, ZERO, Graph, Known, Labels, Value, labels
+from fdiff._sparse.graph import FIXED, ZERO, Graph, Known, Labels, Value, labels, types
 from fdiff._sparse.indexing import INDEXING
 from fdiff._sparse.products import PRODUCTS
 
@@ -43,7 +43,7 @@ def _select(graph: Graph, eqn: JaxprEqn, which: Value, *cases: Value) -> Labels:
 
 
 def _total(graph: Graph, eqn: JaxprEqn, operand: Value) -> Labels:
-    return graph.merge(labels(operand), eqn.params["axes"]).reshape(eqn.outvars[0].aval.shape)
+    return graph.merge(labels(operand), eqn.params["axes"]).reshape(types(eqn.outvars)[0].shape)
 
 
 def _reduction(graph: Graph, eqn: JaxprEqn, operand: Value) -> Labels:
@@ -73,7 +73,8 @@ _NAMES: dict[Callable[..., Any], str] = {
         reduce_precision sin sqrt square sub tanh""",
     _elementwise: """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
         cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor igamma igammac integer_pow lgamma
-        log log1p logistic nextafter polygamma pow rem round rsqrt sign sinh tan""",
+        log log1p logistic nextafter one_minus_square polygamma pow rem round rsqrt sign
+        sinh tan""",
     _product: "and mul",
     _quotient: "div",
     _select: "select_n",

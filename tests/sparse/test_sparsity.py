@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.sparse import BCOO, BCSR
-from scipy import sparse
+from scipy import linalg, sparse
 
 import fdiff
 from fdiff._sparse import loops
@@ -129,9 +129,7 @@ def test_entries_that_happen_to_be_zero_stay():
 def test_an_operation_without_a_rule_is_a_dense_block():
     solve = lambda b: lax.linalg.tridiagonal_solve(jnp.zeros(3), jnp.ones(3), jnp.zeros(3), b)
     pattern = fdiff.sparsity(lambda x: (solve(x[:3, None]), x[3:]))(jnp.ones(5))
-    np.testing.assert_array_equal(
-        pattern.toarray(), sparse.block_diag([np.ones((3, 3)), 1, 1]).toarray()
-    )
+    np.testing.assert_array_equal(pattern.toarray(), linalg.block_diag(np.ones((3, 3)), 1, 1))
 
 
 def test_dependence_through_a_mutable_array_is_not_lost():

@@ -1,0 +1,110 @@
+"""Recurrences for the elementary functions whose derivative is written with their own value.
+
+Each takes the function's value `y0` and the stack of its argument, and returns the result's stack.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._taylor.series import (
+    coefficient,
+    convolved,
+    powers,
+    product,
+    quotient,
+    recurrence,
+    stack,
+    with_coefficient,
+)
+
+
+def _flow(y0: Array, x: Array, slope: Callable) -> Array:
+    """Solve `dy/dt = w dx/dt`, where `slope(y, k)` is coefficient `k` of `w`."""
+    rate = x[..., 1:] * powers(x)[1:].astype(x.dtype)
+
+    def step(stacks: list[Array], k: Array) -> list[Array]:
+        # The second stack is `t w`, so that both gain coefficient k in the same step.
+        y, shifted = stacks
+        newest = slope(y, k - 1)
+        w = with_coefficient(shifted, k, newest)[..., 1:]
+        return [convolved(rate, w, k - 1) / k.astype(x.dtype), newest]
+
+    return recurrence(step, [y0, jnp.zeros_like(y0)], x.shape[-1] - 1)[0]
+
+
+@jax.jit
+def exp(y0: Array, x: Array) -> Array:
+    return _flow(y0, x, coefficient)
+
+
+@partial(jax.jit, static_argnums=0)
+def riccati(quadratic: tuple[int, int, int], y0: Array, x: Array) -> Array:
+    """A function with `dy/dx = a + b y + c y**2`."""
+    a, b, c = quadratic
+    slope = lambda y, k: (
+        a * (k == 0).astype(y.dtype) + b * coefficient(y, k) + c * convolved(y, y, k)
+    )
+    return _flow(y0, x, slope)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def oscillator(derivative: Callable, sign: int, y0: Array, x: Array) -> Array:
+    """A function whose second derivative is `sign` times itself."""
+
+    def slope(pair: Array, k: Array) -> Array:
+        y, dy = coefficient(pair, k)
+        return jnp.stack([dy, sign * y])
+
+    return _flow(jnp.stack([y0, derivative(x[..., 0])]), x, slope)[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def radical(exponent: float, y0: Array, x: Array) -> Array:
+    """A fractional power, from `x dy = exponent y dx`."""
+
+    def step(ys: list[Array], k: Array) -> list[Array]:
+        n = k.astype(x.dtype)
+        weights = (exponent + 1) * powers(x).astype(x.dtype) - n
+        return [convolved(weights * x, ys[0], k) / (n * x[..., 0])]
+
+    return recurrence(step, [y0], x.shape[-1] - 1)[0]
+
+
+def integer_power(x: Array, exponent: int) -> Array:
+    """By repeated squaring, which unlike a recurrence does not divide by `x`."""
+    one = stack(jnp.ones_like(x[..., 0]), x.shape[-1] - 1)
+    if exponent < 0:
+        return integer_power(quotient(1 / x[..., 0], one, x), -exponent)
+    if exponent < 2:
+        return x if exponent else one
+    even = integer_power(product(x, x), exponent // 2)
+    return product(even, x) if exponent % 2 else even
+
+
+@jax.jit
+def power(x: Array, exponent: Array) -> Array:
+    """`x**exponent` for a fixed exponent, by the binomial series in `x - x0`.
+
+    The recurrence of `radical` is cheaper, but for a whole exponent it gives NaN at 0 and loses
+    every digit near it.
+    """
+    order = x.shape[-1] - 1
+    # Measured in this unit, the powers of x0 and of x - x0 do not underflow against each other.
+    unit = lax.stop_gradient(jnp.abs(x[..., :2]).max(-1, keepdims=True))
+    unit = jnp.where(unit > 0, jnp.exp2(jnp.round(jnp.log2(unit))), 1).astype(x.dtype)
+    x, exponent = x / unit, jnp.asarray(exponent, x.dtype)[..., None]
+    j = powers(x).astype(x.dtype)
+    binomials = jnp.cumprod(jnp.where(j == 0, 1, (exponent - j + 1) / jnp.where(j == 0, 1, j)), -1)
+    ended = (binomials == 0) & ~jnp.isfinite(x[..., :1] ** (exponent - j))
+    terms = binomials * jnp.where(ended, 1, x[..., :1]) ** (exponent - j)
+
+    def horner(y: Array, term: Array) -> tuple[Array, None]:
+        return jnp.concatenate([term[..., None], product(x[..., 1:], y[..., :-1])], -1), None
+
+    start = stack(terms[..., -1], order)
+    y, _ = lax.scan(horner, start, jnp.moveaxis(terms[..., :-1], -1, 0), reverse=True)
+    return y * unit**exponent

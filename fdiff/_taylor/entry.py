@@ -1,0 +1,115 @@
+"""`taylor`, and the derivatives of high order that `D` reads from it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fdiff._taylor.expansion import Expansion
+from fdiff._taylor.series import Series, as_series, head
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.directions import along
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturbed, split
+
+MAX_ORDER = 1000
+
+
+def taylor(f: Callable, order: int) -> Callable:
+    """The function `(x, dx) -> [c0, ..., c_order]`: the coefficients of `t -> f(x + t dx)`.
+
+    >>> [float(c) for c in taylor(lambda x: 1 / (1 - x), 3)(0, 2)]
+    [1.0, 2.0, 4.0, 8.0]
+
+    `x` and the output are any pytrees, and a leaf whose tangent is `None` is fixed. Coefficient `k`
+    is the `k`-th derivative along `dx` over `k!`. `f` is traced, and the order is at most 1000.
+    """
+    if not callable(f):
+        raise TypeError(f"taylor: f must be a function, not {type(f).__name__}")
+    order = checked_order("taylor", order)
+
+    def coefficients(x: PyTree, dx: PyTree) -> list[PyTree]:
+        xs, dxs, frame = perturbed(*along("taylor", x, dx))
+        with restated("taylor"):
+            g, out = staged(lambda *xs: f(frame.fill(xs)), *xs)
+            ys, higher = _evaluated(lambda: _coefficients(g, xs, dxs, order), lambda: g(*xs))
+        value = out.fill(ys)
+        slopes = [split(value)[1].blank().fill(terms) for terms in higher]
+        return [value, *slopes]
+
+    return coefficients
+
+
+def checked_order(who: str, order: Any) -> int:
+    if not isinstance(order, int | np.integer) or isinstance(order, bool):
+        raise TypeError(f"{who}: order must be a Python integer, not {order!r}")
+    if not 0 <= order <= MAX_ORDER:
+        raise ValueError(f"{who}: order must be from 0 to {MAX_ORDER}, not {order}")
+    return int(order)
+
+
+def staged(f: Callable, *xs: Any) -> tuple[Closure, Frame]:
+    """`f` traced as a function that returns a list of arrays, and the rest of its result."""
+    frames = []
+
+    def arrays(*xs: Any) -> list[Any]:
+        ys, frame = split(f(*xs), lambda y: isinstance(y, Array) or is_inexact(y))
+        frames.append(frame)
+        return ys
+
+    return stage(arrays, *xs), frames[0]
+
+
+def derivatives(f: Closure, x: Any, order: int) -> list[Array]:
+    """The derivative of this order, in the scalar `x`, of each floating output of `f`."""
+    # Along a step of about (order!)**(1/order), the last coefficient is as large as the derivative.
+    # Along a step of 1 it would underflow, in float32 from order 35. Powers of 2 round nothing.
+    log_step = math.log2(math.factorial(order)) / order
+    step = 2.0 ** round(log_step) if order <= 20 else float(round(2**log_step))
+    factor = float(math.factorial(order) / Fraction(step) ** order)
+
+    def last() -> list[Array]:
+        _, tails = _expanded(f, [x], [jnp.full_like(x, step)], order)
+        return [tail[..., -1] * factor for tail in tails]
+
+    return _evaluated(last, lambda: f(x))
+
+
+def _expanded(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list[Array]]:
+    """The outputs, and the tail of each floating one."""
+    line = lambda x, dx: Series(x, as_series(x, order).tail.at[..., 0].set(dx))
+    ys = Expansion(order).through(f, *(map(line, xs, dxs) if order else xs))
+    return list(map(head, ys)), [as_series(y, order).tail for y in ys if is_inexact(head(y))]
+
+
+def _coefficients(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list]:
+    ys, tails = _expanded(f, xs, dxs, order)
+    return ys, [[tail[..., k] for tail in tails] for k in range(order)]
+
+
+@dataclass(frozen=True)
+class _Compiled(Construct):
+    """Runs a closure as one program, which is compiled once for each structure."""
+
+    def run(self, f: Closure) -> PyTree:
+        return f()
+
+    def result(self, f: Closure) -> PyTree:
+        return f.result
+
+
+def _evaluated(expansion: Callable[[], PyTree], value: Callable[[], PyTree]) -> PyTree:
+    """`expansion()`. Run eagerly, each of its loops would be compiled anew on every call."""
+    program = stage(expansion)
+    if not is_concrete(program):
+        return program()
+    result = _Compiled()(program)
+    if is_concrete(result) and any(np.isnan(y).any() for y in split(result)[0]):
+        value()  # A failed solve is NaN in compiled code, and raises here.
+    return result

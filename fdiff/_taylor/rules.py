@@ -1,0 +1,151 @@
+"""The series of JAX's primitives. One without an entry is expanded from its derivative rule."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal
+
+from fdiff._taylor import elementary, linear_solves
+from fdiff._taylor.from_rule import from_rule
+from fdiff._taylor.series import (
+    Series,
+    Value,
+    head,
+    moves,
+    paired,
+    powers,
+    product,
+    quotient,
+    stack,
+)
+from fdiff._tracing.trees import push
+from fdiff._tracing.walker import bind
+
+if TYPE_CHECKING:
+    from fdiff._taylor.expansion import Expansion
+
+# Their derivative is zero, to every order.
+FLAT = frozenset("bitcast_convert_type ceil floor round sign stop_gradient".split())
+
+# Linear in their floating operands, at least on each piece.
+_LINEAR = """
+    add add_any broadcast_in_dim clamp complex concatenate conj convert_element_type copy cummax
+    cummin cumsum device_put dynamic_slice dynamic_update_slice fft gather imag max min name neg
+    optimization_barrier pad real reduce_max reduce_min reduce_precision reduce_sum
+    reduce_window_max reduce_window_min reduce_window_sum rem reshape rev scatter scatter-add
+    scatter-max scatter-min scatter-sub select_n sharding_constraint slice sort split squeeze stack
+    sub tile top_k transpose unstack
+""".split()
+
+# Primitive -> its stack, from its value and the stack of its operand.
+_UNARY: dict[str, Callable[[Array, Array], Array]] = {
+    "exp": elementary.exp,
+    "exp2": lambda y0, x: elementary.exp(y0, x * float(np.log(2))),
+    "expm1": lambda y0, x: elementary.exp(jnp.exp(x[..., 0]), x),
+    "tan": partial(elementary.riccati, (1, 0, 1)),
+    "tanh": partial(elementary.riccati, (1, 0, -1)),
+    "logistic": partial(elementary.riccati, (0, 1, -1)),
+    "sin": partial(elementary.oscillator, jnp.cos, -1),
+    "cos": partial(elementary.oscillator, lambda x: -jnp.sin(x), -1),
+    "sinh": partial(elementary.oscillator, jnp.cosh, 1),
+    "cosh": partial(elementary.oscillator, jnp.sinh, 1),
+    "sqrt": partial(elementary.radical, 1 / 2),
+    "rsqrt": partial(elementary.radical, -1 / 2),
+    "cbrt": partial(elementary.radical, 1 / 3),
+    "square": lambda y0, x: product(x, x),
+}
+
+
+def _linear(walker: "Expansion", eqn: JaxprEqn, *values: Value) -> list[Value]:
+    """Every coefficient is mapped as a tangent is, so ties break as in JAX."""
+    heads = tuple(map(head, values))
+    tails = tuple(x.tail if moves(x) else None for x in values)
+    mapped = lambda tangents: push(lambda *xs: bind(eqn, xs), heads, tangents)[1]
+    outs = zip(bind(eqn, heads), jax.vmap(mapped, in_axes=-1, out_axes=-1)(tails))
+    return [y if tail is None else Series(y, tail) for y, tail in outs]
+
+
+def _from_stack(eqn: JaxprEqn, values: tuple, rule: Callable[[Array], Array]) -> list[Value]:
+    """The equation's own value, with the tail of the stack that `rule` makes from it."""
+    (y0,) = bind(eqn, [head(x) for x in values])
+    tail = rule(y0)[..., 1:].astype(y0.dtype)
+    return [Series(y0, jnp.broadcast_to(tail, (*y0.shape, tail.shape[-1])))]
+
+
+def _unary(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
+    rule = _UNARY[eqn.primitive.name]
+    return _from_stack(eqn, (x,), lambda y0: rule(y0, stack(x, walker.order)))
+
+
+def _mul(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+    if not (moves(a) and moves(b)):
+        return _linear(walker, eqn, a, b)
+    stacks = stack(a, walker.order), stack(b, walker.order)
+    return _from_stack(eqn, (a, b), lambda y0: product(*stacks))
+
+
+def _bilinear(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+    if not (moves(a) and moves(b)):
+        return _linear(walker, eqn, a, b)
+    stacks = stack(a, walker.order), stack(b, walker.order)
+    multiply = jax.vmap(lambda *pair: bind(eqn, pair)[0], in_axes=-1)
+    term = lambda k: multiply(*paired(*stacks, k)).sum(0)
+    return _from_stack(
+        eqn, (a, b), lambda y0: jnp.moveaxis(lax.map(term, powers(stacks[0])), 0, -1)
+    )
+
+
+def _div(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+    if not moves(b):
+        return _linear(walker, eqn, a, b)
+    stacks = stack(a, walker.order), stack(b, walker.order)
+    return _from_stack(eqn, (a, b), lambda y0: quotient(y0, *stacks))
+
+
+def _integer_pow(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
+    rule = lambda y0: elementary.integer_power(stack(x, walker.order), eqn.params["y"])
+    return _from_stack(eqn, (x,), rule)
+
+
+def _pow(walker: "Expansion", eqn: JaxprEqn, x: Value, exponent: Value) -> list[Value]:
+    def rule(y0: Array) -> Array:
+        if moves(exponent):
+            # As in JAX, a fixed base of 0 gives a constant.
+            base = x if moves(x) else jnp.where(x == 0, 1, x)
+            logarithm = walker.apply(lambda b, e: e * jnp.log(b), base, exponent)
+            return elementary.exp(y0, stack(logarithm, walker.order))
+        if (whole := _whole_number(eqn.invars[1])) is not None:
+            return elementary.integer_power(stack(x, walker.order), whole)
+        return elementary.power(stack(x, walker.order), exponent)
+
+    return _from_stack(eqn, (x, exponent), rule)
+
+
+def _whole_number(atom: Any) -> int | None:
+    if not isinstance(atom, Literal) or atom.aval.shape or np.iscomplexobj(atom.val):
+        return None
+    return int(atom.val) if float(atom.val).is_integer() else None
+
+
+def _abs(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
+    return from_rule(walker, eqn, [x]) if jnp.iscomplexobj(x.head) else _linear(walker, eqn, x)
+
+
+PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
+    **dict.fromkeys(_LINEAR, _linear),
+    **dict.fromkeys(_UNARY, _unary),
+    "abs": _abs,
+    "conv_general_dilated": _bilinear,
+    "custom_linear_solve": linear_solves.custom,
+    "div": _div,
+    "dot_general": _bilinear,
+    "integer_pow": _integer_pow,
+    "mul": _mul,
+    "pow": _pow,
+    "triangular_solve": linear_solves.triangular,
+}

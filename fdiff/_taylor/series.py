@@ -1,0 +1,121 @@
+"""Truncated power series in one real variable `t`, and their arithmetic.
+
+A value is a `Series`, or a plain array if it does not move with `t`. A *stack* is an array of the
+coefficients of `t**0` to `t**order`, along its last axis so that stacks broadcast as their values
+do. Coefficient `k` of a result never reads a higher one, which may be infinite.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Value = Any
+
+# Up to this many terms, a product forms them all at once; beyond it, one coefficient's at a time.
+_TERMS_AT_ONCE = 1 << 16
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Series:
+    """`head + tail[..., 0] t + tail[..., 1] t**2 + ...`; the head is the program's own value."""
+
+    head: Any
+    tail: Array
+
+
+def moves(x: Value) -> bool:
+    return isinstance(x, Series)
+
+
+def head(x: Value) -> Any:
+    return x.head if moves(x) else x
+
+
+def as_series(x: Value, order: int) -> Series:
+    return x if moves(x) else Series(x, jnp.zeros_like(x, shape=(*jnp.shape(x), order)))
+
+
+def stack(x: Value, order: int) -> Array:
+    x = as_series(x, order)
+    return jnp.concatenate([jnp.asarray(x.head, x.tail.dtype)[..., None], x.tail], axis=-1)
+
+
+def unstack(x: Array) -> Value:
+    return Series(x[..., 0], x[..., 1:]) if x.shape[-1] > 1 else x[..., 0]
+
+
+def powers(x: Array) -> Array:
+    """The power of `t` for each entry of a stack."""
+    return jnp.arange(x.shape[-1], dtype=jnp.int32)
+
+
+def truncated(x: Value) -> Value:
+    """`x` to one order less."""
+    return Series(x.head, x.tail[..., :-1]) if moves(x) and x.tail.shape[-1] > 1 else head(x)
+
+
+def differentiated(x: Series) -> Value:
+    """`dx/dt`, which is known to one order less."""
+    return unstack(x.tail * (powers(x.tail) + 1).astype(x.tail.dtype))
+
+
+def integrated(rate: Value, order: int) -> Array:
+    """The tail of a series of this order, from its derivative."""
+    terms = stack(rate, order - 1)
+    return terms / (powers(terms) + 1).astype(terms.dtype)
+
+
+def coefficient(x: Array, k: Array) -> Array:
+    return lax.dynamic_index_in_dim(x, k, -1, keepdims=False, allow_negative_indices=False)
+
+
+def with_coefficient(x: Array, k: Array, value: Array) -> Array:
+    return jnp.where(powers(x) == k, value[..., None].astype(x.dtype), x)
+
+
+def paired(a: Array, b: Array, k: Array) -> tuple[Array, Array]:
+    """Stacks that hold `a[j]` and `b[k - j]` for `j <= k`, and zeros after that."""
+    size = b.shape[-1]
+    mirrored = jnp.concatenate([b[..., ::-1], jnp.zeros_like(b)], axis=-1)
+    window = lax.dynamic_slice_in_dim(
+        mirrored, size - 1 - k, size, b.ndim - 1, allow_negative_indices=False
+    )
+    return jnp.where(powers(a) <= k, a, 0), window
+
+
+def convolved(a: Array, b: Array, k: Array) -> Array:
+    """Coefficient `k` of the product of two stacks."""
+    return jnp.multiply(*paired(a, b, k)).sum(-1)
+
+
+@jax.jit
+def product(a: Array, b: Array) -> Array:
+    at_once = max(a.size, b.size) * a.shape[-1] <= _TERMS_AT_ONCE
+    term = lambda k: convolved(a, b, k)
+    return jnp.moveaxis(jax.vmap(term)(powers(a)) if at_once else lax.map(term, powers(a)), 0, -1)
+
+
+def recurrence(step: Callable, heads: Sequence[Any], order: int) -> list[Array]:
+    """Stacks built from their heads upwards: `step(stacks, k)` returns coefficient `k` of each.
+
+    It sees the coefficients below `k`, and zeros from there on. Being one loop, the program's size
+    does not depend on the order.
+    """
+
+    def extend(stacks: list[Array], k: Array) -> tuple[list[Array], None]:
+        return [with_coefficient(x, k, new) for x, new in zip(stacks, step(stacks, k))], None
+
+    start = [stack(x, order) for x in heads]
+    return lax.scan(extend, start, jnp.arange(1, order + 1, dtype=jnp.int32))[0]
+
+
+@jax.jit
+def quotient(y0: Array, a: Array, b: Array) -> Array:
+    """The stack of `y = a / b`, from `b y = a`."""
+    step = lambda ys, k: [(coefficient(a, k) - convolved(b, ys[0], k)) / b[..., 0]]
+    return recurrence(step, [y0], a.shape[-1] - 1)[0]

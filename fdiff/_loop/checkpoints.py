@@ -44,18 +44,20 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
         stride = jnp.where(fits, left - 1, _stride(left, free, slots - 1))
 
         def advance(i: Any, carry: tuple) -> tuple:
-            x, stack = carry
+            x, slot, stack = carry
             x = _if_within(place + i + 1, steps, forward(x), x)
-            slot = top + 1 + jnp.where(fits, i, 0)
-            return x, [_write(rows, slot, leaf) for rows, leaf in zip(stack, x)]
+            return x, slot + fits, [_write(rows, slot, leaf) for rows, leaf in zip(stack, x)]
 
-        def retreat(i: Any, adjoints: tuple) -> tuple:
-            a, terms = backward([_read(rows, top + stride - i) for rows in stack], adjoints[0])
-            total = list(map(jnp.add, adjoints[1], terms))
-            return _if_within(end - 1 - i, steps, (a, total), adjoints)
+        def retreat(carry: tuple) -> tuple:
+            slot, (a, total) = carry
+            a, terms = backward([_read(rows, slot) for rows in stack], a)
+            adjoints = a, list(map(jnp.add, total, terms))
+            return slot - 1, _if_within(place + slot - top, steps, adjoints, carry[1])
 
-        _, stack = lax.fori_loop(zero, stride, advance, ([_read(r, top) for r in stack], stack))
-        adjoints = lax.fori_loop(zero, jnp.where(fits, left, 0), retreat, adjoints)
+        x = [_read(rows, top) for rows in stack]
+        *_, stack = lax.fori_loop(zero, stride, advance, (x, top + 1, stack))
+        last = top + jnp.where(fits, stride, -1)
+        _, adjoints = lax.while_loop(lambda carry: carry[0] >= top, retreat, (last, adjoints))
         places = _write(places, top + 1, place + stride)
         return top + jnp.where(fits, -1, 1), jnp.where(fits, place, end), places, stack, adjoints
 
@@ -70,7 +72,8 @@ def _stride(left: Any, free: Any, most_free: int) -> Any:
     table = _reach(most_free, np.dtype(left.dtype))
     row = _read(table, free)
     runs = jnp.sum(row < left, dtype=left.dtype)
-    return jnp.maximum(_read(row, runs - 2), left - _read(_read(table, free - 1), runs))
+    # Of the strides that are equally good, the longest needs the fewest checkpoints.
+    return jnp.minimum(_read(row, runs - 1), left - _read(_read(table, free - 1), runs - 1))
 
 
 @cache

@@ -21,7 +21,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._errors import NotDifferentiableError
 from fdiff._loop.checkpoints import sweep
+from fdiff._loop.custom import forward_half, has_reverse_rule, is_linear
 from fdiff._loop.zeros import filled, only, pull, support
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
@@ -39,21 +41,32 @@ class Repeat(Construct):
         return forward.result
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
-        return self(*args), self.tangent(args, tangents)
+        steps, forward, x = args
+        value = lambda forward: (steps, self(steps, stage(forward, x), x))
+        return pushed(self.site, value, (forward, x), tangents[1:])
 
-    def tangent(self, args: tuple, tangents: tuple) -> list[Any]:
-        (steps, forward, x), (_, dforward, dx) = args, tangents
-        params, dparams, frame = perturbed(forward, dforward)
-        forward = stage(lambda params, x: frame.fill(params)(x), params, x)
-        dx = _tangent_support(forward, params, dparams, x, dx)
-        if all(d is None for d in dx):
-            return dx
-        return RepeatTangent(site=self.site)(steps, forward, params, x, (dparams, dx))
+
+def pushed(site: str, value: Callable, args: tuple, tangents: tuple) -> tuple[list, list]:
+    """A loop's result and its tangent. `args` are the body and the first state.
+
+    `value(body)` runs the loop, and returns the number of steps and the result.
+    """
+    (body, x), (dbody, dx) = args, tangents
+    params, dparams, frame = perturbed(body, dbody)
+    forward = stage(lambda params, x: frame.fill(params)(x), params, x)
+    dx = _tangent_support(forward, params, dparams, x, dx)
+    steps, out = value(forward_half(forward, params, dx))
+    if all(d is None for d in dx):
+        return out, dx
+    return out, RepeatTangent(site=site)(steps, forward, params, x, (dparams, dx))
 
 
 @dataclass(frozen=True)
 class Sweep(Construct):
-    """`(steps, forward, backward, x, a) -> (a, sum of the terms)`; `backward` is linear in `a`."""
+    """`(steps, forward, backward, x, a) -> (a, sum of the terms)`."""
+
+    # Whether `backward` is linear in `a`, as it is unless a user's own rule is not.
+    linear: bool = True
 
     def run(self, steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> PyTree:
         return sweep(steps, forward, backward, x, a)
@@ -67,11 +80,12 @@ class Sweep(Construct):
         forward = stage(lambda params, x: frame.fill(params)[0](x), params, x)
         backward = stage(lambda params, x, a: frame.fill(params)[1](x, a), params, x, a)
         dx = _tangent_support(forward, params, dparams, x, tangents[3])
-        linear = dparams, dx, filled(tangents[4], a)
-        tangent = SweepTangent(site=self.site)(steps, forward, backward, params, x, a, linear)
-        return self(*args), tangent
+        directions = dparams, dx, filled(tangents[4], a)
+        tangent = SweepTangent(self.linear, site=self.site)
+        return self(*args), tangent(steps, forward, backward, params, x, a, directions)
 
     def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        _require_linear(self)
         steps, forward, backward, x, a = args
         start = [*x, *cotangent[0]]
         both = stage(partial(_with_dual, forward, backward, a, cotangent[1]), start)
@@ -118,12 +132,15 @@ class RepeatTangent(_Tangent):
             term, b = pull(forward, (params, x), (dparams, dx), b)[1]
             return nothing, b, term
 
-        return _pulled_back(self.site, steps, partial(forward, params), back, x, [], cotangent, dx)
+        half, doubted = forward_half(forward, params, dx), has_reverse_rule(forward)
+        return _pulled_back(self.site, doubted, steps, half, back, (x, [], cotangent), dx)
 
 
 @dataclass(frozen=True)
 class SweepTangent(_Tangent):
     """`(steps, forward, backward, params, x, a, (dparams, dx, da)) -> (da, dsum)`."""
+
+    linear: bool = True
 
     def on_pairs(self, apply: Callable, *args: Any) -> PyTree:
         steps, forward, backward, params, x, a, (dparams, dx, da) = args
@@ -136,13 +153,15 @@ class SweepTangent(_Tangent):
 
         both = stage(partial(_paired, forward, params, dparams, tree), pairs)
         closures = both, stage(back, pairs, [*a, *da])
-        adjoints, total = apply(Sweep(site=self.site), steps, *closures, pairs, [*a, *da])
+        fused = Sweep(self.linear, site=self.site)
+        adjoints, total = apply(fused, steps, *closures, pairs, [*a, *da])
         return adjoints[len(a) :], total
 
     def result(self, steps: Any, forward: Closure, backward: Closure, *rest: Any) -> PyTree:
         return backward.result
 
     def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        _require_linear(self)
         # The cotangent of `a` travels forwards beside `x`, and that of `x` backwards beside `a`.
         steps, forward, backward, params, x, a, (dparams, dx, _) = args
         n, (dual, weights) = len(x), cotangent
@@ -156,7 +175,7 @@ class SweepTangent(_Tangent):
             term, b = jax.tree.map(jnp.add, direct, pull(forward, point, wanted, b)[1])
             return out[0], b, term
 
-        pulled = _pulled_back(self.site, steps, both, back, start, a, [None] * n, dx)
+        pulled = _pulled_back(self.site, False, steps, both, back, (start, a, [None] * n), dx)
         return *pulled, Repeat(site=self.site)(steps, both, start)[n:]
 
 
@@ -182,12 +201,14 @@ def _with_dual(forward: Callable, backward: Callable, a: list, weights: list, st
 
 
 def _pulled_back(
-    site: str, steps: Any, forward: Callable, back: Callable, x: list, a: list, b: list, dx: list
+    site: str, doubted: bool, steps: Any, forward: Callable, back: Callable, start: tuple, dx: list
 ) -> tuple[list[Any], list[Any]]:
     """The sum of the terms and the last `b`, by a `Sweep` of `a, b, term <- back(x, a, b)`.
 
-    `b` is a cotangent of `dx`, with `None` for its zeros.
+    `start` is the first `x` and the last step's `a` and `b`. `b` is a cotangent of `dx`, with `None`
+    for its zeros. If `doubted`, `back` may not be linear.
     """
+    x, a, b = start
     b = support(lambda *xs: back(*xs)[1], x, a, b, dx)
     adjoints, tree = jax.tree.flatten((a, b))
 
@@ -196,5 +217,15 @@ def _pulled_back(
         return jax.tree.leaves((a, only(earlier, b))), term
 
     closures = stage(forward, x), stage(backward, x, adjoints)
-    adjoints, total = Sweep(site=site)(steps, *closures, x, adjoints)
+    linear = not doubted or is_linear(closures[1])
+    adjoints, total = Sweep(linear, site=site)(steps, *closures, x, adjoints)
     return total, filled(tree.unflatten(adjoints)[1], dx)
+
+
+def _require_linear(construct: Sweep | SweepTangent) -> None:
+    if not construct.linear:
+        raise NotDifferentiableError(
+            f"while_loop at {construct.site} cannot take reverse mode twice: the backward half of "
+            "a custom_vjp rule in its body is not linear, or JAX cannot transpose it.\n"
+            "Take the outer derivative in forward mode."
+        )

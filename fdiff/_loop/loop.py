@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fdiff._loop.counted import Repeat
+from fdiff._loop.counted import pushed
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
@@ -55,12 +55,13 @@ class Loop(Construct):
         # code that the compiler rounds differently, they might stop at another step.
         cond, body, carry = args
         counting = [jnp.zeros((), int), *carry]
-        steps, *out = self(
-            stage(lambda x: cond(x[1:]), counting),
-            stage(lambda x: [x[0] + 1, *body(x[1:])], counting),
-            counting,
-        )
-        return out, Repeat(site=self.site).tangent((steps, body, carry), (None, *tangents[1:]))
+
+        def value(body: Callable) -> tuple[Any, list[Any]]:
+            going = stage(lambda x: cond(x[1:]), counting)
+            steps, *out = self(going, stage(lambda x: [x[0] + 1, *body(x[1:])], counting), counting)
+            return steps, out
+
+        return pushed(self.site, value, (body, carry), tangents[1:])
 
 
 def _predicate(going: Any) -> Any:

@@ -1,0 +1,36 @@
+"""A loop that `vmap` has already batched: one predicate for each lane, one body for them all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from fdiff._loop.loop import while_loop
+
+
+def while_by_lane(cond: Callable, body: Callable, carry: list[Any]) -> list[Any]:
+    """Run each lane until its own predicate fails. The arrays' leading axes are the predicate's.
+
+    The body also runs on finished lanes. Discarding its result there is not enough: a lane may
+    have left the body's domain, and in reverse mode zero times NaN would reach shared inputs. So a
+    finished lane repeats its last step, and one that takes none repeats another lane's first.
+    """
+
+    def step(state: tuple) -> tuple:
+        going, carry, harmless = state
+        entering = _choose(going, carry, harmless)
+        carry = _choose(going, body(entering), carry)
+        return cond(carry), carry, lax.stop_gradient(entering)
+
+    going = cond(carry)
+    if not going.size:
+        return carry
+    runner = jnp.unravel_index(jnp.argmax(going), going.shape)
+    borrowed = [lax.broadcast(x[runner], going.shape) for x in lax.stop_gradient(carry)]
+    return while_loop(lambda state: state[0].any(), step, (going, carry, borrowed))[1]
+
+
+def _choose(going: Any, yes: list[Any], no: list[Any]) -> list[Any]:
+    spread = lambda x: lax.broadcast_in_dim(going, x.shape, range(going.ndim))
+    return [lax.select(spread(x), x, y) for x, y in zip(yes, no)]

@@ -34,6 +34,8 @@ class Construct:
     # How many times `run` differentiates its closures; the compile cache compares custom rules
     # to that depth.
     differentiates: ClassVar[int] = 0
+    # Whether `transpose` takes `None` for a leaf's zero cotangent, in place of an array of zeros.
+    takes_none: ClassVar[bool] = False
 
     def run(self, *args: Any) -> PyTree:
         """The outputs, by JAX operations. Only the default `jvp` ever differentiates this."""
@@ -142,7 +144,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     for batched in call.lanes:
         over_lanes = summed(over_lanes, batched)
     known = [ad.zeros_like_aval(x.aval) if lin else x for x, lin in zip(operands, linear)]
-    results = [None] * first + over_lanes(known, list(map(ad.instantiate_zeros, cotangents)))
+    zero = (lambda _: None) if call.construct.takes_none else ad.instantiate_zeros
+    given = [zero(ct) if type(ct) is ad.Zero else ct for ct in cotangents]
+    results = [None] * first + over_lanes(known, given)
     return [ct if lin else None for ct, lin in zip(results, linear)]
 
 

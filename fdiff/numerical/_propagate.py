@@ -1,0 +1,104 @@
+"""`propagate`: the errors of black boxes' derivatives, carried to a final result."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from fdiff._errors import NotDifferentiableError
+from fdiff._loop import while_loop
+from fdiff._loop.lanes import while_by_lane
+from fdiff._tracing import compat
+from fdiff._tracing.closures import stage
+from fdiff._tracing.construct import Call, construct_p
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.trees import PyTree, is_array, split
+from fdiff._tracing.walker import Rewriter, While, equations, inner_jaxprs
+from fdiff.numerical import _rules
+from fdiff.numerical._operators import Estimate
+
+
+def propagate(g: Callable) -> Callable[..., Estimate]:
+    """`g`'s result, and how far the errors of the finite differences in it can move that.
+
+    >>> import math, fdiff
+    >>> value, error = propagate(fdiff.D(lambda x: 1e6 * fdiff.blackbox(math.sin)(x)))(1.0)
+    >>> bool(abs(value - 1e6 * math.cos(1)) <= error < 1e-5)
+    True
+
+    The bound is of first order, with every error at its worst sign. It leaves out the rounding of
+    `g`'s own arithmetic and the tolerances of its solvers. `g` is traced, and differentiated in
+    reverse mode for each number in its result.
+    """
+    if not callable(g):
+        raise TypeError(f"numerical.propagate: g must be a function, not {type(g).__name__}")
+
+    @wraps(g, assigned=("__name__", "__qualname__"), updated=())
+    def estimate(*args: Any, **kwargs: Any) -> Estimate:
+        frames = []
+
+        def arrays() -> list[Any]:
+            leaves, frame = split(g(*args, **kwargs), is_array)
+            frames.append(frame)
+            return leaves
+
+        def doubted(doubt: Any) -> tuple[list[Any], Any]:
+            outs = _Doubter(doubt).run(staged.program.jaxpr, staged.consts)
+            floats, frame = split(frames[0].fill(list(map(jnp.asarray, outs))))
+            if any(map(jnp.iscomplexobj, floats)):
+                raise TypeError("numerical.propagate: g must not return complex numbers")
+            return floats, (floats, frame)
+
+        with restated("numerical.propagate"):
+            staged = stage(arrays)
+            errors, (values, frame) = jax.jacrev(doubted, has_aux=True)(0.0)
+        errors = [
+            jnp.where(jnp.isnan(e) | jnp.isnan(y), jnp.inf, abs(e)).astype(y.dtype)
+            for y, e in zip(values, errors)
+        ]
+        return Estimate(frame.fill(values), frame.blank().fill(errors))
+
+    return estimate
+
+
+def _is_box(eqn: JaxprEqn, kinds: Any = _rules.Value | _rules.Derivative) -> bool:
+    return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, kinds)
+
+
+def _holds_box(eqn: JaxprEqn, kinds: Any = _rules.Value | _rules.Derivative) -> bool:
+    return any(_is_box(e, kinds) for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
+
+
+class _Doubter(Rewriter):
+    """Hands every black box `doubt`: a zero whose tangent moves each derivative by its error."""
+
+    def __init__(self, doubt: Any) -> None:
+        super().__init__()
+        self.doubt = doubt
+
+    def construct(self, eqn: JaxprEqn, call: Call, values: list[Any]) -> list[Any]:
+        if not _is_box(eqn):
+            return (super().construct if _holds_box(eqn) else self._whole)(eqn, call, values)
+        apply = lambda leaves: call.construct(self.doubt, *call.in_tree.unflatten(leaves)[1:])
+        return jax.tree.leaves(call.per_lane(apply, values))
+
+    def _whole(self, eqn: JaxprEqn, call: Call, values: list[Any]) -> list[Any]:
+        return self.default(eqn, values)
+
+    def default(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        if _holds_box(eqn, _rules.Derivative):
+            raise NotDifferentiableError(
+                f"numerical.propagate cannot follow a black box's derivative inside "
+                f"{eqn.primitive.name} at {self.site}.\nTake that derivative outside it."
+            )
+        return super().default(eqn, values)
+
+    def loop(self, eqn: JaxprEqn, loop: While, while_loop: Callable = while_loop) -> list[Any]:
+        """The errors travel backwards, which `lax.while_loop` does not allow."""
+        cond = lambda carry: self.run(loop.cond, [*loop.cond_consts, *carry])[0]
+        body = lambda carry: self.run(loop.body, [*loop.body_consts, *carry])
+        has_lanes = compat.opened(loop.cond)[0].outvars[0].aval.shape
+        return (while_by_lane if has_lanes else while_loop)(cond, body, list(loop.carry))

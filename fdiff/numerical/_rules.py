@@ -1,0 +1,197 @@
+"""A black box and its derivatives as constructs.
+
+A derivative of order k has k slots. A slot holds a tangent, or is open: it then stands for every
+axis at once. Differentiating adds a slot with a tangent, and transposing opens that slot.
+
+The first argument of each, `doubt`, is `None` except under `propagate`.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fdiff._errors import NotDifferentiableError
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.trees import is_concrete, is_inexact
+from fdiff.numerical._host import Box, Slot
+
+MAX_ORDER = 6
+
+
+@dataclass(frozen=True)
+class Value(Construct):
+    """`(doubt, operands) -> outputs`."""
+
+    box: Box
+    compiled = False
+
+    def result(self, doubt: Any, operands: list[Any]) -> list[Any]:
+        return self.box.layout.structs
+
+    def run(self, doubt: Any, operands: list[Any]) -> list[Any]:
+        return _on_host(self._evaluate, self.box.layout.structs, operands)
+
+    def _evaluate(self, lanes: list[list[Any]]) -> list[list[np.ndarray]]:
+        return self.box.values(lanes)
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[list[Any], list[Any]]:
+        outs = self(*args)
+        moved, tangent = _moving(self.box, tangents[1])
+        if not moved or not any(map(is_inexact, outs)):
+            return outs, [None] * len(outs)
+        if any(map(jnp.iscomplexobj, outs)):
+            raise NotDifferentiableError(_no_complex(self.box, self.site))
+        slopes, _ = Derivative(self.box, (Slot(moved),), site=self.site)(*args, [], tangent)
+        sizes = np.cumsum([out.size for out in outs if is_inexact(out)])
+        pieces = iter(jnp.split(slopes, sizes[:-1]))
+        shaped = lambda out: next(pieces).reshape(out.shape).astype(out.dtype)
+        return outs, [shaped(out) if is_inexact(out) else None for out in outs]
+
+
+@dataclass(frozen=True)
+class Derivative(Construct):
+    """`(doubt, operands, earlier tangents, last tangent or None) -> (value, error)`.
+
+    Tangents are flat. Both results have an axis for each open slot, then one for the outputs.
+    """
+
+    box: Box
+    slots: tuple[Slot, ...]
+    compiled = False
+
+    def result(self, doubt: Any, operands: list[Any], earlier: list[Any], last: Any) -> tuple:
+        sizes = [self.box.size(slot.operands) for slot in self.slots if slot.open]
+        dtype = jnp.result_type(*filter(is_inexact, self.box.layout.structs))
+        return (jax.ShapeDtypeStruct((*sizes, self.box.outputs), dtype),) * 2
+
+    def run(self, doubt: Any, operands: list[Any], earlier: list[Any], last: Any) -> tuple:
+        structs = self.result(doubt, operands, earlier, last)
+        arrays = [*operands, *_listed(earlier, last)]
+        return tuple(_on_host(self._evaluate, structs, arrays))
+
+    def _evaluate(self, lanes: list[list[Any]]) -> list[list[np.ndarray]]:
+        """Lanes at one point share their samples: those of a Hessian's columns overlap."""
+        count, groups, tables = len(self.box.inputs), {}, {}
+        for k, lane in enumerate(lanes):
+            groups.setdefault(tuple(map(id, lane[:count])), []).append(k)
+        for group in groups.values():
+            tangents = [[np.asarray(v, float) for v in lanes[k][count:]] for k in group]
+            found = self.box.derivative(self.slots, lanes[group[0]][:count], tangents)
+            tables.update(zip(group, found))
+        pairs = (tables[k] for k in range(len(lanes)))
+        return [[np.where(np.isinf(error), np.nan, value), error] for value, error in pairs]
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        doubt, operands, earlier, last = args
+        value, error = self(*args)
+        given, changes = _listed(earlier, last), list(tangents[2]) + [tangents[3]]
+        closed = [k for k, slot in enumerate(self.slots) if not slot.open]
+        terms = []
+        # The form is symmetric, so any slot can move to the end, where it can be transposed.
+        for n, (k, change) in enumerate(zip(closed, changes)):
+            if change is not None:
+                slots = (*self.slots[:k], *self.slots[k + 1 :], self.slots[k])
+                others = [*given[:n], *given[n + 1 :]]
+                terms.append(replace(self, slots=slots)(doubt, operands, others, change)[0])
+        moved, tangent = _moving(self.box, tangents[1])
+        if moved:
+            terms.append(self._raised(moved)(doubt, operands, given, tangent)[0])
+        if tangents[0] is not None:
+            terms.append(Doubt()(error, tangents[0]))
+        return (value, error), (sum(terms[1:], terms[0]) if terms else None, None)
+
+    def _raised(self, moved: tuple[int, ...]) -> "Derivative":
+        limit = MAX_ORDER if self.box.settings.options.method == "adaptive" else 4
+        if len(self.slots) >= limit + (self.box.settings.jacobian is not None):
+            raise NotDifferentiableError(
+                f"the black box {self.box.name} at {self.site} is differentiated more than {limit} "
+                "times, where finite differences keep too few digits.\nWrite it with jax.numpy."
+            )
+        return replace(self, slots=(*self.slots, Slot(moved)))
+
+    def transpose(self, args: tuple, cotangent: tuple) -> Any:
+        doubt, operands, earlier, last = args
+        slots = (*self.slots[:-1], self.slots[-1]._replace(open=True))
+        table, _ = replace(self, slots=slots)(doubt, operands, earlier, None)
+        weights = cotangent[0][..., None, :]
+        return (table * weights).sum((*range(table.ndim - 2), -1)).astype(last.dtype)
+
+    def failed(self, args: tuple, outs: tuple) -> Any:
+        return jnp.isinf(outs[1]).any()
+
+    def error(self, args: tuple, outs: tuple) -> Exception:
+        return NotDifferentiableError(
+            f"finite differences found no derivative of order {len(self.slots)} for the black box "
+            f"{self.box.name} at {self.site}: it jumps or is singular there, or cannot be evaluated "
+            "on either side.\nLook at it with fdiff.numerical.D, or pass jacobian= or step=."
+        )
+
+
+@dataclass(frozen=True)
+class Doubt(Construct):
+    """`(error, t) -> error * t`, whose transpose adds absolute values.
+
+    Reverse mode therefore sums |sensitivity| * error over every use: the worst case of the signs.
+    """
+
+    compiled = False
+
+    def run(self, error: Any, t: Any) -> Any:
+        return error * t.astype(error.dtype)
+
+    def transpose(self, args: tuple, cotangent: Any) -> Any:
+        error, t = args
+        return jnp.where(cotangent == 0, 0, abs(cotangent) * error).sum().astype(t.dtype)
+
+
+def _listed(earlier: list[Any], last: Any) -> list[Any]:
+    return [*earlier, *([] if last is None else [last])]
+
+
+def _moving(box: Box, tangents: list[Any]) -> tuple[tuple[int, ...], Any]:
+    """The operands that have a tangent, and those tangents as one vector."""
+    moved = tuple(i for i, t in enumerate(tangents) if t is not None and box.size([i]))
+    if any(jnp.iscomplexobj(tangents[i]) for i in moved):
+        raise NotDifferentiableError(_no_complex(box, ""))
+    return moved, jnp.concatenate([jnp.ravel(tangents[i]) for i in moved]) if moved else None
+
+
+def _no_complex(box: Box, site: str) -> str:
+    return (
+        f"the black box {box.name} has a complex input or output, which finite differences do not "
+        "support.\nPass and return the real and imaginary parts."
+    )
+
+
+def _on_host(evaluate: Callable, structs: Sequence[Any], arrays: list[Any]) -> list[Any]:
+    """Apply `evaluate`, which maps a list of lanes to a list of outputs for each."""
+    ranks = [jnp.ndim(x) for x in arrays]
+
+    def batch(*arrays: Any) -> list[np.ndarray]:
+        shapes = [x.shape[: x.ndim - rank] for x, rank in zip(arrays, ranks)]
+        lanes = np.broadcast_shapes(*shapes)
+        columns = [list(_lanes(x, shape, lanes)) for x, shape in zip(arrays, shapes)]
+        rows = evaluate([[column[k] for column in columns] for k in range(math.prod(lanes))])
+        with np.errstate(over="ignore"):
+            return [
+                np.array([row[k] for row in rows], s.dtype).reshape(*lanes, *s.shape, 1)[..., 0]
+                for k, s in enumerate(structs)
+            ]
+
+    if is_concrete(arrays) and not isinstance(jnp.zeros(()), jax.core.Tracer):
+        return [jnp.asarray(out) for out in batch(*map(jnp.asarray, arrays))]
+    return jax.pure_callback(batch, list(structs), *arrays, vmap_method="expand_dims")
+
+
+def _lanes(x: Any, shape: tuple[int, ...], lanes: tuple[int, ...]) -> Iterator[Any]:
+    """One array for each lane: the same object for lanes that share it."""
+    if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = np.asarray(x)
+    distinct = [x[index] for index in np.ndindex(shape)]
+    places = np.broadcast_to(np.arange(len(distinct)).reshape(shape), lanes)
+    return (distinct[k] for k in places.flat)

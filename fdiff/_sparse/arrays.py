@@ -80,7 +80,8 @@ MOVES: dict[str, Any] = {
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
 }
 MOVES |= dict.fromkeys(
-    ["copy", "name", "pvary", "reshard", "sharding_constraint", "stop_gradient"], lambda p, x: x
+    ["copy", "name", "pvary", "reshard", "sharding_constraint", "stage", "stop_gradient"],
+    lambda p, x: x,
 )
 
 _UFUNCS = {

@@ -17,8 +17,11 @@ from fdiff._tracing.walker import bind, equations, inner_jaxprs
 _NEVER_FOLDED = {
     "axis_index",
     "custom_lin",
+    "empty",
+    "empty2",
     "platform_index",
     "pure_callback",
+    "rng_uniform",
     "while",
     construct_p.name,
 }

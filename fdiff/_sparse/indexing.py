@@ -29,11 +29,34 @@ class _Layout(NamedTuple):
         return [axis for axis in range(rank) if axis not in (*self.collapsed, *self.batched)]
 
 
+class _Vectors(np.ndarray):
+    """The labels of index vectors that were joined from parts, as in `x[arange(n), argmax(x)]`.
+
+    An array derived from this one has no `parts`, and so counts as unknown throughout.
+    """
+
+    parts: Sequence[Value] = ()
+
+
+def joined(vectors: Labels, parts: Sequence[Value]) -> Labels:
+    """`vectors`, remembering the `parts` along their last axis, of which some may be constant."""
+    remembering = vectors.view(_Vectors)
+    remembering.parts = parts
+    return remembering
+
+
+def _starts(indices: Value, layout: _Layout) -> tuple[np.ndarray, list[int]]:
+    """The index vectors, with 0 for what is not known; and the axes where it is not."""
+    parts = getattr(indices, "parts", ()) or [indices]
+    starts = [p.value if isinstance(p, Known) else np.zeros(p.shape, int) for p in parts]
+    known = [isinstance(p, Known) for p, s in zip(parts, starts) for _ in range(s.shape[-1])]
+    return np.concatenate(starts, -1), [axis for axis, k in zip(layout.indexed, known) if not k]
+
+
 def _places(
-    shape: Sequence[int], sizes: Sequence[int], indices: Value, layout: _Layout
+    shape: Sequence[int], sizes: Sequence[int], starts: np.ndarray, layout: _Layout
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each gathered element: its flat place in the operand, and whether it was in bounds."""
-    starts = indices.value if isinstance(indices, Known) else np.zeros(indices.shape, int)
     stride = lambda axis: math.prod(shape[axis + 1 :])
     batch = starts.shape[:-1]
     places, inside = np.zeros(batch, np.int64), np.ones(batch, bool)
@@ -55,10 +78,11 @@ def _anywhere(graph: Graph, x: Labels, axes: Sequence[int]) -> Labels:
 
 def _gather(graph: Graph, eqn: JaxprEqn, operand: Value, indices: Value) -> Labels:
     layout, x = _Layout(*eqn.params["dimension_numbers"]), labels(operand)
-    places, inside = _places(x.shape, eqn.params["slice_sizes"], indices, layout)
+    starts, loose = _starts(indices, layout)
+    places, inside = _places(x.shape, eqn.params["slice_sizes"], starts, layout)
     fill = ZERO if eqn.params["fill_value"] == 0 else FIXED
-    if not isinstance(indices, Known):
-        return np.maximum(_anywhere(graph, x, layout.indexed).ravel()[places], fill)
+    if loose:
+        return np.maximum(_anywhere(graph, x, loose).ravel()[places], fill)
     if eqn.params["mode"] in (GatherScatterMode.CLIP, GatherScatterMode.PROMISE_IN_BOUNDS):
         return x.ravel()[places]
     return np.where(inside, x.ravel()[places], fill)
@@ -69,16 +93,15 @@ def _scatter(graph: Graph, eqn: JaxprEqn, operand: Value, indices: Value, update
     sizes = [1] * x.ndim
     for axis, window_axis in zip(layout.spanned(x.ndim), layout.window_axes):
         sizes[axis] = new.shape[window_axis]
-    places, inside = _places(x.shape, sizes, indices, layout)
+    starts, loose = _starts(indices, layout)
+    places, inside = _places(x.shape, sizes, starts, layout)
     if eqn.params["mode"] != GatherScatterMode.CLIP:
         inside = np.broadcast_to(inside, places.shape)
         places, new = places[inside], new[inside]
-    added = graph.collect(x.shape, places, new)
-    if not isinstance(indices, Known):
-        added = graph.merge(added, layout.indexed)
+    added = _anywhere(graph, graph.collect(x.shape, places, new), loose)
     if eqn.primitive.name == "scatter" and eqn.params["update_jaxpr"] is not None:
         return np.maximum(graph.join(x, added), FIXED)  # `.at[].apply` need not keep a zero.
-    if eqn.primitive.name == "scatter" and isinstance(indices, Known):
+    if eqn.primitive.name == "scatter" and not loose:
         x = x.copy()
         np.put(x, places, ZERO)
     return graph.join(x, added)

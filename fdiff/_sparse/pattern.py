@@ -30,16 +30,20 @@ from fdiff._sparse.graph import (
     labels,
     types,
 )
-from fdiff._sparse.indexing import INDEXING
+from fdiff._sparse.indexing import INDEXING, joined
 from fdiff._sparse.rules import RULES
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Scan, Walker, While
+from fdiff._tracing.walker import Scan, Walker, While, equations
 
 
 def _any_platform(walker: "Dependence", eqn: JaxprEqn, index: Value, *values: Value) -> list[Value]:
     return walker.cond(eqn, eqn.params["branches"], index, list(values))
+
+
+def _inlined(walker: "Dependence", eqn: JaxprEqn, *values: Value) -> list[Value]:
+    return walker.run(eqn.params["call_jaxpr"], values)
 
 
 def _linear_solve(walker: "Dependence", eqn: JaxprEqn, *values: Value) -> list[Value]:
@@ -53,7 +57,11 @@ def _linear_solve(walker: "Dependence", eqn: JaxprEqn, *values: Value) -> list[V
 class Dependence(Walker):
     """Builds the graph of which elements depend on which. It runs only what is constant."""
 
-    rules: ClassVar = {"cond": _any_platform, "custom_linear_solve": _linear_solve}
+    rules: ClassVar = {
+        "cond": _any_platform,
+        "custom_linear_solve": _linear_solve,
+        "eval_jaxpr": _inlined,
+    }
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -85,6 +93,8 @@ class Dependence(Walker):
         outs = RULES[name](self.graph, eqn, *values)
         if outs is NotImplemented:
             return self._dense(eqn, values)
+        if name == "concatenate" and eqn.params["dimension"] == outs.ndim - 1:
+            return [joined(labels(_typed(outs, avals[0])), values)]
         outs = outs if eqn.primitive.multiple_results else [outs]
         return [_typed(out, aval) for out, aval in zip(outs, avals)]
 
@@ -125,7 +135,24 @@ class Dependence(Walker):
         if not any(map(has_nodes, values)):
             return [unknown(var.aval) for var in eqn.outvars]
         code = stage(call.run, *(struct(x.aval) for x in eqn.invars))
+        if call.lanes and any(
+            "callback" in e.primitive.name for e in equations(code.program.jaxpr)
+        ):
+            return self._dense_by_lane(eqn, call, values)
         return self.run(code.program.jaxpr, [*map(self.lift, code.consts), *values])
+
+    def _dense_by_lane(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
+        """The host gets all lanes in one call, yet they do not depend on one another."""
+        depth = len(call.lanes)
+        parts = [filled(FIXED, (1,) * depth)]
+        for value, batched in zip(values, zip(*reversed(call.lanes))):
+            x = labels(value)
+            merged = self.graph.merge(x, range(sum(batched), x.ndim))
+            sizes = iter(x.shape)
+            parts.append(merged.reshape([next(sizes) if b else 1 for b in batched]))
+        lanes = self.graph.join(*parts)
+        spread = lambda aval: lanes.reshape(lanes.shape + (1,) * (aval.ndim - depth))
+        return [_typed(spread(aval), aval) for aval in types(eqn.outvars)]
 
     def cond(
         self, eqn: JaxprEqn, branches: Sequence[Any], index: Value, values: list[Value]

@@ -73,7 +73,7 @@ _NAMES: dict[Callable[..., Any], str] = {
         reduce_precision sin sqrt square sub tanh""",
     _elementwise: """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
         cos cosh digamma erf erf_inv erfc exp exp2 expm1 floor igamma igammac integer_pow lgamma
-        log log1p logistic nextafter one_minus_square polygamma pow rem round rsqrt sign
+        log log1p log2 logistic nextafter one_minus_square polygamma pow rem round rsqrt sign
         sinh tan""",
     _product: "and mul",
     _quotient: "div",

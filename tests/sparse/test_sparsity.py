@@ -94,6 +94,8 @@ EXACT = {
     "sort": lambda x: jnp.sort(grid(x), 1),
     "traced index": lambda x: grid(x)[jnp.argmax(x[:3]), 1:],
     "traced update": lambda x: grid(x).at[jnp.argmax(x[:3])].add(x[:4]),
+    "half traced": lambda x: grid(x).at[np.arange(3), grid(x).argmax(1)].set(grid(x)[:, 0] ** 2),
+    "determinants": jax.grad(lambda x: jnp.linalg.det(x.reshape(3, 2, 2)).dot(x[::4])),
     "traced window": lambda x: lax.dynamic_update_slice(
         grid(x), x[None, :2], [jnp.argmax(x[:3]), 1]
     ),
@@ -139,6 +141,13 @@ def test_dependence_through_a_mutable_array_is_not_lost():
         return store[...] * x
 
     assert (fdiff.sparsity(f)(POINTS[0]).toarray() >= np.eye(N) + np.eye(N)[::-1]).all()
+
+
+def test_fdiff_s_constructs_keep_lanes_and_elements_apart():
+    looped = lambda x: fdiff.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] ** 2), (0, x))
+    on_host = lambda x: jax.vmap(fdiff.blackbox(np.sin))(grid(x))
+    patterns = [fdiff.sparsity(f)(POINTS[0]).toarray() for f in (looped, on_host)]
+    np.testing.assert_array_equal(patterns, [np.eye(N), np.kron(np.eye(3), np.ones((4, 4)))])
 
 
 def test_a_custom_vjp_is_read_from_its_backward_rule():

@@ -36,6 +36,8 @@ class Construct:
     differentiates: ClassVar[int] = 0
     # Whether `transpose` takes `None` for a leaf's zero cotangent, in place of an array of zeros.
     takes_none: ClassVar[bool] = False
+    # Whether an eager call outside `vmap` is compiled. If not, `run` sees concrete values.
+    compiled: ClassVar[bool] = True
 
     def run(self, *args: Any) -> PyTree:
         """The outputs, by JAX operations. Only the default `jvp` ever differentiates this."""
@@ -93,6 +95,9 @@ class Call:
     def run(self, *operands: Any) -> list[Any]:
         run = lambda leaves: self.construct.run(*self.in_tree.unflatten(leaves))
         return jax.tree.leaves(self.per_lane(run, operands))
+
+    def unflatten(self, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[tuple, PyTree]:
+        return self.in_tree.unflatten(operands), self.out_tree.unflatten(outs)
 
     def __repr__(self) -> str:
         return type(self.construct).__name__ + " per lane" * len(self.lanes)
@@ -162,9 +167,13 @@ def _evaluate(*operands: Any, call: Call) -> list[Any]:
     # The cache walks jaxprs, and the walker knows this primitive.
     from fdiff._tracing.cache import evaluate
 
-    outs, failed = evaluate(call, operands)
+    if call.construct.compiled or call.lanes:
+        outs, failed = evaluate(call, operands)
+    else:
+        outs = call.run(*operands)
+        failed = call.construct.failed(*call.unflatten(operands, outs))
     if failed:
-        raise call.construct.error(call.in_tree.unflatten(operands), call.out_tree.unflatten(outs))
+        raise call.construct.error(*call.unflatten(operands, outs))
     return outs
 
 

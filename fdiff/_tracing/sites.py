@@ -36,6 +36,9 @@ def equation_site(eqn: JaxprEqn) -> str:
 
 def error_site(error: BaseException) -> str:
     """`file:line` of the user's code nearest to where `error` was raised."""
+    # An error raised while transposing keeps the frames that traced the operation in its cause.
+    if error.__cause__ and type(error.__cause__).__name__ == "JaxStackTraceBeforeTransformation":
+        error = error.__cause__
     libraries = (sysconfig.get_path("purelib"), _STANDARD)
     frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
     outside = [frame for frame in frames if not frame[0].startswith(_PLUMBING)]

@@ -1,0 +1,5 @@
+"""Roots, fixed points and optima, with derivatives from the optimality condition."""
+
+from fdiff._solve.entry import argmax, argmin, fixed_point, least_squares, root, stationary
+
+__all__ = ["argmax", "argmin", "fixed_point", "least_squares", "root", "stationary"]

@@ -1,0 +1,173 @@
+"""The public solvers."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
+
+import jax.numpy as jnp
+
+from fdiff._errors import Status
+from fdiff._solve import methods, optimizer
+from fdiff._solve.posing import Layout, holds, is_ordered, pose
+from fdiff._solve.progress import progress_bar
+from fdiff._solve.solve import Solve, Tools
+from fdiff._solve.tolerance import Tolerance
+from fdiff._solve.vector import choose
+from fdiff._tracing.info import Info
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.sites import call_site
+from fdiff._tracing.trees import PyTree, is_concrete
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every solver; `root` describes them."""
+
+    method: Any
+    bounds: tuple[PyTree, PyTree] | None
+    rtol: float | None
+    atol: float | None
+    max_steps: int | None
+    has_aux: bool
+    full_output: bool
+    check: bool
+    linear_solve: Callable | None
+    progress: bool
+
+
+def root(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
+    """An `x` like `x0` with `f(x) = 0`, differentiable in all that `f` closes over.
+
+    >>> import fdiff
+    >>> sqrt = lambda p: root(lambda x: x * x - p, 1.0)
+    >>> round(float(sqrt(4.0)), 10), round(float(fdiff.D(sqrt)(4.0)), 10)
+    (2.0, 0.25)
+
+    A failure raises `ConvergenceError`, or gives NaN under `jit`, `vmap` and `lax` control flow.
+
+    Args:
+        f: Deterministic and traceable; returns as many numbers as `x` has.
+        x0: The start: a pytree, whose leaves other than floats are held fixed.
+        **options: `method` (a name, an optax optimizer or a callable `(f, x0) -> x`);
+            `bounds=(lower, upper)`, outside which `f` is not evaluated; `rtol`, `atol` and
+            `max_steps`; `has_aux`, if `f` returns `(value, aux)` and the answer is to be
+            `(x, aux)`; `full_output`, to get `(x, info)` and never raise; `check=False`, to accept
+            the last iterate; `linear_solve(matvec, b)`, for the derivative; `progress`, for a bar.
+    """
+    return _solve("root", f, x0, None, options)
+
+
+def fixed_point(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
+    """An `x` like `x0` with `f(x) = x`. Takes the keywords of `root`.
+
+    >>> round(float(fixed_point(jnp.cos, 0.0)), 8)
+    0.73908513
+    """
+    return _solve("fixed_point", f, x0, None, options)
+
+
+def stationary(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
+    """A point where the scalar `f` has zero gradient, of any curvature. Takes `root`'s keywords.
+
+    >>> [round(float(c), 8) for c in stationary(lambda v: (v[0] - 1) * (v[1] - 2), (0.0, 0.0))]
+    [1.0, 2.0]
+    """
+    return _solve("stationary", f, x0, None, options)
+
+
+def argmin(
+    f: Callable, x0: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]
+) -> PyTree:
+    """A local minimum of the scalar `f`, on `eq(x) = 0` and within `bounds` if they are given.
+
+    >>> round(float(argmin(lambda x: (x - 2) ** 2, 0.5, bounds=(0, 1))), 8)
+    1.0
+
+    Takes the keywords of `root`. A saddle or a maximum is never returned.
+    """
+    return _solve("argmin", f, x0, eq, options)
+
+
+def argmax(
+    f: Callable, x0: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]
+) -> PyTree:
+    """A local maximum of the scalar `f`; otherwise as `argmin`.
+
+    >>> round(float(argmax(lambda x: x * (3 - x), 0.0)), 8)
+    1.5
+    """
+    return _solve("argmax", f, x0, eq, options)
+
+
+def least_squares(residual: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
+    """A local minimum of the sum of squares of the pytree `residual(x)`. Takes `root`'s keywords.
+
+    >>> round(float(least_squares(lambda x: x - jnp.array([1.0, 2.0, 6.0]), 0.0)), 8)
+    3.0
+    """
+    return _solve("least_squares", residual, x0, None, options)
+
+
+def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Options) -> PyTree:
+    if unknown := [key for key in options if key not in Options.__annotations__]:
+        raise TypeError(f"{name}: unknown keyword {unknown[0]!r}")
+    _check_options(name, {"f": f, "eq": eq, **options})
+    get = options.get
+    method, has_aux, full_output = get("method"), get("has_aux"), bool(get("full_output"))
+    kind = methods.family(name, method, get("bounds") is not None, eq is not None)
+    layout = Layout(name, x0)
+    with restated(name):
+        value = (lambda x: _pair(name, f(x))[0]) if has_aux else f
+        problem, start, eps = pose(layout, value, eq, get("bounds"))
+        if is_concrete(start) and not full_output and not holds(start.finite):
+            raise ValueError(f"{name}: x0 holds NaN or infinity")
+        if not is_concrete(problem.box):
+            start = choose(is_ordered(problem.box), start, start.full(jnp.nan))
+        named, system = methods.settle(name, kind, problem, start)
+        rtol, atol = (None if t is None else float(t) for t in (get("rtol"), get("atol")))
+        default_steps = 1000 if named in ("newton", "levenberg-marquardt") else 20_000
+        max_steps = default_steps if (steps := get("max_steps")) is None else int(steps)
+        tolerance, check = Tolerance(eps, rtol, atol), bool(get("check", True))
+        solve = Solve(name, named, tolerance, max_steps, check, full_output, site=call_site())
+
+        tools = Tools(system)
+        if kind == "given":
+            start = methods.call_method(layout, method, problem, start)
+        if kind == "optax":
+            staged = optimizer.staged(method, problem, start, layout.floats, layout.pack)
+            tools = tools._replace(optimizer=staged)
+        if linear_solve := get("linear_solve"):
+            like = solve.result(problem, start, tools)
+            inverses = methods.stage_linear_solve(layout, linear_solve, problem, like.z, like.side)
+            tools = tools._replace(linear_solve=inverses)
+        if get("progress"):
+            tools = tools._replace(progress=progress_bar(name, max_steps, start.dtype))
+        found = solve(problem, start, tools)
+
+    side = found.side and problem.unknowns(found.side)
+    x = layout.unpack(problem.box.pin(problem.unknowns(found.z), side))
+    answer = (x, f(x)[1]) if has_aux else x
+    if not full_output:
+        return answer
+    return answer, Info(found.status == Status.CONVERGED, found.status, found.steps, found.residual)
+
+
+def _pair(name: str, result: Any) -> Any:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"{name}: with has_aux=True, f must return a pair (value, aux)")
+    return result
+
+
+def _check_options(name: str, given: dict[str, Any]) -> None:
+    for key, value in given.items():
+        if value is None and key != "f":
+            continue
+        if key in ("f", "eq", "linear_solve") and not callable(value):
+            raise TypeError(f"{name}: {key} must be a function, not {value!r}")
+        if key in ("rtol", "atol") and not (
+            is_concrete(value) and jnp.isscalar(value) and value >= 0
+        ):
+            raise ValueError(f"{name}: {key} must be a constant number, at least 0, not {value!r}")
+        if key == "max_steps" and not (
+            isinstance(value, numbers.Integral) and 0 <= int(value) < 2**31
+        ):
+            raise ValueError(f"{name}: max_steps must be an integer from 0 to 2**31, not {value!r}")

@@ -1,0 +1,60 @@
+"""Fixed-point iteration, plain and with Anderson's acceleration. The residual is `x - f(x)`."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._solve.approach import Approach, Run
+from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._tracing.mesh import iterate
+
+
+class _State(NamedTuple):
+    x: Vector
+    trial: Vector
+    r: Vector
+    size: Array
+    # Differences of successive images and residuals, newest first.
+    images: list[Vector]
+    residuals: list[Vector]
+    steps: Array
+    settled: Array
+
+
+def iterate_map(run: Run, start: Vector, memory: int, slowest: float = float("inf")) -> Approach:
+    """Gives up, for Newton's method to take over, when a step contracts by less than `slowest`."""
+
+    def advance(s: _State) -> _State:
+        x, first = s.trial, s.steps < 0
+        r = run.problem.f(x)
+        size, image = r.norm(), x - r
+        rate = jnp.where(first, 0, size / s.size)
+        if memory:
+            scale = jnp.where(first, 0, 1 / nonzero((r - s.r).norm()))
+            images = [(image - (s.x - s.r)) * scale, *s.images[:-1]]
+            s = s._replace(images=images, residuals=[(r - s.r) * scale, *s.residuals[:-1]])
+            image = _mixed(image, r, s.images, s.residuals)
+        run.report(s.steps + 1, r.largest())
+        # What is left to go is the sum of a geometric series of steps.
+        room = run.tolerance.aim(x) * (1 - jnp.minimum(rate, 0.99))
+        close = ~(abs(r) - room).map(lambda excess: excess > 0).any()
+        worse = ~jnp.isfinite(size) | (rate > max(slowest, 1))
+        settled = close | worse | (rate > slowest)
+        x, trial = choose(worse, s.x, x), run.problem.box.clip(image)
+        return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1, settled=settled)
+
+    zeros, zero, no = start.full(0), jnp.zeros((), start.dtype), jnp.zeros((), bool)
+    first = _State(start, start, zeros, zero, [zeros] * memory, [zeros] * memory, jnp.int32(-1), no)
+    end = iterate(lambda s: ~s.settled & (s.steps < run.max_steps), advance, first)
+    return Approach(end.x, end.steps, end.settled)
+
+
+def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vector]) -> Vector:
+    """The combination of recent images whose combined residual is least."""
+    gram = jnp.array([[a.dot(b) for b in residuals] for a in residuals])
+    ridge = jnp.finfo(gram.dtype).eps ** 0.7 * jnp.eye(len(gram), dtype=gram.dtype)
+    weights = jnp.linalg.solve(gram + ridge, jnp.array([a.dot(r) for a in residuals]))
+    for weight, difference in zip(weights, images):
+        image = image - difference * weight
+    return image

@@ -1,0 +1,46 @@
+"""What a failed solve says."""
+
+from typing import TYPE_CHECKING
+
+from fdiff._errors import ConvergenceError, Status
+from fdiff._solve.problem import Problem
+from fdiff._tracing.blame import cause
+
+if TYPE_CHECKING:
+    from fdiff._solve.solve import Solution, Solve
+
+_WHAT = {
+    Status.MAX_STEPS: "no convergence",
+    Status.STALLED: "no further progress",
+    Status.NON_FINITE: "the function or its derivative is NaN or infinite",
+    Status.WRONG_CURVATURE: "the point reached has the wrong curvature",
+    Status.INNER_FAILED: "a computation inside its function failed",
+}
+_ADVICE = {
+    Status.MAX_STEPS: "Check that a solution exists, start nearer to it, or raise max_steps.",
+    Status.STALLED: (
+        "There may be no solution near here, or the function may be flat, not smooth or too noisy "
+        "for the tolerance. Try another start, bounds around the solution, or a larger rtol."
+    ),
+    Status.NON_FINITE: "Start inside the function's domain, and pass bounds that keep it there.",
+    Status.WRONG_CURVATURE: (
+        "It is a saddle, or an optimum of the opposite kind. Try another start, or use stationary "
+        "if any stationary point will do."
+    ),
+}
+
+
+def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceError:
+    status, inner = Status(int(found.status)), None
+    if status == Status.NON_FINITE:
+        inner = cause(problem.evaluate, found.trial)
+    if inner is not None:
+        status = Status.INNER_FAILED
+    error = ConvergenceError(
+        f"{solve.name} at {solve.site}: {_WHAT[status]} after {int(found.steps)} steps "
+        f"(residual {float(found.residual):.1e}, rtol {solve.tolerance.rtol:.1e}).\n"
+        f"{_ADVICE[status] if inner is None else inner}",
+        status,
+    )
+    error.__cause__ = inner
+    return error

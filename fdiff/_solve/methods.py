@@ -1,0 +1,148 @@
+"""Choosing the method and its linear algebra, and plugging in the user's own."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fdiff._solve import implicit
+from fdiff._solve.dense import Dense
+from fdiff._solve.posing import Layout
+from fdiff._solve.problem import Problem
+from fdiff._solve.systems import MatrixFree, Scalar, System
+from fdiff._solve.vector import Vector
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.refusals import UntraceableError, restated
+from fdiff._tracing.trees import is_concrete
+from fdiff._tracing.walker import equations
+
+_NEWTON = ("newton", "newton-krylov", "newton-sparse")
+_MINIMA = (*_NEWTON, "lbfgs", "gradient-descent", "optax")
+# Solver -> the methods that it takes, apart from callables.
+_METHODS = {
+    "root": _NEWTON,
+    "stationary": _NEWTON,
+    "fixed_point": (*_NEWTON, "iterate", "anderson"),
+    "argmin": _MINIMA,
+    "argmax": _MINIMA,
+    "least_squares": (*_MINIMA, "levenberg-marquardt"),
+}
+# Solver -> the most unknowns for which the default forms the matrix.
+_DENSE_UP_TO = {"fixed_point": 100, "root": 1000, "stationary": 1000}
+# The most numbers that forming it may hold at once.
+_DENSE_WORKSPACE = 2**26
+
+
+def family(name: str, method: Any, bounded: bool, constrained: bool) -> str | None:
+    """The method's name, "optax" or "given" (a callable); refuses what cannot be honoured."""
+    if method is None:
+        return None
+    if hasattr(method, "init") and hasattr(method, "update"):
+        kind = "optax"
+    elif callable(method):
+        kind = "given"
+    else:
+        kind = method if isinstance(method, str) and method != "optax" else ""
+    if kind not in (*_METHODS[name], "given"):
+        known = ("an optax optimizer" if m == "optax" else repr(m) for m in _METHODS[name])
+        shown = "an optax optimizer" if kind == "optax" else repr(method)
+        raise ValueError(f"{name}: method must be {', '.join(known)} or a callable, not {shown}")
+    if bounded and kind == "given":
+        raise ValueError(f"{name}: a callable method cannot honour bounds; use one of fdiff's own")
+    if constrained and kind not in ("newton", "newton-krylov"):
+        raise ValueError(f'{name}: this method cannot honour eq; use "newton" or "newton-krylov"')
+    return kind
+
+
+def settle(name: str, kind: str | None, problem: Problem, start: Vector) -> tuple[str, System]:
+    """The method as `Solve` names it, and the empty system that says what linear algebra to use."""
+    system: System
+    if start.size == 1 and problem.eq is None:
+        system = Scalar()
+    elif kind == "newton-sparse":
+        system = import_module("fdiff._solve.sparse").system_for(problem, start)
+    elif kind == "newton" or (kind != "newton-krylov" and _suits_dense(name, problem, start)):
+        system = Dense()
+    else:
+        system = MatrixFree()
+    if kind is None and name == "least_squares":
+        return "levenberg-marquardt", system
+    if kind is None and name == "fixed_point" and isinstance(system, MatrixFree):
+        return "iterate-while-fast", system
+    return "newton" if kind is None or kind in _NEWTON else kind, system
+
+
+def _suits_dense(name: str, problem: Problem, start: Vector) -> bool:
+    if any(map(_is_split, start.leaves)) or start.size > _DENSE_UP_TO.get(name, 500):
+        return False
+    sizes = (
+        getattr(v.aval, "size", 0) for e in equations(problem.f.program.jaxpr) for v in e.outvars
+    )
+    return start.size <= 32 or start.size * max(sizes, default=0) <= _DENSE_WORKSPACE
+
+
+def _is_split(leaf: Any) -> bool:
+    """Whether it is known to lie across devices, so that a matrix would gather it."""
+    if isinstance(leaf, jax.Array) and is_concrete(leaf):
+        return not leaf.is_fully_replicated
+    return any(jax.typeof(leaf).sharding.spec)
+
+
+def call_method(layout: Layout, method: Callable, problem: Problem, start: Vector) -> Vector:
+    """The answer of a callable `(f, x0) -> x`. One that cannot be traced runs on the host."""
+    name = layout.name
+
+    def answer(f: Closure, start: Vector) -> Vector:
+        def as_given(tree: Any) -> Any:
+            x = layout.pack(tree)
+            y = f(x)
+            if name == "least_squares":
+                return y.ravel()
+            if problem.kind == "root":
+                return layout.floats(x - y if name == "fixed_point" else y)
+            return -y if name == "argmax" else y
+
+        found = method(as_given, layout.unpack(start))
+        try:
+            if layout.size == 1 and isinstance(found, jax.Array | np.ndarray):
+                return layout.vector([found] * len(layout.shapes))
+            return layout.pack(found)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name}: method must return a pytree like x0; {error}") from None
+
+    args = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (problem.f, start))
+    try:
+        with restated(name):
+            return lax.stop_gradient(answer(*args))
+    except UntraceableError:
+        shapes = start.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
+        return jax.pure_callback(answer, shapes, *args, vmap_method="sequential")
+
+
+def stage_linear_solve(
+    layout: Layout, linear_solve: Callable, problem: Problem, z: Vector, side: Vector | None
+) -> tuple[Closure, Closure]:
+    """`(z, side, b) -> x` by the user's solve, for the Jacobian and for its transpose."""
+    count = len(layout.kept)
+
+    def show(v: Vector) -> Any:
+        x = layout.floats(Vector(v.leaves[:count]))
+        return x if problem.eq is None else (x, v.leaves[count:])
+
+    def read(tree: Any) -> Vector:
+        x, multipliers = (tree, ()) if problem.eq is None else tree
+        return Vector((*layout.pack(x).leaves, *multipliers))
+
+    def inverse(transposed: bool, z: Vector, side: Vector | None, b: Vector) -> Vector:
+        matvec = implicit.jacobian(problem, z, side)
+        apply = (lambda v: jax.linear_transpose(matvec, z)(v)[0]) if transposed else matvec
+        return read(linear_solve(lambda tree: show(apply(read(tree))), show(b)))
+
+    plain = stage(lambda *args: inverse(False, *args), z, side, z)
+    if problem.kind != "root":
+        return plain, plain
+    return plain, stage(lambda *args: inverse(True, *args), z, side, z)

@@ -1,0 +1,69 @@
+"""Any optax optimizer as a method."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._solve.approach import Approach, Run
+from fdiff._solve.problem import Problem, free
+from fdiff._solve.vector import Vector, choose
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.mesh import iterate, vary, varying
+
+
+class Optimizer(NamedTuple):
+    """An optimizer's two functions, traced, so that its settings may be traced or may change."""
+
+    init: Closure
+    update: Closure
+
+
+def staged(
+    optimizer: Any, problem: Problem, start: Vector, unpack: Callable, pack: Callable
+) -> Optimizer:
+    """The optimizer sees the user's own pytree, by `unpack`, so that masks and labels apply."""
+    import optax  # Half a second, which solves by other methods need not pay.
+
+    optimizer = optax.with_extra_args_support(optimizer)
+    objective = lambda params: problem.objective(problem.box.clip(pack(params)))
+    begin = lambda x: vary(optimizer.init(unpack(x)), varying(x))
+
+    def update(x: Vector, gradient: Vector, value: Array, state: Any) -> tuple[Vector, Any]:
+        params, slopes = unpack(x), unpack(gradient)
+        extras = {"value": value, "grad": slopes, "value_fn": objective, "obj_fn": objective}
+        extras["grad_fn"] = lambda params, *_: jax.grad(objective)(params)
+        updates, state = optimizer.update(slopes, state, params, **extras)
+        return pack(optax.apply_updates(params, updates)), state
+
+    init = stage(begin, start)
+    value = (
+        problem.f.result if problem.kind == "minimum" else jax.eval_shape(objective, unpack(start))
+    )
+    return Optimizer(init, stage(update, start, start, value, init.result))
+
+
+def optimize(run: Run, start: Vector, optimizer: Optimizer, stop_early: bool) -> Approach:
+    problem = run.problem
+
+    def advance(carry: tuple) -> tuple:
+        x, state, before, slope_before, steps, _ = carry
+        gradient, value = problem.evaluate(x)
+        moved, state = optimizer.update(x, gradient, value, state)
+        slope = free(problem.box.pressed(x, gradient), gradient, 0)
+        run.report(steps, slope.largest())
+        # The curvature along the last step turns the gradient into a distance. It may be far above
+        # the least curvature, hence the margin.
+        distance = slope * ((x - before).norm() / (slope - slope_before).norm())
+        close = (distance / run.tolerance.aim(x)).largest() <= 1e-2
+        settled = stop_early & (steps > 0) & (close | (slope.largest() == 0))
+        # A point where the function is not finite is kept only if the failure is to be reported.
+        broken = ~(gradient.finite() & moved.finite())
+        following = choose(settled | broken, x, problem.box.clip(moved))
+        return following, state, x, slope, steps + 1, settled | broken
+
+    first = start, optimizer.init(start), start, start.full(0), jnp.int32(0), jnp.zeros((), bool)
+    x, _, _, _, steps, settled = iterate(lambda c: ~c[5] & (c[4] < run.max_steps), advance, first)
+    return Approach(x, steps, settled)

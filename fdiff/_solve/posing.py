@@ -1,0 +1,228 @@
+"""From what the user passed to a `Problem`: pytrees to vectors, dtypes, and checks of both."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fdiff._solve.problem import Box, Problem
+from fdiff._solve.vector import Vector
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.mesh import vary, varying
+from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact, promote, split
+from fdiff._tracing.walker import equations, has_custom_rule
+
+# Solver -> the kind of problem that it poses.
+KINDS = {
+    "root": "root",
+    "fixed_point": "root",
+    "stationary": "stationary",
+    "argmin": "minimum",
+    "argmax": "minimum",
+    "least_squares": "squares",
+}
+
+
+class Layout:
+    """How the user's pytree maps to a `Vector` of one working dtype, and back."""
+
+    def __init__(self, name: str, x0: PyTree) -> None:
+        self.name = name
+        self.given, self.frame = split(promote(x0))
+        types = [jax.typeof(leaf) for leaf in self.given]
+        self.shapes = [t.shape for t in types]
+        self.dtypes = [t.dtype for t in types]
+        self.weak = [t.weak_type for t in types]
+        self.size = sum(t.size for t in types)
+        if not self.size:
+            raise ValueError(f"{name}: x0 has no floating numbers to solve for")
+        if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in self.dtypes):
+            raise TypeError(f"{name}: x0 is complex; solve for its real and imaginary parts")
+        self.kept = [i for i, t in enumerate(types) if t.size]
+
+    @property
+    def dtype(self) -> Any:
+        return max([*self.dtypes, np.dtype("float32")], key=lambda dtype: dtype.itemsize)
+
+    def adopt(self, dtype: Any) -> bool:
+        """Give Python scalars this dtype; whether that changed any."""
+        before, self.dtypes = (
+            self.dtypes,
+            [dtype if w else d for d, w in zip(self.dtypes, self.weak)],
+        )
+        self.weak = [False] * len(self.weak)
+        return before != self.dtypes
+
+    def vector(self, leaves: list[Any]) -> Vector:
+        """Leaves like the user's as a vector. One unknown is a scalar, whatever its shape."""
+        x = Vector(_cast(leaves[i], self.dtype) for i in self.kept)
+        return x.map(lambda leaf: jnp.reshape(leaf, ())) if self.size == 1 else x
+
+    def leaves(self, x: Vector) -> list[Any]:
+        found = dict(zip(self.kept, x.leaves))
+        return [
+            _cast(jnp.reshape(found[i], shape), dtype) if i in found else self.given[i]
+            for i, (shape, dtype) in enumerate(zip(self.shapes, self.dtypes))
+        ]
+
+    def unpack(self, x: Vector) -> PyTree:
+        return self.frame.fill(self.leaves(x))
+
+    def floats(self, x: Vector) -> PyTree:
+        """The user's pytree with `None` for what is held fixed, as in a gradient."""
+        return self.frame.blank().fill(self.leaves(x))
+
+    def pack(self, tree: PyTree) -> Vector:
+        leaves = self.frame.pick(tree)
+        if (shapes := [np.shape(leaf) for leaf in leaves]) != self.shapes:
+            raise ValueError(f"its leaves have shapes {shapes}, and those of x0 {self.shapes}")
+        return self.vector(leaves)
+
+
+def _cast(leaf: Any, dtype: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf if leaf.dtype == dtype else leaf.astype(dtype)
+    return np.asarray(leaf, dtype)
+
+
+def _outputs(name: str, what: str, y: PyTree) -> list[Any]:
+    leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(promote(y)) if is_inexact(leaf)]
+    if any(map(jnp.iscomplexobj, leaves)):
+        raise TypeError(f"{name}: {what} returns complex numbers; return real and imaginary parts")
+    if not sum(leaf.size for leaf in leaves):
+        raise TypeError(f"{name}: {what} must return floating numbers, not {y!r}")
+    return [leaf for leaf in leaves if leaf.size]
+
+
+def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
+    """What `Problem.f` returns, given what the user's function did; and the latter's leaves."""
+    name = layout.name
+    leaves = _outputs(name, "f", y)
+    out = Vector(_cast(leaf, layout.dtype) for leaf in leaves)
+    if KINDS[name] == "squares":
+        return out, leaves
+    if KINDS[name] != "root":
+        if not is_array(y) or jnp.ndim(y):
+            found = f"shape {jnp.shape(y)}" if is_array(y) else f"a {type(y).__name__}"
+            hint = "Sum it, or pass has_aux=True if it is a pair (value, aux)"
+            raise TypeError(f"{name}: f must return a scalar, not {found}. {hint}.")
+        return -out.leaves[0] if name == "argmax" else out.leaves[0], leaves
+    shapes = [leaf.shape for leaf in leaves]
+    if name == "fixed_point" and shapes != [layout.shapes[i] for i in layout.kept]:
+        raise ValueError(f"{name}: f must return the shapes of x0, {layout.shapes}, not {shapes}")
+    if out.size != x.size:
+        raise ValueError(
+            f"{name}: f returns {out.size} numbers (shapes {shapes}) for {x.size} unknowns. "
+            "They must be as many; use least_squares for more equations than unknowns."
+        )
+    if [leaf.size for leaf in leaves] == [leaf.size for leaf in x.leaves]:
+        out = out.map(lambda leaf, like: leaf.reshape(like.shape), x)
+    else:
+        out = x.unravel(out.ravel())
+    return x - out if name == "fixed_point" else out, leaves
+
+
+def pose(
+    layout: Layout, f: Callable, eq: Callable | None, bounds: Any
+) -> tuple[Problem, Vector, float]:
+    """The problem, its start, and the precision of the least precise of `x` and `f(x)`."""
+    outputs: list[Any] = []
+
+    def posed(x: Vector) -> Any:
+        out, leaves = _posed(layout, x, f(layout.unpack(x)))
+        outputs[:] = map(jax.typeof, leaves)
+        return out
+
+    def constraint(x: Vector) -> Vector:
+        leaves = _outputs(layout.name, "eq", eq and eq(layout.unpack(x)))
+        return Vector(_cast(leaf, layout.dtype) for leaf in leaves)
+
+    # The first trace keeps Python scalars weakly typed, to see what dtype `f` makes of them. Most
+    # often it is also the last: a second would double the work at each level of a nest.
+    start = layout.vector(layout.given)
+    weak = lambda leaf, w: (
+        jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=True) if w else leaf
+    )
+    placed = start.map(
+        weak, Vector(layout.weak[i] and not varying(layout.given[i]) for i in layout.kept)
+    )
+    closure = stage(posed, placed)
+    strong = [t.dtype for t in outputs if not t.weak_type]
+    retyped = layout.adopt(jnp.result_type(*strong) if strong else layout.dtype)
+    constraints = eq and stage(constraint, placed)
+    box = _box(layout, bounds)
+    start = _spread(layout, layout.vector(layout.given), closure, constraints, box)
+    if retyped or _placement(start) != _placement(placed):
+        closure, constraints = stage(posed, start), eq and stage(constraint, start)
+    if constraints and constraints.result.size > start.size:
+        raise ValueError(f"{layout.name}: eq returns more numbers than there are unknowns")
+    eps = max(float(jnp.finfo(t).eps) for t in [*layout.dtypes, *(t.dtype for t in outputs)])
+    modes = _modes([closure, constraints] if constraints else [closure])
+    return Problem(closure, constraints, box, KINDS[layout.name], modes), start, eps
+
+
+def _placement(x: Vector) -> list[Any]:
+    return [(varying(leaf), jax.typeof(leaf).sharding) for leaf in x.leaves]
+
+
+def _spread(layout: Layout, start: Vector, f: Closure, eq: Closure | None, box: Box) -> Vector:
+    """The start, placed on the device mesh as the solution will be."""
+    axes = varying((f.result, eq and eq.result, box))
+    if varying(start) - axes:
+        raise ValueError(
+            f"{layout.name}: inside shard_map, x0 differs between devices while f sums over them. "
+            "Shard the unknowns with jax.sharding outside shard_map instead."
+        )
+    if KINDS[layout.name] == "root":
+        follow = lambda x, r: (
+            jax.sharding.reshard(x, r.sharding) if r.sharding and any(r.sharding.spec) else x
+        )
+        start = start.map(follow, f.result)
+    return vary(start, axes)
+
+
+def _modes(closures: list[Closure]) -> str:
+    outside_rules = lambda eqn: not has_custom_rule(eqn)
+    found = {e.primitive.name for c in closures for e in equations(c.program.jaxpr, outside_rules)}
+    return "reverse" if "custom_vjp_call" in found else "forward" if "while" in found else "both"
+
+
+def _box(layout: Layout, bounds: Any) -> Box:
+    if bounds is None:
+        return Box()
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"{layout.name}: bounds must be a pair (lower, upper), not {bounds!r}")
+    box = Box(_side(layout, bounds[0], -np.inf), _side(layout, bounds[1], np.inf))
+    if is_concrete(box) and not holds(lambda: is_ordered(box)):
+        raise ValueError(f"{layout.name}: bounds are crossed or NaN: lower must not exceed upper")
+    return box
+
+
+def is_ordered(box: Box) -> Any:
+    sides = [side for side in box if side is not None]
+    return not sides or ~sides[0].map(lambda a, b: ~(a <= b), sides[-1]).any()
+
+
+def holds(test: Callable[[], Any]) -> bool:
+    """A test of concrete values, made now even if a trace is under way."""
+    with jax.ensure_compile_time_eval():
+        return bool(test())
+
+
+def _side(layout: Layout, bound: PyTree, unbounded: float) -> Vector | None:
+    if bound is None:
+        return None
+    x0 = layout.frame.fill(layout.given)
+    try:
+        if isinstance(bound, list) and is_array(x0):
+            bound = jnp.asarray(bound)
+        cover = lambda b, part: jax.tree.map(lambda _: unbounded if b is None else b, part)
+        leaves = layout.frame.pick(jax.tree.map(cover, bound, x0, is_leaf=lambda b: b is None))
+        spread = lambda b, shape: (jnp if isinstance(b, jax.Array) else np).broadcast_to(b, shape)
+        return layout.vector(list(map(spread, leaves, layout.shapes)))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{layout.name}: each of bounds must be None, a scalar or a pytree like x0. {error}"
+        ) from None

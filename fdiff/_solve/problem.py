@@ -1,0 +1,142 @@
+"""What is to be solved, and the condition that holds at its solution."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._solve.vector import Vector, nonzero
+from fdiff._tracing.closures import Closure
+from fdiff._tracing.trees import PyTree, perturbed, push
+
+static = lambda **options: field(metadata={"static": True}, **options)
+
+
+class Box(NamedTuple):
+    """Bounds, each `None` or shaped like the unknowns."""
+
+    lower: Vector | None = None
+    upper: Vector | None = None
+
+    @property
+    def absent(self) -> bool:
+        return self.lower is None and self.upper is None
+
+    def clip(self, x: Vector) -> Vector:
+        x = x if self.lower is None else x.map(lax.max, self.lower)
+        return x if self.upper is None else x.map(lax.min, self.upper)
+
+    def pressed(self, x: Vector, gradient: Vector, reach: Any = 0.0) -> Vector | None:
+        """-1 or 1 where descent presses on the lower or upper bound, within `reach`; else 0."""
+        if self.absent:
+            return None
+        side = x.full(0, jnp.int8)
+        if self.lower is not None:
+            held = (x - self.lower).map(lambda d, g, r: (d <= r) & (g > 0), gradient, reach)
+            side = held.where(jnp.int8(-1), side)
+        if self.upper is not None:
+            held = (self.upper - x).map(lambda d, g, r: (d <= r) & (g < 0), gradient, reach)
+            side = held.where(jnp.int8(1), side)
+        if self.lower is not None and self.upper is not None:
+            side = side.map(lambda s, a, b: jnp.where((s == 0) & (a == b), -1, s), *self)
+        return side
+
+    def pin(self, x: Vector, side: Vector | None) -> Vector:
+        """`x` with the held components replaced by their bounds, and so differentiable in them."""
+        for sign, bound in zip((-1, 1), self):
+            if side is not None and bound is not None:
+                x = side.map(lax.eq, jnp.int8(sign)).where(bound, x)
+        return x
+
+    def touches(self, x: Vector, side: Vector) -> Array:
+        """Whether a component lies on a bound that does not hold it: a kink of the solution."""
+        on = lambda x, bound, side: (x == bound) & (side == 0)
+        return jnp.any(jnp.array([x.map(on, b, side).any() for b in self if b is not None]))
+
+
+def free(side: Vector | None, yes: Vector, no: Any) -> Vector:
+    """`yes` in the components that no bound holds, `no` in the others."""
+    return yes if side is None else side.map(lambda s, a, b: jnp.where(s == 0, a, b), yes, no)
+
+
+def restricted(matvec: Callable, side: Vector | None, r: Vector) -> Callable:
+    """The operator on the free components, beside a multiple of the identity on the held ones."""
+    if side is None:
+        return matvec
+    scale = nonzero(lax.stop_gradient(r).largest())
+    return lambda v: free(side, matvec(free(side, v, 0)), v * scale)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Problem:
+    """`f` takes a `Vector`, and returns by `kind`:
+
+    "root": a `Vector` like its argument. "minimum", "stationary": a scalar. "squares": any
+    `Vector`. `modes` says which of JAX's modes can pass through `f`: "both", "forward" (it holds a
+    `lax.while_loop`) or "reverse" (a `custom_vjp`).
+    """
+
+    f: Closure
+    eq: Closure | None
+    box: Box
+    kind: str = static()
+    modes: str = static()
+
+    @property
+    def minimises(self) -> bool:
+        return self.kind in ("minimum", "squares")
+
+    def objective(self, x: Vector) -> Array:
+        y = self.f(x)
+        return y.dot(y) / 2 if self.kind == "squares" else y
+
+    def with_gradient(self, f: Callable, x: Vector) -> tuple[Vector, Array]:
+        """The gradient of a scalar function made from this problem's, and its value."""
+        if self.modes != "reverse" and x.size == 1:
+            value, slope = jax.jvp(f, (x,), (x.full(1),))
+            return x.full(slope), value
+        if self.modes == "forward":
+            return jax.jacfwd(lambda x: (f(x),) * 2, has_aux=True)(x)
+        return jax.value_and_grad(f)(x)[::-1]
+
+    def evaluate(self, x: Vector) -> tuple[Vector, Array]:
+        """The residual or the gradient, which vanishes at a free solution, and the value."""
+        if self.kind == "root":
+            return self.f(x), jnp.zeros((), x.dtype)
+        return self.with_gradient(self.objective, x)
+
+    def unknowns(self, z: Vector) -> Vector:
+        """`z` without the constraint's multipliers, which follow the unknowns in it."""
+        return z if self.eq is None else Vector(z.leaves[: len(self.f.parameters[0].leaves)])
+
+    def condition(self, z: Vector, side: Vector | None) -> Vector:
+        """Zero in the free components at the solution `z`, whatever the closed-over values."""
+        x = self.box.pin(self.unknowns(z), side and self.unknowns(side))
+        if (eq := self.eq) is None:
+            return self.evaluate(x)[0]
+        multipliers = Vector(z.leaves[len(x.leaves) :])
+        gradient, _ = self.with_gradient(lambda x: self.objective(x) + multipliers.dot(eq(x)), x)
+        return Vector(gradient.leaves + eq(x).leaves)
+
+    def linearized(self, f: Callable, x: Vector) -> tuple[Vector, Callable, Any]:
+        """`jax.linearize` of an `f` that returns a `Vector` and something else."""
+        if self.modes == "reverse":
+            y, backward, aux = jax.vjp(f, x, has_aux=True)
+            forward = jax.linear_transpose(lambda ct: backward(ct)[0], y)
+            return y, lambda v: forward(v)[0], aux
+        if x.size > 1:
+            return jax.linearize(f, x, has_aux=True)
+        y, slope, aux = jax.jvp(f, (x,), (x.full(1),), has_aux=True)
+        return y, lambda v: slope * v.leaves[0].reshape(()), aux
+
+    def pushed(self, f: Callable, tangent: PyTree) -> Vector:
+        """The change of `f(self)` for a change of the closed-over values and the bounds."""
+        if self.modes != "reverse":
+            return push(f, (self,), (tangent,))[1]
+        leaves, directions, frame = perturbed(self, tangent)
+        y, backward = jax.vjp(lambda leaves: f(frame.fill(leaves)), leaves)
+        return jax.linear_transpose(backward, y)((directions,))[0]

@@ -1,0 +1,143 @@
+"""The linear algebra of a solve, in interchangeable forms; `dense` and `sparse` hold two more.
+
+A `System` is a square linear operator and a pytree. A solve is given an empty one, which says what
+form to use; `of` fills it. Newton's method asks it for a `Model`, the derivative for `solve`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._solve import krylov
+from fdiff._solve.tolerance import Tolerance
+from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._tracing.closures import stage
+from fdiff._tracing.mesh import either, iterate
+
+
+class Model(NamedTuple):
+    """What the linearisation at one point says about where to go."""
+
+    # The step to the solution of the linearised problem. Where that does not exist or is not a
+    # minimum, any direction of descent.
+    newton: Vector
+    # Whether `newton` solves the linearised problem, and so estimates the error.
+    solved: Array
+    # False where a minimisation has found negative curvature; `newton` then follows it.
+    convex: Array
+    singular: Array
+    # What `System.shortened` and `System.merit` need beside the above.
+    extra: Any = None
+
+
+class System:
+    # Whether `Model.solved`, `convex` and `singular` rest on the whole operator. If not, they rest
+    # on the directions that an iteration has met, and each answer is probed from another one.
+    exhaustive: ClassVar[bool] = True
+
+    def of(self, matvec: Callable, like: Vector) -> "System":
+        """The operator `matvec`, on vectors like `like`, in this form; differentiable."""
+        raise NotImplementedError
+
+    def __call__(self, v: Vector) -> Vector:
+        raise NotImplementedError
+
+    def transposed(self, like: Vector) -> "System":
+        raise NotImplementedError
+
+    def solve(self, b: Vector, definite: bool, tolerance: Tolerance) -> tuple[Vector, Array]:
+        """The solution, and whether it is accurate. `definite` promises a positive definite one."""
+        raise NotImplementedError
+
+    def model(self, r: Vector, minimise: bool, enough: krylov.Enough) -> Model:
+        """The model for the residual or gradient `r`. An iteration may stop when `enough`."""
+        raise NotImplementedError
+
+    def blank(self, like: Vector, minimise: bool) -> Model:
+        """Zeros with the structure of a model."""
+        no = jnp.zeros((), bool)
+        return Model(like.full(0), no, no, no)
+
+    def shortened(self, model: Model, r: Vector, radius: Array, minimise: bool) -> Vector:
+        """A step of length `radius`, for when Newton's is longer or not to be trusted."""
+        return model.newton * (radius / nonzero(model.newton.norm()))
+
+    def merit(self, model: Model, r: Vector) -> Array:
+        """The size of a root problem's residual."""
+        return r.norm()
+
+
+def accuracy(tolerance: Tolerance) -> float:
+    """The largest estimated relative error with which a derivative is returned."""
+    return max(tolerance.eps**0.3, tolerance.loose)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scalar(System):
+    slope: Any = None
+
+    def of(self, matvec: Callable, like: Vector) -> "Scalar":
+        return Scalar(matvec(like.full(1)).leaves[0])
+
+    def model(self, r: Vector, minimise: bool, enough: krylov.Enough) -> Model:
+        (residual,), slope = r.leaves, self.slope
+        step = -residual / slope
+        usable = lax.is_finite(step) & lax.is_finite(slope) & (slope > 0 if minimise else True)
+        convex = ~(slope < 0) if minimise else jnp.ones((), bool)
+        solved = usable | (residual == 0)
+        return Model(Vector([jnp.where(usable, step, 0)]), solved, convex, ~usable, slope)
+
+    def blank(self, like: Vector, minimise: bool) -> Model:
+        return super().blank(like, minimise)._replace(extra=jnp.zeros((), like.dtype))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MatrixFree(System):
+    matvec: Any = None
+    exhaustive = False
+
+    def of(self, matvec: Callable, like: Vector) -> "MatrixFree":
+        return MatrixFree(stage(matvec, like))
+
+    def __call__(self, v: Vector) -> Vector:
+        return self.matvec(v)
+
+    def transposed(self, like: Vector) -> "MatrixFree":
+        return self.of(lambda v: jax.linear_transpose(self.matvec, like)(v)[0], like)
+
+    def solve(self, b: Vector, definite: bool, tolerance: Tolerance) -> tuple[Vector, Array]:
+        # A small residual hides a large error if the operator is ill-conditioned. Solving again
+        # for the residual brings the error out, as the size of the correction.
+        def refine(state: tuple) -> tuple:
+            x, change, _, rounds = state
+            aim = jnp.where(rounds == 0, min(tolerance.rtol, 1e-3) + 10 * tolerance.eps, 1e-3)
+            enough = lambda _, residual: residual <= aim
+            r = either((rounds > 0) | ~b.finite(), lambda: b - self(x), lambda: b)
+            if definite:
+                end = krylov.conjugate_gradients(self, r, enough)
+                step, done = end.x, end.done
+            else:
+                step, done = krylov.general(self, r, enough)
+            size = step.largest() / nonzero((x + step).largest())
+            size = jnp.where(done, size, jnp.inf)
+            return x + step, size, (size > tolerance.loose) & (size < change / 2), rounds + 1
+
+        start = b.full(0), jnp.array(jnp.inf, b.dtype), True, 0
+        x, change, _, _ = iterate(lambda state: state[2], refine, start)
+        return x, change <= accuracy(tolerance)
+
+    def model(self, r: Vector, minimise: bool, enough: krylov.Enough) -> Model:
+        yes = jnp.ones((), bool)
+        if not minimise:
+            step, done = krylov.general(self, -r, enough)
+            return Model(choose(step.finite() & (step.largest() > 0), step, -r), done, yes, ~done)
+        end = krylov.conjugate_gradients(self, -r, enough)
+        # Go on from the last iterate along the direction of negative curvature, as far again.
+        onward = end.direction * (nonzero(end.x.norm()) / nonzero(end.direction.norm()))
+        return Model(choose(end.curved, end.x, end.x + onward), end.done, end.curved, ~end.done)

@@ -1,0 +1,121 @@
+"""The unknowns as one vector that keeps its leaves, so that scalars stay scalar and shards apart."""
+
+import operator
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+@jax.tree_util.register_pytree_node_class
+class Vector:
+    """A tuple of arrays with elementwise arithmetic. The other operand may be a scalar."""
+
+    __array_ufunc__ = None
+    __array_priority__ = 1000
+
+    def __init__(self, leaves: Iterable[Any]) -> None:
+        self.leaves = tuple(leaves)
+
+    def map(self, f: Callable, *others: Any) -> "Vector":
+        columns = [o.leaves if isinstance(o, Vector) else [o] * len(self.leaves) for o in others]
+        return Vector(map(f, self.leaves, *columns))
+
+    def __add__(self, other: Any) -> "Vector":
+        return self.map(operator.add, other)
+
+    def __sub__(self, other: Any) -> "Vector":
+        return self.map(operator.sub, other)
+
+    def __mul__(self, other: Any) -> "Vector":
+        return self.map(operator.mul, other)
+
+    def __truediv__(self, other: Any) -> "Vector":
+        return self.map(operator.truediv, other)
+
+    def __neg__(self) -> "Vector":
+        return self.map(lax.neg)
+
+    def __abs__(self) -> "Vector":
+        return self.map(lax.abs)
+
+    def where(self, yes: Any, no: Any) -> "Vector":
+        """For a vector of booleans: `yes` where it holds, `no` elsewhere."""
+        return self.map(jnp.where, yes, no)
+
+    def _reduce(self, within: Callable, across: Callable) -> Array:
+        return reduce(across, [within(x) if jnp.ndim(x) else x for x in self.leaves])
+
+    def any(self) -> Array:
+        return self._reduce(jnp.any, operator.or_)
+
+    def finite(self) -> Array:
+        return self.map(lax.is_finite)._reduce(jnp.all, operator.and_)
+
+    def dot(self, other: "Vector") -> Array:
+        return (self * other)._reduce(jnp.sum, operator.add)
+
+    def largest(self) -> Array:
+        """The largest magnitude; NaN if any component is."""
+        # XLA's vectorised maximum may skip a NaN, which a sum does not.
+        within = lambda x: jnp.max(x, initial=0) + jnp.sum(jnp.where(jnp.isnan(x), x, 0))
+        return abs(self)._reduce(within, lax.max)
+
+    def norm(self) -> Array:
+        """The Euclidean length, without overflow or underflow."""
+        largest = self.largest()
+        if self.size == 1:
+            return largest
+        unit = self / jnp.where(largest > 0, largest, 1)
+        return largest * jnp.sqrt(unit.dot(unit))
+
+    @property
+    def size(self) -> int:
+        return sum(x.size for x in self.leaves)
+
+    @property
+    def dtype(self) -> Any:
+        return self.leaves[0].dtype
+
+    def full(self, value: Any, dtype: Any = None) -> "Vector":
+        return self.map(lambda x: jnp.full_like(x, value, dtype or x.dtype))
+
+    def scattered(self, seed: int = 0) -> "Vector":
+        """Fixed pseudo-random components, of magnitude 1/2 to 1: a direction of no symmetry."""
+        if self.size == 1:
+            return self.full(1)
+
+        def leaf(index: int, x: Array) -> Array:
+            u = jax.random.uniform(jax.random.key(1000 * seed + index), x.shape, x.dtype, -1, 1)
+            return jnp.zeros_like(x) + (u + jnp.where(u < 0, -1, 1)) / 2
+
+        return Vector(leaf(i, x) for i, x in enumerate(self.leaves))
+
+    def ravel(self) -> Array:
+        return jnp.concatenate([jnp.ravel(x) for x in self.leaves])
+
+    def unravel(self, flat: Array) -> "Vector":
+        """`flat`, cut into this vector's shapes."""
+        parts = jnp.split(flat, np.cumsum([x.size for x in self.leaves[:-1]], dtype=int))
+        return Vector(part.reshape(x.shape) for part, x in zip(parts, self.leaves))
+
+    def tree_flatten(self) -> tuple[tuple, None]:
+        return self.leaves, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> "Vector":
+        return cls(leaves)
+
+
+def choose(which: Array, yes: Any, no: Any) -> Any:
+    """One of two pytrees of equal structure."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(which, a, b), yes, no)
+
+
+def nonzero(scale: Array) -> Array:
+    """A scale that is safe to divide by."""
+    return jnp.where(scale > 0, scale, 1)

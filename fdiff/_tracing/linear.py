@@ -1,0 +1,28 @@
+"""A linear function as one cached call, so that an eager derivative is not run piece by piece."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.trees import PyTree
+
+
+@dataclass(frozen=True)
+class _Linear(Construct):
+    def run(self, f: Closure, x: PyTree) -> PyTree:
+        return f(x)
+
+    def result(self, f: Closure, x: PyTree) -> PyTree:
+        return f.result
+
+    def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
+        f, x = args
+        return compiled(lambda ct: jax.linear_transpose(f, x)(ct)[0])(cotangent)
+
+
+def compiled(f: Callable) -> Callable:
+    """The linear function `f` of one pytree, sharing compiled code with others of its structure."""
+    return lambda x: _Linear()(stage(f, x), x)

@@ -1,0 +1,144 @@
+"""What the derived solvers need from the JAX backend. `on_reference` has the same names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+
+from fdiff._errors import Status
+from fdiff._solve import argmax, argmin, root, stationary
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.info import Info
+from fdiff._tracing.sites import call_site
+from fdiff._tracing.trees import PyTree, is_inexact, split
+
+__all__ = ["argmax", "argmin", "root", "stationary"]
+
+# Up to this many unknowns for a player the Hessian is formed; past it, sampled in this many
+# directions.
+_DIRECTIONS = 128
+
+
+def difference(a: PyTree, b: PyTree) -> PyTree:
+    """`a - b` for the floating leaves of `a`. A list of numbers may stand for an array."""
+    leaves, frame = split(a)
+    try:
+        targets = [jnp.asarray(target) for target in frame.pick(b)]
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"invert: y must have the structure of f(x0). {error}") from None
+    for leaf, target in zip(leaves, targets):
+        if target.ndim and target.shape != jnp.shape(leaf):
+            raise ValueError(
+                f"invert: f(x0) has shape {jnp.shape(leaf)} where y has shape {target.shape}. "
+                "Pass a start like the answer, or map the inverse with jax.vmap."
+            )
+    return [leaf - target for leaf, target in zip(leaves, targets)]
+
+
+def is_no_saddle(f: Callable, pair: PyTree, bounds: Any) -> jax.Array:
+    (xs, x_frame), (ys, y_frame) = map(split, pair)
+    payoff = stage(lambda xs, ys: f(x_frame.fill(xs), y_frame.fill(ys)), xs, ys)
+    lower, upper = bounds or (None, None)
+    box = [_edge(lower, pair, -jnp.inf), _edge(upper, pair, jnp.inf)]
+    return NoSaddle()(*lax.stop_gradient((payoff, xs, ys, *box)))
+
+
+def _edge(side: PyTree, pair: PyTree, absent: float) -> list[list[jax.Array]]:
+    """One side of the bounds, as an array for each floating leaf of each player."""
+    spread = lambda bound, part: jax.tree.map(lambda _: absent if bound is None else bound, part)
+    full = jax.tree.map(spread, side, pair, is_leaf=lambda bound: bound is None)
+    like = lambda bound, leaf: jnp.broadcast_to(jnp.asarray(bound, leaf.dtype), leaf.shape)
+    parts = [(split(part), bounds) for part, bounds in zip(pair, full)]
+    return [list(map(like, frame.pick(bounds), leaves)) for (leaves, frame), bounds in parts]
+
+
+@dataclass(frozen=True)
+class NoSaddle(Construct):
+    """Whether the two players' curvatures rule out a saddle point. NaN rules out nothing."""
+
+    differentiates: ClassVar[int] = 2
+
+    def run(self, f: Closure, xs: list, ys: list, lower: list, upper: list) -> jax.Array:
+        x_rises, x_falls = _bends(lambda xs: f(xs, ys), xs, lower[0], upper[0])
+        y_rises, y_falls = _bends(lambda ys: f(xs, ys), ys, lower[1], upper[1])
+        return (x_falls | y_rises) & (x_rises | y_falls)
+
+    def result(self, *args: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((), bool)
+
+
+def _bends(f: Callable, leaves: list, lower: list, upper: list) -> tuple[jax.Array, jax.Array]:
+    """Whether `f` curves up, and whether down, on either side of a point; at 0, x⁴ looks flat."""
+    x, unravel = ravel_pytree(leaves)
+    if not x.size:
+        return jnp.array(False), jnp.array(False)
+    small = jnp.finfo(x.dtype).eps ** 0.5
+    sides = x + jnp.array([[small], [-small]], x.dtype) * (1 + abs(x))
+    sides = jnp.clip(sides, ravel_pytree(lower)[0], ravel_pytree(upper)[0])
+    gradient = jax.grad(lambda x: f(unravel(x)))
+    curvatures = lax.map(lambda side: _eigenvalues(gradient, side), sides)
+    noise = small * abs(curvatures).max()
+    return curvatures.max() > noise, curvatures.min() < -noise
+
+
+def _eigenvalues(gradient: Callable, x: jax.Array) -> jax.Array:
+    """Those of the Hessian; for many unknowns, Lanczos's estimates, which lie within them."""
+    if x.size <= _DIRECTIONS:
+        matrix = jax.jacfwd(gradient)(x)
+        return matrix[0] if x.size == 1 else jnp.linalg.eigvalsh(matrix)
+    dot = lambda u, v: jnp.sum(u * v)
+
+    def step(state: tuple, _: None) -> tuple[tuple, tuple]:
+        previous, v, beta = state
+        w = jax.jvp(gradient, (x,), (v,))[1] - beta * previous
+        alpha = dot(w, v)
+        w -= alpha * v
+        beta = jnp.sqrt(dot(w, w))
+        return (v, w / jnp.where(beta > 0, beta, 1), beta), (alpha, beta)
+
+    start = jax.random.normal(jax.random.key(0), x.shape, x.dtype) + 0 * x
+    state = (0 * x, start / jnp.sqrt(dot(start, start)), 0 * x[0])
+    _, (alphas, betas) = lax.scan(step, state, length=_DIRECTIONS)
+    tridiagonal = jnp.diag(alphas) + jnp.diag(betas[:-1], 1) + jnp.diag(betas[:-1], -1)
+    return jnp.linalg.eigvalsh(tridiagonal)
+
+
+def fail_if(wrong: jax.Array, answer: PyTree, error: Callable[[str], Exception]) -> PyTree:
+    leaves, frame = split(answer)
+    return frame.fill(Refusal(error, site=call_site())(wrong, leaves))
+
+
+@dataclass(frozen=True)
+class Refusal(Construct):
+    """The identity, which fails as a solve does if its first argument is true."""
+
+    describe: Callable[[str], Exception]
+
+    def run(self, wrong: jax.Array, leaves: list) -> list:
+        return [jnp.where(wrong, jnp.nan, leaf) for leaf in leaves]
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[list, list]:
+        outs = self(*args)
+        # Unlike a mask, this factor passes the NaN on to every higher derivative.
+        return outs, [None if d is None else d * (1 + 0 * x) for x, d in zip(outs, tangents[1])]
+
+    def failed(self, args: tuple, outs: list) -> jax.Array:
+        return args[0]
+
+    def error(self, args: tuple, outs: list) -> Exception:
+        return self.describe(self.site)
+
+
+def amended(info: Info, wrong: jax.Array, status: Status) -> Info:
+    status_now = jnp.where(wrong & info.converged, int(status), info.status)
+    return replace(info, converged=info.converged & ~wrong, status=status_now)
+
+
+def constant_unless(good: jax.Array, answer: PyTree) -> PyTree:
+    held = lambda leaf: jnp.where(good, leaf, lax.stop_gradient(leaf)) if is_inexact(leaf) else leaf
+    return jax.tree.map(held, answer)

@@ -1,0 +1,200 @@
+"""One program on the reference backend and on JAX, compared."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fdiff
+from fdiff import reference
+from fdiff._tracing.trees import PyTree, is_array, split
+from fdiff.testing._report import Report, Row, describe
+
+Entries = dict[str, Any]  # The path of each scalar in a result -> that scalar.
+
+
+def cross_check(
+    program: Callable,
+    *args: Any,
+    expected: PyTree = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    jit: bool = True,
+    devices: Sequence[Any] | None = None,
+) -> Report:
+    """Run `program(ad, *args)` with `ad` the reference, then `fdiff` eager and compiled.
+
+    >>> def slope_of_root(ad, p):
+    ...     return ad.D(lambda p: ad.root(lambda x: x * x - p, 1.0))(p)
+    >>> bool(cross_check(slope_of_root, 4.0, expected=0.25))
+    True
+
+    Results are compared with `expected`, or else with the reference's; NaN agrees only with an
+    expected NaN. The tolerances default to about half the digits of each row's dtype. `devices`
+    lists devices or platform names, by default one of each kind present. The reference gets arrays
+    as lists, and JAX gets other real numbers as floats. Only floating arguments are traced.
+    """
+    if not callable(program):
+        raise TypeError(f"cross_check: program must be a function, not {type(program).__name__}")
+    for keyword, value in (("rtol", rtol), ("atol", atol)):
+        if value is not None and not (isinstance(value, Real) and not value < 0):
+            raise ValueError(f"cross_check: {keyword} must be a non-negative number, not {value!r}")
+    name = getattr(program, "__name__", "program")
+    runs = [_on_reference(program, args)]
+    for device in _devices(devices):
+        with jax.default_device(device):
+            runs += _on_jax(program, args, device, jit)
+    standard = _Standard(
+        runs[0].entries if expected is None else _entries(expected),
+        is_given=expected is not None,
+        eps=max(map(_eps, _dtypes(args)), default=0.0),
+        rtol=rtol,
+        atol=atol,
+    )
+    return Report(f"cross_check of {name}", [standard.judge(name, run) for run in runs])
+
+
+@dataclass(frozen=True)
+class _Run:
+    backend: str
+    device: str
+    dtype: str
+    eps: float
+    entries: Entries | None
+    error: str = ""
+
+
+def _on_reference(program: Callable, args: tuple) -> _Run:
+    listed = jax.tree.map(lambda x: x.tolist() if hasattr(x, "tolist") else x, args)
+    try:
+        entries = _entries(program(reference, *listed))
+    except Exception as error:
+        return _Run("reference", "cpu", "float64", _eps(float), None, describe(error))
+    kinds = {type(x).__name__ for x in entries.values() if _is_number(x)} - {"int", "float"}
+    return _Run("reference", "cpu", min(kinds, default="float64"), _eps(float), entries)
+
+
+def _on_jax(program: Callable, args: tuple, device: Any, jit: bool) -> Iterator[_Run]:
+    def placed(x: Any) -> Any:
+        if isinstance(x, jax.Array | np.ndarray | np.generic) and is_array(x):
+            return jax.device_put(x, device)
+        return float(x) if isinstance(x, Real) and not isinstance(x, int) else x
+
+    floats, frame = split(jax.tree.map(placed, args))
+    # A frame lets strings and None in the result leave a compiled function.
+    eager = lambda floats: split(program(fdiff, *frame.fill(floats)))
+    for backend, run in [("jax eager", eager), ("jax jit", jax.jit(eager))][: 2 if jit else 1]:
+        leaves, entries, failure = floats, None, ""
+        try:
+            leaves, out = run(floats)
+            entries = _entries(out.fill(leaves))
+        except Exception as error:
+            failure = describe(error)
+        dtype = max(map(jnp.result_type, leaves or [float]), key=_eps)
+        yield _Run(backend, device.platform, dtype.name, _eps(dtype), entries, failure)
+
+
+def _devices(wanted: Sequence[Any] | None) -> list[Any]:
+    if wanted is None:
+        present = list(jax.local_devices())
+        with suppress(RuntimeError):  # JAX_PLATFORMS may exclude the CPU.
+            present += jax.local_devices(backend="cpu")
+        kinds = {device.device_kind: device for device in reversed(present)}
+        return list(reversed(kinds.values()))
+    if not isinstance(wanted, tuple | list) or not wanted:
+        raise TypeError(f"cross_check: devices must be a non-empty list, not {wanted!r}")
+    return list(map(_device, wanted))
+
+
+def _device(wanted: Any) -> Any:
+    if isinstance(wanted, jax.Device):
+        return wanted
+    if not isinstance(wanted, str):
+        raise TypeError(f"cross_check: devices must hold devices or platform names, not {wanted!r}")
+    try:
+        return jax.local_devices(backend=wanted)[0]
+    except RuntimeError as error:
+        raise ValueError(f"cross_check: devices names {wanted!r}, which is not present") from error
+
+
+@dataclass(frozen=True)
+class _Standard:
+    """What each run should give, and how closely. `eps` is the precision of the arguments."""
+
+    entries: Entries | None
+    is_given: bool
+    eps: float
+    rtol: float | None
+    atol: float | None
+
+    def judge(self, name: str, run: _Run) -> Row:
+        row = partial(Row, name, backend=run.backend, device=run.device, dtype=run.dtype)
+        if run.entries is None:
+            return row("error", False, note=run.error)
+        got = _shown(run.entries)
+        if self.entries is None:
+            return row("unchecked", False, got=got, note="the reference gave nothing to compare")
+        note = self.mismatch(run.entries, self.entries, max(run.eps, self.eps))
+        outcome = "wrong" if note else "ok"
+        return row(outcome, not note, got=got, expected=_shown(self.entries), note=note)
+
+    def mismatch(self, got: Entries, expected: Entries, eps: float) -> str:
+        """The first difference, in words; empty if there is none."""
+        if got.keys() != expected.keys():
+            return f"the structures differ at result{min(got.keys() ^ expected.keys())}"
+        rtol = eps**0.5 if self.rtol is None else self.rtol
+        atol = eps ** (2 / 3) if self.atol is None else self.atol
+        for path, want in expected.items():
+            if not self.agree(got[path], want, rtol, atol):
+                instead = f", not {want}" if want == want else ""
+                return f"result{path} is {got[path]}{instead}"
+        return ""
+
+    def agree(self, got: Any, want: Any, rtol: float, atol: float) -> bool:
+        if not (_is_number(got) and _is_number(want)):
+            # The derivative of an integer is None on JAX, and 0 on the reference.
+            return got == want or (got is None and not self.is_given and want == 0)
+        if want != want:
+            return self.is_given and got != got
+        if isinstance(got, float) or isinstance(want, float):
+            got, want = float(got), float(want)
+        return got == want or abs(got - want) <= atol + rtol * abs(want) < math.inf
+
+
+def _entries(result: PyTree) -> Entries:
+    """Arrays, tuples and lists all count as sequences, so the backends' results line up."""
+    entries = {}
+    for path, leaf in jax.tree.leaves_with_path(result, is_leaf=lambda node: node is None):
+        if callable(leaf):
+            raise TypeError("cross_check: a function cannot be compared; apply it in the program")
+        prefix = jax.tree_util.keystr(path)
+        if hasattr(leaf, "tolist"):
+            entries |= {prefix + rest: x for rest, x in _entries(leaf.tolist()).items()}
+        else:
+            entries[prefix] = leaf
+    return entries
+
+
+def _shown(entries: Entries) -> str:
+    cells = [f"{float(x):.10g}" if _is_number(x) else repr(x) for x in islice(entries.values(), 4)]
+    return ", ".join(cells + ["..."] * (len(entries) > 4))
+
+
+def _is_number(x: object) -> bool:
+    return isinstance(x, Real) and not isinstance(x, bool)
+
+
+def _dtypes(args: tuple) -> list[Any]:
+    return [leaf.dtype for leaf in split(args)[0] if hasattr(leaf, "dtype")]
+
+
+def _eps(dtype: Any) -> float:
+    return float(jnp.finfo(np.dtype(dtype)).eps)

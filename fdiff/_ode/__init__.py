@@ -1,0 +1,5 @@
+"""Integrators of ordinary differential equations, whose derivatives control their own error."""
+
+from fdiff._ode.entry import odeint, odeint_until
+
+__all__ = ["odeint", "odeint_until"]

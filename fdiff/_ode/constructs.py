@@ -1,0 +1,222 @@
+"""The integration and its derivatives, as four constructs that are closed under differentiation.
+
+| construct   | runs                             | its jvp                      | transposed  |
+|-------------|----------------------------------|------------------------------|-------------|
+| `Flow`      | the equation                     | `Tangent`                    |             |
+| `Tangent`   | `Flow` of the sensitivity system | that of its `run`            | `Adjoint`   |
+| `Adjoint`   | the adjoint equation             | `Curvature`                  | `Tangent`   |
+| `Curvature` | `Adjoint` of that same system    | that of its `run`            | `Curvature` |
+
+Each picks its steps for the quantities that it returns. Steps that depend on a tangent cannot be
+transposed, which is why the linear maps are constructs with rules of their own.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from fdiff._errors import FdiffError, NotDifferentiableError, Status
+from fdiff._ode import forward, sensitivity
+from fdiff._ode.adjoint import pull_back
+from fdiff._ode.failures import explained
+from fdiff._ode.problem import Problem, Report, Settings
+from fdiff._ode.refinement import unit
+from fdiff._ode.sensitivity import Direction
+from fdiff._ode.switches import decisions
+from fdiff._tracing.closures import Closure
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.trees import perturbed
+
+# Each order doubles the state, and the number of integrations to compile.
+MAX_ORDER = 6
+NO_TANGENT = Report(*[None] * len(Report._fields))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Integration(Construct):
+    """What the constructs of this package share."""
+
+    settings: Settings
+    differentiates = 2
+
+    def sibling(self, kind: type, **fields: Any) -> Any:
+        return kind(self.settings, site=self.site, **fields)
+
+    def tangent(self, problem: Problem, direction: Direction, ys: Array) -> Array:
+        """The tangent of the solution `ys`."""
+        if problem.rows >= 2**MAX_ORDER:
+            raise NotDifferentiableError(
+                f"{self.settings.who} at {self.site}: derivatives stop at order {MAX_ORDER}"
+            )
+        fixed, along = sensitivity.at_fixed_times(problem, direction)
+        moves = any(d is not None for d in along)
+        dys = self.sibling(Tangent)(fixed, along) if moves else jnp.zeros_like(ys)
+        return dys if direction[1] is None else dys + sensitivity.drift(problem, ys, direction[1])
+
+    def solution_and_tangent(self, problem: Problem, along: Direction) -> tuple[Array, Array]:
+        """Both from one integration, for a direction in `y0` and `p`."""
+        sizes = [jnp.abs(d).max(initial=0) for d in along if d is not None]
+        scale = unit(jnp.array(sizes, problem.y0.dtype).max(), problem.atol.min(initial=1))
+        dy0, _, _, *dp = jax.tree.map(lambda d: (d / scale).astype(d.dtype), along)
+        with restated(self.settings.who):
+            system = sensitivity.augmented(problem, dy0, dp)
+        ys, dys = jnp.split(self.sibling(Flow)(system, decisions(problem))[0], 2, axis=1)
+        return ys, scale * dys
+
+
+@dataclass(frozen=True)
+class Flow(Integration):
+    """The solution and a `Report`. A failure spoils all rows, or if `lenient` those not reached."""
+
+    lenient: bool = False
+
+    def run(self, problem: Problem, watch: Closure | None) -> tuple[Array, Report]:
+        with restated(self.settings.who):
+            ys, report = forward.trajectory(problem, self.settings, watch)
+        return jnp.where(self.failed((), (ys, report)), jnp.nan, ys), report
+
+    def result(self, problem: Problem, watch: Closure | None) -> tuple:
+        return forward.blank(problem)
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        ys, report = outs = self(*args)
+        problem, direction = sensitivity.opened(args[0], tangents[0])
+        if self.lenient:
+            return outs, (self._tangent_where_reached(problem, direction, ys), NO_TANGENT)
+        dys = self.tangent(problem, direction, ys)
+        if problem.rows == 1:
+            # The derivative takes other steps, so it may get through where the value did not.
+            dys *= jnp.where(self.failed(args, outs), jnp.nan, 1).astype(dys.dtype)
+        return outs, (dys, NO_TANGENT)
+
+    def _tangent_where_reached(self, problem: Problem, direction: Direction, ys: Array) -> Array:
+        reached = jnp.isfinite(ys).all(1)
+        last = jax.lax.stop_gradient(jnp.where(reached, problem.ts, -jnp.inf).max())
+        ts = jnp.where(reached, problem.ts, jnp.where(reached[0], last, 0))
+        y0 = jnp.where(reached[0], problem.y0, 0)
+        shortened, ys = replace(problem, y0=y0, ts=ts), jnp.where(reached[:, None], ys, y0)
+        return jnp.where(reached[:, None], self.tangent(shortened, direction, ys), 0)
+
+    def failed(self, args: tuple, outs: tuple) -> Any:
+        return not self.lenient and outs[1].status != Status.CONVERGED
+
+    def error(self, args: tuple, outs: tuple) -> Exception:
+        return explained(self.settings, self.site, args[0], outs[1], args[0].rows > 1)
+
+
+@dataclass(frozen=True)
+class _Linear(Integration):
+    """A map, linear in its last argument, whose `run` applies other constructs."""
+
+    def failed(self, args: tuple, outs: Any) -> Any:
+        return _is_finite(args[1:]) & ~_is_finite(outs)
+
+    def error(self, args: tuple, outs: Any) -> Exception:
+        try:
+            self.run(*args)
+        except (FdiffError, ValueError) as cause:
+            return cause
+        who = self.settings.who
+        return NotDifferentiableError(f"{who} at {self.site}: the derivative is not finite.")
+
+
+@dataclass(frozen=True)
+class Tangent(_Linear):
+    """The solution's tangent, for a direction in `y0` and `p`."""
+
+    def run(self, problem: Problem, along: Direction) -> Array:
+        return self.solution_and_tangent(problem, along)[1]
+
+    def result(self, problem: Problem, along: Direction) -> ShapeDtypeStruct:
+        return forward.blank(problem)[0]
+
+    def transpose(self, args: tuple, cotangent: Array) -> Direction:
+        problem, along = args
+        wanted = tuple(d is not None for d in along)
+        return self.sibling(Adjoint, wanted=wanted)(problem, cotangent)[0]
+
+
+@dataclass(frozen=True)
+class Adjoint(Integration):
+    """The cotangents of the `wanted` inputs, all among `y0` and `p`, and a `Report`."""
+
+    wanted: tuple[bool, ...]
+
+    def run(self, problem: Problem, cotangent: Array) -> tuple[Direction, Report]:
+        with restated(self.settings.who):
+            y0, p, report = pull_back(problem, self.settings, self.wanted[3:], cotangent)
+        found = iter([y0, *p] if self.wanted[0] else p)
+        return [next(found) if wanted else None for wanted in self.wanted], report
+
+    def result(self, problem: Problem, cotangent: Array) -> tuple[Direction, Report]:
+        return _shapes(problem.inputs, self.wanted), forward.blank(problem)[1]
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        problem, direction = sensitivity.opened(args[0], tangents[0])
+        wanted = self.wanted + (False,) * (len(direction) + 1 - len(self.wanted))
+        change = self.sibling(Curvature, wanted=wanted)(problem, args[1], [*direction, tangents[1]])
+        return self(*args), (change[: len(self.wanted)], NO_TANGENT)
+
+    def transpose(self, args: tuple, cotangent: tuple) -> Array:
+        return self.sibling(Tangent)(args[0], cotangent[0])
+
+    def failed(self, args: tuple, outs: tuple) -> Any:
+        return _is_finite(args[1]) & (outs[1].status != Status.CONVERGED)
+
+    def error(self, args: tuple, outs: tuple) -> Exception:
+        return explained(self.settings, self.site, args[0], outs[1], True)
+
+
+@dataclass(frozen=True)
+class Curvature(_Linear):
+    """The `wanted` part of a Hessian-vector product of `sum(weights * solution)`.
+
+    The variables are the problem's inputs followed by the weights. A Hessian is symmetric, so the
+    transposed map is this one with the wanted variables and the perturbed ones exchanged.
+    """
+
+    wanted: tuple[bool, ...]
+    differentiates = 3
+
+    def run(self, problem: Problem, weights: Array, direction: Direction) -> Direction:
+        variables = [*problem.inputs, weights]
+        chosen, _, frame = perturbed(variables, _shapes(variables, self.wanted))
+        *along, dweights = direction
+
+        def slope(chosen: list[Any]) -> Array:
+            *inputs, weights = frame.fill(chosen)
+            ys, dys = self._pair(problem.given(inputs), along)
+            return (weights * dys).sum() + (0 if dweights is None else (dweights * ys).sum())
+
+        return frame.blank().fill(jax.grad(slope)(chosen))
+
+    def _pair(self, problem: Problem, direction: Direction) -> tuple[Array, Any]:
+        moving = (was or d is not None for was, d in zip(problem.moving, direction[3:]))
+        problem = replace(problem, moving=tuple(moving))
+        fixed, along = sensitivity.at_fixed_times(problem, direction)
+        if all(d is None for d in along):
+            return self.sibling(Flow)(problem, None)[0], 0
+        ys, dys = self.solution_and_tangent(fixed, along)
+        dts = direction[1]
+        return ys, dys if dts is None else dys + sensitivity.drift(problem, ys, dts)
+
+    def result(self, problem: Problem, weights: Array, direction: Direction) -> Direction:
+        return _shapes([*problem.inputs, weights], self.wanted)
+
+    def transpose(self, args: tuple, cotangent: Direction) -> Direction:
+        problem, weights, direction = args
+        wanted = tuple(d is not None for d in direction)
+        return self.sibling(Curvature, wanted=wanted)(problem, weights, cotangent)
+
+
+def _shapes(values: list[Any], wanted: tuple[bool, ...]) -> Direction:
+    like = lambda x: ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
+    return [like(x) if w else None for x, w in zip(values, wanted)]
+
+
+def _is_finite(tree: Any) -> Array:
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()

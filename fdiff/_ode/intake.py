@@ -1,0 +1,177 @@
+"""A user's equation, times and options, checked and turned into a `Problem`."""
+
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+
+from fdiff._ode.failures import bad_times
+from fdiff._ode.march import METHODS
+from fdiff._ode.packing import pack, unpack
+from fdiff._ode.problem import Problem, Settings
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
+
+_MAX_STEPS = 100_000
+# Bits of the state's least precise leaf -> the default rtol and atol.
+_TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
+
+
+class Layout(NamedTuple):
+    """How the user's state and time relate to the vector and the time that are integrated."""
+
+    frame: Frame
+    leaves: list[ShapeDtypeStruct]
+    time: Any
+    sign: Array
+
+    def state(self, y: Array) -> PyTree:
+        return self.frame.fill(unpack(y, self.leaves))
+
+    def states(self, ys: Array) -> PyTree:
+        """The state with a leading axis, on the arrays that are held fixed too."""
+        repeated = lambda x: jnp.broadcast_to(x, (len(ys), *jnp.shape(x))) if is_array(x) else x
+        frame = Frame(self.frame.tree, self.frame.taken, list(map(repeated, self.frame.rest)))
+        return frame.fill(unpack(ys, self.leaves))
+
+    def clock(self, t: Array) -> Array:
+        return (self.sign * t).astype(self.time)
+
+
+def settings(who: str, method: str | None, max_steps: int | None) -> Settings:
+    method = "explicit" if method is None else method
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f'{who}: method must be "explicit" or "stiff", not {method!r}')
+    max_steps = _MAX_STEPS if max_steps is None else max_steps
+    if not isinstance(max_steps, Integral) or isinstance(max_steps, bool):
+        raise TypeError(f"{who}: max_steps must be a Python integer, not {max_steps!r}")
+    if max_steps < 1:
+        raise ValueError(f"{who}: max_steps must be at least 1, not {max_steps}")
+    return Settings(who, method, min(int(max_steps), 2**30))
+
+
+def times(who: str, name: str, value: Any, ndim: int) -> Array:
+    """Real times as an array. Integers become weakly typed floats, which yield to the state's."""
+    leaves = jax.tree.leaves(value)
+    if value is None or not all(is_array(x) and not jnp.iscomplexobj(x) for x in leaves):
+        raise TypeError(f"{who}: {name} must hold real numbers, not {value!r}")
+    array = jnp.asarray(value) if isinstance(value, jax.Array) or not is_concrete(value) else None
+    array = np.asarray(value) if array is None else array
+    if array.ndim != ndim:
+        expected = "a one-dimensional array" if ndim else "a scalar"
+        raise ValueError(f"{who}: {name} must be {expected}, but has shape {array.shape}")
+    return array
+
+
+def posed(
+    who: str, f: Callable, y0: PyTree, ts: Any, jumps: Any, rtol: Any, atol: Any
+) -> tuple[Problem, Layout]:
+    if not callable(f):
+        raise TypeError(f"{who}: f must be a function of (y, t), not {f!r}")
+    single = is_array(jumps) and not np.ndim(jumps)
+    jumps = times(who, "jumps", [] if jumps is None else [jumps] if single else jumps, 1)
+    if not ts.size:
+        raise ValueError(f"{who}: ts must hold at least the initial time")
+    if is_concrete((ts, jumps)) and (complaint := bad_times(np.asarray(ts), np.asarray(jumps))):
+        raise ValueError(f"{who}: {complaint}")
+    leaves, frame = split(promote(y0))
+    if not leaves:
+        raise TypeError(f"{who}: y0 has no floating-point leaf to integrate")
+    rates, like, time = _traced(who, f, frame, leaves, ts)
+    dtype = jnp.result_type(jnp.float32, time, *(jnp.finfo(x.dtype).dtype for x in like))
+    ts, jumps = jnp.asarray(ts, dtype), jnp.asarray(jumps, dtype)
+    layout = Layout(frame, like, time, jnp.where(ts[-1] < ts[0], -1, 1).astype(dtype))
+    y0 = pack([jnp.asarray(x, to.dtype) for x, to in zip(leaves, like)], dtype)
+
+    def rate(y: Array, t: Array, p: list) -> Array:
+        found = zip(rates(unpack(y, like), layout.clock(t)), like)
+        widened = [jnp.broadcast_to(r, x.shape).astype(jnp.result_type(r, x)) for r, x in found]
+        return layout.sign * pack(widened, dtype)
+
+    rtol, atol = _tolerances(who, rtol, atol, layout, dtype)
+    staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
+    ts, jumps = layout.sign * ts, jnp.sort(layout.sign * jumps) if jumps.size else jumps
+    return Problem(staged, None, y0, ts, jumps, [], rtol, atol, layout.sign), layout
+
+
+def _traced(
+    who: str, f: Callable, frame: Frame, leaves: list[Any], ts: Array
+) -> tuple[Closure, list[ShapeDtypeStruct], Any]:
+    """`f` on the floating leaves, and the types of those leaves and of time.
+
+    A Python scalar in `y0` takes its dtype from its rate, and times from the state unless they are
+    a JAX array of floats.
+    """
+
+    def rates(leaves: list[Any], t: Array) -> list[Any]:
+        return _rates(who, frame, leaves, f(frame.fill(leaves), t))
+
+    avals = [jax.typeof(x) for x in leaves]
+    stated = isinstance(ts, jax.Array) and is_inexact(ts) and not ts.weak_type
+    with restated(who):
+        closure = stage(rates, leaves, ShapeDtypeStruct((), ts.dtype) if stated else 0.0)
+        like = []
+        for x, rate in zip(avals, closure.result):
+            typed = x.weak_type and is_inexact(rate)
+            dtype = jnp.result_type(x.dtype.type(0).item(), rate) if typed else x.dtype
+            if jnp.iscomplexobj(rate) and not jnp.issubdtype(dtype, jnp.complexfloating):
+                raise TypeError(f"{who}: f returns a complex rate for a real leaf; make y0 complex")
+            like.append(ShapeDtypeStruct(x.shape, dtype))
+        real = jnp.result_type(jnp.float32, *(jnp.finfo(x.dtype).dtype for x in like))
+        time = ts.dtype if stated else real
+        dtypes = lambda tree: [x.dtype for x in jax.tree.leaves(tree)]
+        if dtypes(closure.parameters) != [*dtypes(like), time]:
+            closure = stage(rates, like, ShapeDtypeStruct((), time))
+    return closure, like, time
+
+
+def _rates(who: str, frame: Frame, leaves: list[Any], returned: PyTree) -> list[Array]:
+    """The rate of each floating leaf, from what `f` returned."""
+    try:
+        entries = frame.tree.flatten_up_to(returned)
+    except ValueError:
+        raise TypeError(
+            f"{who}: f must return the structure of y0, {frame.tree}, "
+            f"but returned {jax.tree.structure(returned)}"
+        ) from None
+    if any(is_inexact(entry) for entry, taken in zip(entries, frame.taken) if not taken):
+        raise TypeError(
+            f"{who}: f returns a floating rate for a leaf of y0 that is not floating and so is "
+            "held fixed. Make that leaf a float, or return None for it"
+        )
+    rates = frame.pick(returned)
+    for rate, leaf in zip(rates, leaves):
+        if not is_array(rate) and not (isinstance(rate, list | tuple) and jnp.ndim(leaf)):
+            raise TypeError(f"{who}: f must return an array for each floating leaf, not {rate!r}")
+        if (shape := jnp.asarray(rate).shape) not in ((), jnp.shape(leaf)):
+            raise ValueError(
+                f"{who}: f returns shape {shape} for a leaf of y0 of shape {jnp.shape(leaf)}"
+            )
+    return [jnp.asarray(rate) for rate in rates]
+
+
+def _tolerances(who: str, rtol: Any, atol: Any, layout: Layout, dtype: Any) -> tuple[Array, Array]:
+    """`rtol`, no finer than rounding allows, and `atol` for each element of the packed state."""
+    limits = min((jnp.finfo(x.dtype) for x in layout.leaves), key=lambda limits: limits.bits)
+    rtol, atol = (d if x is None else x for x, d in zip((rtol, atol), _TOLERANCES[limits.bits]))
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        for x in jax.tree.leaves(value):
+            if not is_array(x) or jnp.iscomplexobj(x):
+                raise TypeError(f"{who}: {name} must be a real number, not {x!r}")
+            if is_concrete(x) and not (np.isfinite(x) & (np.asarray(x) >= 0)).all():
+                raise ValueError(f"{who}: {name} must be finite and not negative, but is {x}")
+    if not is_array(rtol) or np.ndim(rtol):
+        raise TypeError(f"{who}: rtol must be a scalar, not {rtol!r}")
+    try:
+        each = [atol] * len(layout.leaves) if is_array(atol) else layout.frame.pick(atol)
+        spread = [jnp.broadcast_to(jnp.asarray(a), x.shape) for a, x in zip(each, layout.leaves)]
+    except (TypeError, ValueError):
+        raise TypeError(f"{who}: atol must be a scalar or a pytree like y0, not {atol!r}") from None
+    parts = [a * (1 + 1j) if jnp.iscomplexobj(x) else a for a, x in zip(spread, layout.leaves)]
+    rtol = jnp.maximum(jnp.asarray(rtol, dtype), 4 * float(limits.eps))
+    return lax.stop_gradient((rtol, jnp.maximum(pack(parts, dtype), jnp.finfo(dtype).tiny)))

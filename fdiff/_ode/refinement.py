@@ -1,0 +1,85 @@
+"""A second pass for derivatives that turn out small.
+
+`atol` is in the units of the state, and a derivative has other units. One that stays far below
+`atol` meets the tolerance with no digit right, and may later be multiplied by a large number. Its
+size is not known in advance, so it is measured, and the integration repeated to suit it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._errors import Status
+from fdiff._ode.lanes import choose, repeat
+from fdiff._ode.problem import Report
+
+_PASSES = 3
+# A step's error may be this many times `rtol` of a derivative's size before a pass is repeated.
+_SLACK = 100
+# Rounding noise never meets a relative tolerance, so a further pass is given up after this many
+# steps beyond four times the last one's. The last pass then stands: it met the stated tolerance.
+_SPARE_STEPS = 4096
+
+
+class Tally(NamedTuple):
+    """For each element, its largest size so far and the largest error that one step gave it."""
+
+    peak: Array
+    error: Array
+
+    @classmethod
+    def of(cls, z: Array) -> "Tally":
+        return cls(jnp.abs(z), jnp.zeros_like(z))
+
+    def after(self, z: Array, error: Array, accepted: Array) -> "Tally":
+        new = Tally(jnp.maximum(self.peak, jnp.abs(z)), jnp.maximum(self.error, jnp.abs(error)))
+        return choose(accepted, new, self)
+
+
+def refined(
+    integrate: Callable[[Array, Array], tuple[Any, Report, Tally]],
+    sizes: Callable[[Array], Array],
+    like: tuple[Any, Report],
+    rtol: Array,
+    atol: Array,
+    budget: int,
+) -> tuple[Any, Report]:
+    """The result and report of `integrate(atol, budget)`, which have the shapes of `like`.
+
+    `sizes(peak)` is what each element's error is to be small against, or zero to leave it be.
+    """
+
+    def again(state: tuple, kept: tuple, live: Array) -> tuple[tuple, tuple]:
+        count, _, atol, steps = state
+        result, report, tally = integrate(atol, jnp.where(live, steps, 0))
+        converged = report.status == Status.CONVERGED
+        size = sizes(tally.peak)
+        tighter = jnp.where(rtol * size > 0, jnp.minimum(atol, rtol * size), atol)
+        coarse = (tally.error > _SLACK * rtol * size) & (tighter * _SLACK < atol)
+        steps = jnp.minimum(4 * jnp.minimum(report.steps, budget // 4) + _SPARE_STEPS, budget)
+        kept = choose(live & (converged | (count == 0)), (result, report), kept)
+        return (count + 1, converged & coarse.any(), tighter, steps), kept
+
+    start = jnp.int32(0), jnp.bool(True), atol, jnp.int32(budget)
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+    return repeat(lambda state: state[1] & (state[0] < _PASSES), again, start, blank)[1]
+
+
+def row_peaks(peak: Array, rows: int) -> Array:
+    """For each element, the largest peak in its row."""
+    blocks = peak.reshape(rows, peak.size // rows)
+    return jnp.broadcast_to(blocks.max(1, keepdims=True, initial=0), blocks.shape).ravel()
+
+
+def unit(largest: Array, atol: Array) -> Array:
+    """What to divide a tangent or cotangent by, given its largest element, before integrating it.
+
+    A small one is raised to size 1, so that it is not lost under `atol`. A large one is lowered
+    only as far as keeps `atol` above its rounding error.
+    """
+    room = jnp.maximum(1, atol / (10 * jnp.finfo(largest.dtype).eps))
+    divisor = jnp.maximum(jnp.minimum(largest, 1), largest / room)
+    return jax.lax.stop_gradient(jnp.where(divisor > 0, divisor, 1))

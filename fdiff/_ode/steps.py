@@ -1,0 +1,88 @@
+"""What a method is given and what it returns, and the choice of the next step's size."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Equation(NamedTuple):
+    """`z' = rate(z, u)`, where `u` is the time since the start of the step.
+
+    The first `rows` blocks of `z` each have `jacobian(z)` as their own Jacobian. Any elements
+    after them are integrals, on which nothing depends.
+    """
+
+    rate: Callable[[Array, Any], Array]
+    jacobian: Callable[[Array], Array]
+    rows: int
+    rtol: Array
+    atol: Array
+
+    def excess(self, error: Array, start: Array, end: Array) -> Array:
+        """The largest error as a multiple of its tolerance; infinite if anything is not finite."""
+        ratios = jnp.abs(error) / (self.atol + self.rtol * jnp.maximum(abs(start), abs(end)))
+        return jnp.where(jnp.isfinite(ratios + end), ratios, jnp.inf).max(initial=0)
+
+
+class Step(NamedTuple):
+    """`slope` is the rate at `end`, if the method has it for free. `Arc` explains `bend`."""
+
+    end: Array
+    slope: Array | None
+    error: Array
+    bend: Array
+
+
+class Method(NamedTuple):
+    """`step(equation, z, h, slope)` takes the rate at `z`, or `None`.
+
+    Its error estimate shrinks as `h ** order`, and its `bend` has `terms` rows.
+    """
+
+    step: Callable[[Equation, Array, Array, Array | None], Step]
+    order: int
+    terms: int
+    reuses_slope: bool
+
+    def growth(self, excess: Array) -> Array:
+        """By how much to multiply the size of a step that had this `excess`."""
+        factor = 0.9 * excess ** (-1 / self.order)
+        return jnp.clip(factor, 0.2, jnp.where(excess <= 1, 10, 0.8).astype(factor.dtype))
+
+
+class Arc(NamedTuple):
+    """The solution over one step: its chord, plus `θ(1 - θ)` times the polynomial `bend` in `θ`."""
+
+    t0: Array
+    t1: Array
+    piece: Array
+    y0: Array
+    y1: Array
+    bend: Array
+
+    def at(self, t: Array) -> Array:
+        return self.part_way((t - self.t0) / (self.t1 - self.t0))
+
+    def part_way(self, theta: Array) -> Array:
+        curve = self.bend[-1]
+        for j in reversed(range(len(self.bend) - 1)):
+            curve = self.bend[j] + theta * curve
+        # Measured from the nearer end, so that both ends are met exactly.
+        chord = self.y1 - self.y0
+        line = jnp.where(theta < 0.5, self.y0 + theta * chord, self.y1 - (1 - theta) * chord)
+        return line + theta * (1 - theta) * curve
+
+
+def combined(weights: Any, rows: Array) -> Array:
+    """`weights @ rows` for a handful of rows, in a form that fuses with its neighbours."""
+    weights = jnp.asarray(weights, rows.dtype)
+    terms = [weights[..., j, None] * rows[j] for j in range(len(rows))]
+    return sum(terms[1:], terms[0])
+
+
+def shortest(t: Array) -> Array:
+    """The smallest step from `t` that rounding leaves a step."""
+    limits = jnp.finfo(t.dtype)
+    return lax.max(2 * limits.eps * jnp.abs(t), limits.tiny / limits.eps)

@@ -58,7 +58,11 @@ class Plan:
 
     def values(self, f: Callable[[Leaves], Leaves], xs: Leaves, dtype: Any) -> jax.Array:
         """The entries of the Jacobian of `f` at `xs`, in row-major order."""
-        parts = [_fill(sweep, *_linear_map(sweep.mode, f, xs), dtype) for sweep in self.sweeps]
+        return self.entries(lambda mode: _linear_map(mode, f, xs), dtype)
+
+    def entries(self, linear_map: Callable[[str], tuple[Callable, Leaves]], dtype: Any) -> Any:
+        """The same, given for each mode one pass, and arrays like those that it takes."""
+        parts = [_fill(sweep, *linear_map(sweep.mode), dtype) for sweep in self.sweeps]
         if len(parts) < 2:
             return parts[0] if parts else jnp.zeros(0, dtype)
         order = np.argsort(np.concatenate([sweep.entries for sweep in self.sweeps]), kind="stable")

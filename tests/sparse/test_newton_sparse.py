@@ -1,0 +1,88 @@
+"""`method="newton-sparse"`: answers from closed forms and SciPy, derivatives in every mode."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import linalg
+
+import fdiff
+from tests.support import derivative, is_loud
+
+N = 6
+SPARSE = {"method": "newton-sparse"}
+# Not symmetric, so that a missing transpose shows.
+A = 3 * np.eye(N) - np.eye(N, k=1) - 0.3 * np.eye(N, k=-2)
+B = np.arange(1.0, N + 1)
+
+
+def resolvent(p):
+    """The first component of (A + p)^-1 B, through a nonlinear equation."""
+    return fdiff.root(lambda x: jnp.sinh(A @ x + p * x - B), jnp.ones(N), **SPARSE)[0]
+
+
+@pytest.mark.parametrize("modes", ["r", "fr", "rf", "rrf"])
+def test_derivatives_of_a_root_at_a_parameter_that_is_zero(modes):
+    k = len(modes)
+    expected = (-1) ** k * np.prod(range(1, k + 1)) * (np.linalg.matrix_power(A, -k - 1) @ B)[0]
+    assert jax.jit(derivative(resolvent, modes))(0.0) == pytest.approx(expected, rel=1e-8)
+
+
+def test_eager_calls_follow_changed_constants():
+    for shift in (1, 2):
+        index = np.roll(np.arange(N), shift)
+        solve = lambda b, index=index: fdiff.root(lambda x: x[index] - b, jnp.zeros(N), **SPARSE)
+        x, backward = jax.vjp(solve, B)
+        np.testing.assert_allclose(x[index], B)
+        np.testing.assert_allclose(backward(B)[0], B[index])
+
+
+def test_lanes_fail_alone():
+    sqrt = lambda p: fdiff.root(lambda x: x * x - p * B, jnp.ones(N), **SPARSE)[0]
+    values, slopes = jax.jit(jax.vmap(jax.value_and_grad(sqrt)))(jnp.array([4.0, -1.0, 9.0]))
+    np.testing.assert_allclose([values, slopes], [[2, np.nan, 3], [1 / 4, np.nan, 1 / 6]])
+
+
+def test_a_singular_jacobian_has_no_derivative():
+    ring = lambda p: fdiff.root(lambda x: x - jnp.roll(x, 1) + p * (B - B.mean()), B, **SPARSE)
+    x, slope = jax.jit(lambda p: jax.jvp(ring, (p,), (1.0,)))(1.0)
+    np.testing.assert_allclose(np.roll(x, 1) - x, B - B.mean(), atol=1e-7)
+    assert is_loud(lambda: slope)
+
+
+def test_a_fixed_point_of_a_pytree_with_a_dense_row_and_column(float32):
+    n = 2000
+    step = lambda p: lambda s: {"v": jnp.full(n, s["m"] / 2 + p), "m": s["v"].mean() ** 2 / 8}
+    mean = lambda p: fdiff.fixed_point(step(p), {"v": jnp.zeros(n), "m": 0.0}, **SPARSE)["v"][7]
+    # v = v^2/16 + p
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(mean))(3.0), (4, 2), rtol=1e-3)
+
+
+def test_a_minimum_is_reached_from_a_maximum():
+    wells = lambda p: lambda x: jnp.sum((x * x - p) ** 2) + jnp.sum(jnp.diff(x * x) ** 2)
+    depth = lambda p: jnp.abs(fdiff.argmin(wells(p), jnp.zeros(N), **SPARSE))
+    x, slope = jax.jit(lambda p: jax.jvp(depth, (p,), (1.0,)))(4.0)
+    np.testing.assert_allclose([x, slope], [np.full(N, 2), np.full(N, 1 / 4)])
+
+
+def test_least_squares_along_rosenbrock_s_valley():
+    residual = lambda x: (10 * (x[1:] - x[:-1] ** 2), 1 - x)
+    x = fdiff.least_squares(residual, jnp.full(50, -0.2), **SPARSE)
+    np.testing.assert_allclose(x, 1, rtol=1e-7)
+
+
+def test_an_obstacle():
+    # A string between two nails at height 0, lifted by a peg under its third point.
+    def string(height):
+        peg = jnp.full(N, -jnp.inf).at[2].set(height)
+        energy = lambda x: -jnp.sum(jnp.diff(jnp.pad(x, 1)) ** 2)
+        return fdiff.argmax(energy, jnp.full(N, 3.0), bounds=(peg, None), **SPARSE)
+
+    shape = np.interp(B, [0, 3, 7], [0, 1, 0])
+    found = jax.jit(lambda h: jax.jvp(string, (h,), (1.0,)))(2.0)
+    np.testing.assert_allclose(found, [2 * shape, shape])
+
+
+def test_a_constraint():
+    nearest = lambda b: fdiff.argmin(lambda x: x @ x, B, eq=lambda x: A[:2] @ x - b, **SPARSE)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(nearest))(B[:2]), linalg.pinv(A[:2]), atol=1e-10)

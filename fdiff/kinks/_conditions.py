@@ -126,6 +126,7 @@ CONDITIONS: dict[str, tuple[str, Callable[[Step], Mask]]] = {
     "sort": ("sort", _sort),
     "top_k": ("top_k", _top),
     "abs": ("abs", _ZERO),
+    "hypot": ("hypot", partial(_at, lambda x, y: (x == 0) & (y == 0))),
     "rem": ("mod", _remainder),
     "convert_element_type": ("astype", _staircase),
     "sqrt": ("sqrt", _NOT_POSITIVE),

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import bind
 from fdiff.kinks import _programs as programs
-from fdiff.kinks._markers import graft
+from fdiff.kinks._markers import flaw, graft
 from fdiff.kinks._nearby import Nearby, Probe, difference
 from fdiff.kinks._programs import frozen
 
@@ -49,20 +49,28 @@ def _with_value(value: Any, p: Probe) -> Probe:
     return p._replace(value=graft(value, p.value))
 
 
+def _nearby_larger(walker: Nearby, sense: int, a: Probe, b: Probe, ahead: Any, tied: Any) -> Probe:
+    x, y = keys(a), keys(b)
+    slope, bend = sense * difference(x.slope, y.slope), sense * difference(x.bend, y.bend)
+    decide = lambda bends: ahead | tied & ((slope > 0) | (slope == 0) & ~(bends & (bend < 0)))
+    (out,) = chosen(walker, decide, lambda c, a, b: [jnp.where(c, a, b)], a, b)
+    # Two pieces that cannot be told apart share their derivatives as far as they were compared.
+    level = (slope == 0) & ~(abs(bend) > 0) & differ(x.far, y.far)
+    undecided = tied & jnp.isfinite(x.value)
+    masks = jnp.isnan(slope), level & jnp.isnan(bend), level
+    if walker.directional:
+        return out._replace(slope=out.slope * jnp.where(undecided & masks[0], jnp.nan, 1))
+    gap = jnp.where(undecided, a.value - b.value, 0)
+    return out._replace(value=out.value + flaw(gap, *(undecided & mask for mask in masks)))
+
+
 def larger(walker: Nearby, sense: int, a: Probe, b: Probe, policy: Any) -> Probe:
     """The maximum if `sense` is 1, and the minimum if it is -1."""
     x, y = keys(a), keys(b)
     ahead = (x.value > y.value if sense > 0 else x.value < y.value) | jnp.isnan(x.value)
     tied = x.value == y.value
     if policy == "limit":
-        slope, bend = sense * difference(x.slope, y.slope), sense * difference(x.bend, y.bend)
-        real = tied & jnp.isfinite(x.value)
-        level = (slope == 0) & ~(abs(bend) > 0) & differ(x.far, y.far)
-        walker.doubt(real & jnp.isnan(slope), real & level)
-        decide = lambda bends: ahead | tied & ((slope > 0) | (slope == 0) & ~(bends & (bend < 0)))
-        (out,) = chosen(walker, decide, lambda c, a, b: [jnp.where(c, a, b)], a, b)
-        # Without both bends, the second derivative is that of either.
-        walker.doubt(walker.twice & real & level & jnp.isnan(bend))
+        out = _nearby_larger(walker, sense, a, b, ahead, tied)
     elif policy in ("first", "second"):
         first = ahead | tied if policy == "first" else ahead
         (out,) = walker.linear(lambda a, b: [jnp.where(first, a, b)], a, b)
@@ -109,7 +117,7 @@ def _winner(walker: Nearby, sense: int, x: Probe) -> Callable:
     flat = _leaders(sense, level, x.bend)
     unknown = real & several(tied) & jnp.isnan(x.slope)
     apart = real & flat & differ(x.far, first(flat, x.far))
-    walker.doubt(unknown | walker.twice & apart & jnp.isnan(x.bend + first(flat, x.bend)), apart)
+    walker.doubt(unknown, apart & jnp.isnan(x.bend + first(flat, x.bend)), apart)
     return lambda bends: jnp.where(bends, flat, level).argmax(-1, keepdims=True)
 
 
@@ -167,8 +175,7 @@ def _order(walker: Nearby, probes: Sequence[Probe], axis: int, sense: int = 1) -
         tied = (a.value == b.value) & jnp.isfinite(a.value)
         bend = a.bend - b.bend
         level = tied & (a.slope == b.slope) & ~(abs(bend) > 0) & differ(a.far, b.far)
-        unknown = jnp.isnan(a.slope - b.slope) | walker.twice & level & jnp.isnan(bend)
-        walker.doubt(tied & unknown, level)
+        walker.doubt(tied & jnp.isnan(a.slope - b.slope), level & jnp.isnan(bend), level)
     return order
 
 

@@ -13,12 +13,12 @@ from fdiff._tracing.closures import Closure, closures_in
 from fdiff._tracing.construct import construct_p
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site, equation_site
-from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
+from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, promote, split
 from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._conditions import CONDITIONS
 from fdiff.kinks._flow import Mask
-from fdiff.kinks._tape import Counts, Node, Step, Sweep, added, values
+from fdiff.kinks._tape import Counts, Node, Step, Sweep, values
 
 # Type of construct -> `rule(visit, construct, args, outs)`, which returns the sum (by `added`) of
 # `visit(closure, *arguments)` over the evaluations that matter, for one lane. Leaves are `Node`s.
@@ -159,9 +159,8 @@ def _key(stack: Sequence[JaxprEqn], operation: str) -> tuple[str, int, str, str]
     file, _, line = (equation_site(stack[at]) or "an unknown file:0").rpartition(":")
     names = (programs.library_name(eqn) for eqn in stack[at:-1])
     called = next((name for name in names if name and not name.startswith("_")), "")
-    if called in ("", "amax", "amin", "max", "min", "sum"):
-        return file, int(line), operation, ""
-    return file, int(line), _NAMES.get(called, called), stack[-1].primitive.name
+    part = stack[-1].primitive.name if called and operation not in ("max", "min") else ""
+    return file, int(line), _NAMES.get(called, called) or operation, part
 
 
 class _Finding(Sweep):
@@ -181,7 +180,7 @@ class _Finding(Sweep):
         return [flow.fitted(kept(a, b), a.value), flow.fitted(kept(b, a), b.value)]
 
     def count(self, step: Step) -> Counts:
-        name = step.eqn.primitive.name
+        name = programs.library_name(step.eqn) or step.eqn.primitive.name
         moving = [node.value for node in step.ins if node.moves is not None]
         if not moving or _is_ignored(step):
             return {}
@@ -228,6 +227,11 @@ class Visitor(NamedTuple):
 
     def __call__(self, f: Closure, *args: PyTree) -> Counts:
         return self.sweep.visit(self.step, self.read, f, *args)
+
+    def noted(self, operation: str, marked: Mask) -> Counts:
+        """The counts of a kink of the construct's own."""
+        marked = flow.both(self.read, marked)
+        return {} if marked is None else {_key(self.step.stack, operation): _total(marked)}
 
 
 def _is_ignored(step: Step) -> bool:

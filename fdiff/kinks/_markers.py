@@ -1,11 +1,14 @@
 """Three operations that cost nothing to evaluate, and matter only to derivatives."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
+from fdiff._taylor.series import Series, Value, head, moves
 from fdiff._tracing.construct import Construct
 from fdiff.kinks._programs import frozen
 
@@ -16,7 +19,7 @@ def _like(x: Any) -> jax.ShapeDtypeStruct:
 
 @dataclass(frozen=True)
 class Differentiated(Construct):
-    """Whether the arguments are differentiated at least `times` times.
+    """1.0 if the arguments are differentiated at least `times` times, and otherwise 0.0.
 
     Under `jit`, parameters and data are traced alike. Only a derivative rule can tell them apart,
     and only parameters may be moved to a nearby point: `where(data == 0, ...)` is no kink.
@@ -25,14 +28,17 @@ class Differentiated(Construct):
     times: int = 1
 
     def run(self, *xs: Any) -> Any:
-        return jnp.zeros((), bool)
+        return jnp.zeros((), jnp.float32)
 
     def result(self, *xs: Any) -> Any:
-        return jax.ShapeDtypeStruct((), bool)
+        return jax.ShapeDtypeStruct((), jnp.float32)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Any, None]:
-        done = self.times == 1
-        return jnp.ones((), bool) if done else Differentiated(self.times - 1)(*args), None
+        return self.after(1, *args), None
+
+    def after(self, times: int, *xs: Any) -> Any:
+        left = self.times - times
+        return Differentiated(left)(*xs) if left > 0 else jnp.ones((), jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -51,26 +57,48 @@ class Graft(Construct):
 
 @dataclass(frozen=True)
 class Flaw(Construct):
-    """A function of `x` whose derivatives from `order` on are NaN under `mask`; all else is 0."""
+    """A function of `x`: NaN under its first mask, and else 0. Each derivative adds a mask."""
 
-    order: int = 1
+    def run(self, x: Any, mask: Any, *later: Any) -> Any:
+        return jnp.where(mask, jnp.nan, jnp.zeros_like(x))
 
-    def run(self, mask: Any, x: Any) -> Any:
-        zeros = jnp.zeros_like(x)
-        return zeros if self.order else jnp.where(mask, jnp.nan, zeros)
-
-    def result(self, mask: Any, x: Any) -> Any:
+    def result(self, x: Any, *masks: Any) -> Any:
         return _like(x)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Any, Any]:
-        slope = Flaw(max(self.order - 1, 0), site=self.site)(*args)
-        return self(*args), slope * tangents[1]
+        return self(*args), self.after(1, *args) * tangents[0]
+
+    def after(self, times: int, x: Any, *masks: Any) -> Any:
+        return self(x, reduce(jnp.logical_or, masks[: times + 1]), *masks[times + 1 :])
+
+
+def differentiated(times: int, *xs: Any) -> Any:
+    return frozen(Differentiated(times)(*xs)) > 0
 
 
 def graft(value: Any, carrier: Any) -> Any:
     return Graft()(frozen(value), carrier)
 
 
-def flaw(order: int, mask: Any, x: Any) -> Any:
-    """Zero, to be added to what has no derivative of this order in `x` under `mask`."""
-    return Flaw(order)(*jnp.broadcast_arrays(mask, x))
+def flaw(x: Any, *masks: Any) -> Any:
+    """Zero, with derivatives in `x` that are NaN from order `k` on under the `k`th mask."""
+    return Flaw()(x, False, *masks)
+
+
+def _differentiated_series(walker: Expansion, marker: Differentiated, *xs: Value) -> Any:
+    return marker.after(walker.order, *heads(xs))
+
+
+def _graft_series(walker: Expansion, marker: Graft, value: Value, carrier: Value) -> Value:
+    first = marker(head(value), head(carrier))
+    return Series(first, carrier.tail) if moves(carrier) else first
+
+
+def _flaw_series(walker: Expansion, marker: Flaw, x: Value, *masks: Any) -> Value:
+    terms = [marker.after(k, head(x), *masks) for k in range(walker.order + 1)]
+    return Series(terms[0], jnp.stack(terms[1:], -1))
+
+
+CONSTRUCTS[Differentiated] = _differentiated_series
+CONSTRUCTS[Graft] = _graft_series
+CONSTRUCTS[Flaw] = _flaw_series

@@ -45,6 +45,10 @@ class Probe(NamedTuple):
         return Probe(self.value, zeros, zeros, frozen(self.value))
 
 
+def is_probe(node: object) -> bool:
+    return isinstance(node, Probe)
+
+
 class Policy(NamedTuple):
     max: Any = "limit"
     abs: Any = "limit"
@@ -53,9 +57,10 @@ class Policy(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """Whether an undecided tie leaves the first derivative unknown, and whether the third."""
+    """For each order, whether an undecided tie leaves the derivatives from there on unknown."""
 
     first: Any = False
+    second: Any = False
     third: Any = False
 
 
@@ -86,9 +91,9 @@ class Nearby(Walker):
         self._differentiated: set[int] = set()
         self._probed: set[int] = set()
 
-    def doubt(self, first: Any = False, third: Any = False) -> None:
+    def doubt(self, first: Any, second: Any = False, third: Any = False) -> None:
         self.may_doubt = True
-        self.state = Doubt(self.state.first | jnp.any(first), self.state.third | jnp.any(third))
+        self.state = Doubt(*(a | jnp.any(b) for a, b in zip(self.state, (first, second, third))))
 
     def lift(self, constant: Any) -> Probe:
         return Probe(constant)
@@ -114,7 +119,7 @@ class Nearby(Walker):
     def equation(self, eqn: JaxprEqn, values: list[Probe]) -> list[Probe]:
         if id(eqn) not in self._differentiated or eqn.primitive.name == "stop_gradient":
             # As in `x + stop_gradient(round(x) - x)`: no derivative sees these ties.
-            return [Probe(out) for out in bind(eqn, [frozen(v.value) for v in values])]
+            return [Probe(out) for out in bind(eqn, [v.value for v in values])]
         is_selection = eqn.primitive.name == "select_n"
         if not is_selection and not any(v.moves for v in values) and not inner_jaxprs(eqn):
             return [Probe(out) for out in bind(eqn, [v.value for v in values])]
@@ -141,7 +146,7 @@ class Nearby(Walker):
     @property
     def wanted(self) -> bool:
         """Whether anything reads the slopes of the current equation's results."""
-        return id(self.stack[-1]) in self._probed
+        return not self.stack or id(self.stack[-1]) in self._probed
 
     def hold(self, x: Any) -> Any:
         """`x` as the slopes may use it."""
@@ -170,14 +175,19 @@ class Nearby(Walker):
                 raise
             return [_unknown(out) for out in outs]
         if fragile:
-            moved = along(
-                point, tuple(v.far - x if v.moves else None for v, x in zip(values, point))
-            )
-            far = [None if d is None else frozen(out) + d for out, d in zip(outs, moved)]
+            far = _extrapolated(lambda steps: along(point, steps), values, outs)
         else:
             far = f(*(v.far if v.moves else x for v, x in zip(values, point)))
         probes = map(Probe, outs, first, second, far)
         return [p if is_inexact(p.value) else Probe(p.value) for p in probes]
+
+
+def _extrapolated(along: Callable, values: Sequence[Probe], outs: list[Any]) -> list[Any]:
+    """Far values from the tangent map. Where that is flat, they are not known."""
+    steps = tuple(frozen(v.far) - frozen(v.value) if v.moves else None for v in values)
+    moved = jnp.array([jnp.any(step != 0) for step in steps if step is not None]).any()
+    far = lambda out, d: frozen(jnp.where(moved & (d == 0), jnp.nan, out + d))
+    return [None if d is None else far(out, d) for out, d in zip(outs, along(steps))]
 
 
 class _Primal(Walker):

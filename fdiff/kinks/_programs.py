@@ -68,6 +68,11 @@ def is_smooth_call(eqn: JaxprEqn) -> bool:
     return name in _SMOOTH or (bool(name) and has_custom_rule(eqn) and name not in _RECTIFIERS)
 
 
+def is_atomic(eqn: JaxprEqn) -> bool:
+    """Whether the ties inside this call say nothing about the function that it computes."""
+    return is_smooth_call(eqn) or library_name(eqn) == "hypot"
+
+
 def is_real(x: Any) -> bool:
     return is_inexact(x) and not jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
 

@@ -56,9 +56,9 @@ def _root(walker: Nearby, p: Probe, root: Callable = jnp.sqrt) -> Probe:
     if policy == "limit":
         # An infinite slope remains where the argument leaves zero at a finite rate.
         special = (x.value == 0) & (x.slope == 0)
-        leaves = special & (x.far != 0)
+        leaves = special & ((x.far != 0) | (x.bend != 0))
         at_zero = Probe(
-            flaw(2, leaves, jnp.where(special, p.value, 0)),
+            flaw(jnp.where(special, p.value, 0), False, leaves),
             jnp.sqrt(jnp.where(special, x.bend, 0) / 2),
             jnp.where(leaves, jnp.nan, jnp.zeros_like(x.value)),
             jnp.sqrt(x.far),

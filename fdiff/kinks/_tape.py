@@ -54,6 +54,11 @@ class Step:
         return self.stack[-1]
 
 
+def arrays(tree: Any) -> Any:
+    """A pytree of nodes as one of arrays."""
+    return jax.tree.map(lambda node: node.value, tree, is_leaf=lambda x: isinstance(x, Node))
+
+
 def values(nodes: Sequence[Node]) -> list[Any]:
     return [node.value for node in nodes]
 
@@ -98,7 +103,7 @@ class Tape(Walker):
         return Node(x, flow.spelled(value.moves, x) if is_inexact(x) else None)
 
     def equation(self, eqn: JaxprEqn, ins: list[Node]) -> list[Node]:
-        if self._current or (eqn.primitive.name == "jit" and not programs.is_smooth_call(eqn)):
+        if self._current or (eqn.primitive.name == "jit" and not programs.is_atomic(eqn)):
             return super().equation(eqn, ins)
         self._current = step = Step(tuple(self.stack), ins)
         # Fresh nodes, because a call may return one of its operands.
@@ -144,7 +149,7 @@ class Sweep:
         """Look over the steps before going back."""
 
     def enters(self, step: Step) -> bool:
-        return not programs.is_smooth_call(step.eqn)
+        return not programs.is_atomic(step.eqn)
 
     def record(
         self, jaxpr: Any, ins: Sequence[Node], read: Sequence[Mask], stack: Sequence[JaxprEqn] = ()
@@ -179,7 +184,7 @@ class Sweep:
             read, counts = self.inside(step, body, step.ins, step.read)
             if has_custom_rule(step.eqn) and not programs.is_rectifier(step.eqn):
                 read = self._ruled(step, read)
-            return read, counts if self.enters(step) else {}
+            return read, counts if self.enters(step) else self.count(step)
         if name in ("scan", "cond", "while") and is_entered(step.eqn) and self.enters(step):
             return getattr(self, "_" + name)(step)
         return self.operands(step), self.count(step)

@@ -12,6 +12,10 @@ from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_inexact, push, split
 
+# So few take one `jvp` each. The tiny vectors of a `vmap` would stop XLA from compiling a loop over
+# scalars as one kernel, which makes it several times slower on a CPU.
+_FEW_SCALARS = 3
+
 
 def value_and_grad(
     f: Callable, argnums: Argnums = 0, *, mode: str = "reverse", has_aux: bool = False
@@ -105,9 +109,12 @@ def _forward_gradient(f: Callable, xs: list[Any]) -> tuple[list[Any], Any]:
         y, aux = f(xs)
         return [y], aux
 
-    if len(xs) == 1 and not jnp.ndim(xs[0]) and not jnp.iscomplexobj(xs[0]):
-        # One direction needs no vmap.
-        _, slopes, aux = jax.jvp(listed, (xs,), ([jnp.ones_like(xs[0])],), has_aux=True)
+    def partial_derivative(i: int) -> tuple[Any, Any]:
+        along_one = lambda x: f([*xs[:i], x, *xs[i + 1 :]])
+        return jax.jvp(along_one, (xs[i],), (jnp.ones_like(xs[i]),), has_aux=True)[1:]
+
+    if len(xs) <= _FEW_SCALARS and not any(jnp.ndim(x) or jnp.iscomplexobj(x) for x in xs):
+        slopes, (aux, *_) = map(list, zip(*map(partial_derivative, range(len(xs)))))
     else:
         (slopes,), aux = modes.forward(listed, xs)
     return [jnp.asarray(slope, jnp.result_type(x)) for slope, x in zip(slopes, xs)], aux

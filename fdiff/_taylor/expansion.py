@@ -8,7 +8,6 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._taylor.from_rule import RuleReplacesFunction, from_derivative, from_rule
-from fdiff._taylor.nested import nested
 from fdiff._taylor.reach import Reach
 from fdiff._taylor.rules import FLAT, PRIMITIVES
 from fdiff._taylor.series import (
@@ -20,7 +19,6 @@ from fdiff._taylor.series import (
     moves,
     recurrence,
     stack,
-    unstack,
 )
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Call, Construct
@@ -87,11 +85,13 @@ class Expansion(Walker):
         residual is that Jacobian times coefficient `k` of `x`, plus terms in the lower ones.
         """
 
+        series = lambda stacks: [Series(x, s[..., 1:]) for x, s in zip(x0, stacks)]
+
         def step(stacks: list[Array], k: Array) -> list[Array]:
-            rest = residual([unstack(x) for x in stacks])
+            rest = residual(series(stacks))
             return solve([-coefficient(stack(r, self.order), k) for r in rest])
 
-        return [Series(x, s[..., 1:]) for x, s in zip(x0, recurrence(step, x0, self.order))]
+        return series(recurrence(step, x0, self.order))
 
     def settled(self, values: Sequence[Value], moving: Sequence[bool]) -> list[Value]:
         return [as_series(x, self.order) if m else head(x) for x, m in zip(values, moving)]
@@ -118,7 +118,7 @@ class Expansion(Walker):
     def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
         rule = CONSTRUCTS.get(type(call.construct))
         if rule is None:
-            return nested(self, eqn, values)
+            return from_rule(self, eqn, values)
         lane = lambda values: leaves(rule(self, call.construct, *call.in_tree.unflatten(values)))
         return call.per_lane(lane, values)
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
@@ -28,6 +27,7 @@ from fdiff._taylor.series import (
 )
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
+from fdiff._tracing.construct import construct_p
 from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.sites import equation_site
 from fdiff._tracing.trees import perturbed, push, split
@@ -59,7 +59,11 @@ def from_rule(walker: "Expansion", eqn: JaxprEqn, values: list[Value]) -> list[V
     needed = _needed(jaxpr.eqns, tangents)
     operands = jaxpr.invars[len(rule.consts) :][: len(values)]
     own = next((e for e in calls if _among(e, needed) and _repeats(e, eqn, operands)), None)
-    if own and walker.loops >= _LOOPS_DEEP:
+    # The rule of an integration or a black box is another construct, whose rule is a larger one.
+    grows = eqn.primitive is construct_p and any(
+        e.primitive is construct_p and e is not own for e in needed
+    )
+    if grows or (own and walker.loops >= _LOOPS_DEEP):
         return nested(walker, eqn, values)
 
     ys = bind(eqn, [head(x) for x in values])

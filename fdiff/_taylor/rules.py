@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from fdiff._taylor.expansion import Expansion
 
 # Their derivative is zero, to every order.
-FLAT = frozenset("bitcast_convert_type ceil floor round sign stop_gradient".split())
+FLAT = {"bitcast_convert_type", "ceil", "floor", "round", "sign", "stop_gradient"}
 
 # Linear in their floating operands, at least on each piece.
 _LINEAR = """
@@ -40,7 +40,7 @@ _LINEAR = """
     reduce_window_max reduce_window_min reduce_window_sum rem reshape rev scatter scatter-add
     scatter-max scatter-min scatter-sub select_n sharding_constraint slice sort split squeeze stack
     sub tile top_k transpose unstack
-""".split()
+"""
 
 # Primitive -> its stack, from its value and the stack of its operand.
 _UNARY: dict[str, Callable[[Array, Array], Array]] = {
@@ -137,7 +137,7 @@ def _abs(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
 
 
 PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
-    **dict.fromkeys(_LINEAR, _linear),
+    **dict.fromkeys(_LINEAR.split(), _linear),
     **dict.fromkeys(_UNARY, _unary),
     "abs": _abs,
     "conv_general_dilated": _bilinear,

@@ -1,0 +1,63 @@
+"""Taylor mode through solvers: the series of an implicit function.
+
+The optimality condition holds for every `t`, so each of its coefficients vanishes. That is one
+linear equation for each coefficient of the solution, always with the Jacobian at `t = 0`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._solve import implicit
+from fdiff._solve.linear import LinearSolve
+from fdiff._solve.problem import Problem, free
+from fdiff._solve.solve import Solution, Solve, Tools
+from fdiff._solve.systems import System
+from fdiff._solve.vector import Vector
+from fdiff._taylor.expansion import CONSTRUCTS, Expansion, flags, heads, leaves
+from fdiff._taylor.series import Series, moves
+from fdiff._tracing.trees import PyTree, is_inexact
+
+
+def _solve(walker: Expansion, solve: Solve, problem: Problem, start: Vector, tools: Tools) -> Any:
+    tools = heads(tools)
+    found: Solution = solve(heads(problem), heads(start), tools)
+    if not any(flags(leaves(problem))):
+        return found
+    masked = partial(_fixed_unless, found.usable) if solve.full_output else lambda tree: tree
+    problem = masked(problem)
+    condition = lambda problem, z: free(found.side, problem.condition(z, found.side), 0)
+    inverse = implicit.inverse(solve, heads(problem), tools, found)
+    z = _implicit(walker, partial(walker.apply, condition, problem), found.z, inverse)
+    return found._replace(z=masked(z))
+
+
+def _linear_solve(
+    walker: Expansion, solve: LinearSolve, system: System, wanted: Array, b: Vector
+) -> Vector:
+    inverse = partial(solve, heads(system), wanted)
+    residual = partial(walker.apply, lambda system, b, x: system(x) - b, system, b)
+    return _implicit(walker, residual, inverse(heads(b)), inverse)
+
+
+def _implicit(walker: Expansion, residual: Callable, x0: Vector, inverse: Callable) -> Vector:
+    on_lists = lambda f: lambda x: list(f(Vector(x)).leaves)
+    return Vector(walker.implicit(on_lists(residual), list(x0.leaves), on_lists(inverse)))
+
+
+def _fixed_unless(usable: Array, tree: PyTree) -> PyTree:
+    """Cut a failed lane off from `t` and from outer derivatives, which its NaN would reach."""
+
+    def masked(x: Any) -> Any:
+        if not moves(x):
+            return jnp.where(usable, x, lax.stop_gradient(x)) if is_inexact(x) else x
+        return Series(masked(x.head), jnp.where(usable, x.tail, 0))
+
+    return jax.tree.map(masked, tree, is_leaf=moves)
+
+
+CONSTRUCTS.update({Solve: _solve, LinearSolve: _linear_solve})

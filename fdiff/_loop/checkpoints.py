@@ -16,16 +16,19 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from fdiff._tracing.closures import Closure
+from fdiff._tracing.mesh import varying
 
 # The stack is filled before each sweep, however short, so it is small unless the state is tiny.
-STACK_BYTES = 2**21
-FEWEST_SLOTS, MOST_SLOTS = 32, 512
+STACK_BYTES, MOST_SLOTS = 2**20, 512
+# A large state still gets enough slots for long loops, and a huge one as few as will do.
+LARGE_BYTES, LARGE_SLOTS, FEWEST_SLOTS = 2**27, 32, 8
 
 
 def slots_for(state: list[Any]) -> int:
     """How many copies of this state the stack holds."""
-    size = sum(aval.size * aval.dtype.itemsize for aval in map(jax.typeof, state))
-    return max(FEWEST_SLOTS, min(MOST_SLOTS, STACK_BYTES // max(size, 1)))
+    size = sum(aval.size * aval.dtype.itemsize for aval in map(jax.typeof, state)) or 1
+    small, large = min(MOST_SLOTS, STACK_BYTES // size), min(LARGE_SLOTS, LARGE_BYTES // size)
+    return max(small, large, FEWEST_SLOTS)
 
 
 def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> tuple[list, list]:
@@ -33,7 +36,10 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
 
     Each closure appears once in the compiled code.
     """
-    slots, zero = slots_for(x), jnp.zeros_like(_longest(steps))
+    # Devices of a `shard_map` share one schedule too, since `backward` may sum over them.
+    devices = tuple(varying(steps))
+    longest = _longest(lax.pmax(steps, devices) if devices else steps)
+    slots, zero = slots_for(x), jnp.zeros_like(longest)
 
     def visit(carry: tuple) -> tuple:
         """Reverse the steps after the top checkpoint if their states fit, or else push another."""
@@ -45,14 +51,16 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
 
         def advance(i: Any, carry: tuple) -> tuple:
             x, slot, stack = carry
-            x = _if_within(place + i + 1, steps, forward(x), x)
-            return x, slot + fits, [_write(rows, slot, leaf) for rows, leaf in zip(stack, x)]
+            x = _select(_within(place + i + 1, steps), forward(x), x)
+            stack = [_write(rows, slot, leaf) for rows, leaf in zip(stack, x)]
+            return x, slot + jnp.where(fits, 1, 0), stack
 
         def retreat(carry: tuple) -> tuple:
             slot, (a, total) = carry
-            a, terms = backward([_read(rows, slot) for rows in stack], a)
-            adjoints = a, list(map(jnp.add, total, terms))
-            return slot - 1, _if_within(place + slot - top, steps, adjoints, carry[1])
+            within = _within(place + slot - top, steps)
+            earlier, terms = backward([_read(rows, slot) for rows in stack], _masked(within, a))
+            total = list(map(jnp.add, total, _masked(within, terms)))
+            return slot - 1, (_select(within, earlier, a), total)
 
         x = [_read(rows, top) for rows in stack]
         *_, stack = lax.fori_loop(zero, stride, advance, (x, top + 1, stack))
@@ -63,7 +71,7 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
 
     stack = [lax.broadcast(leaf, (slots,)) for leaf in x]
     total = [jnp.zeros_like(term) for term in backward.result[1]]
-    start = zero, _longest(steps), lax.broadcast(zero, (slots + 1,)), stack, (a, total)
+    start = zero, longest, lax.broadcast(zero, (slots + 1,)), stack, (a, total)
     return lax.while_loop(lambda carry: carry[1] > 0, visit, start)[-1]
 
 
@@ -106,17 +114,27 @@ def _longest_of_lanes(size: int, batched: list[bool], steps: Any) -> tuple[Any, 
     return _longest(jnp.max(steps, axis=0, initial=0)), False
 
 
-@custom_vmap
 def _within(step: Any, steps: Any) -> Any:
-    """Whether `step < steps`. Outside `vmap` it always is, and the compiler drops the masks."""
+    """Whether this lane or device takes that step."""
+    return step < steps if varying(steps) else _within_lane(step, steps)
+
+
+@custom_vmap
+def _within_lane(step: Any, steps: Any) -> Any:
+    """Outside `vmap` it always does, and the compiler drops the masks."""
     return jnp.array(True)
 
 
-@_within.def_vmap
+@_within_lane.def_vmap
 def _within_lanes(size: int, batched: list[bool], step: Any, steps: Any) -> tuple[Any, bool]:
     return step < steps, True
 
 
-def _if_within(step: Any, steps: Any, new: Any, old: Any) -> Any:
-    within = _within(step, steps)
-    return jax.tree.map(lambda new, old: lax.select(within, new, old), new, old)
+def _select(within: Any, new: list[Any], old: list[Any]) -> list[Any]:
+    return [lax.select(within, x, y) for x, y in zip(new, old)]
+
+
+def _masked(within: Any, values: list[Any]) -> list[Any]:
+    """Zeros for a step not taken. A sum over devices stays: the others may have taken it."""
+    own = lambda x: varying(within) <= varying(x)
+    return [lax.select(within, x, jnp.zeros_like(x)) if own(x) else x for x in values]

@@ -29,6 +29,8 @@ from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import PyTree, perturbed, push
 
+_MOST_STEPS = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Repeat(Construct):
@@ -58,7 +60,16 @@ def pushed(site: str, value: Callable, args: tuple, tangents: tuple) -> tuple[li
     steps, out = value(forward_half(forward, params, dx))
     if all(d is None for d in dx):
         return out, dx
-    return out, RepeatTangent(site=site)(steps, forward, params, x, (dparams, dx))
+    dout = RepeatTangent(site=site)(steps, forward, params, x, (dparams, dx))
+    if steps.dtype == jnp.int32:
+        lost = steps == _MOST_STEPS
+        dout = jax.tree.map(lambda d: d * jnp.where(lost, jnp.nan, 1).astype(d.dtype), dout)
+    return out, dout
+
+
+def next_count(steps: Any) -> Any:
+    """One more. A 32-bit count sticks at its limit, where the derivative becomes NaN."""
+    return jnp.minimum(steps, _MOST_STEPS - 1) + 1 if steps.dtype == jnp.int32 else steps + 1
 
 
 @dataclass(frozen=True)
@@ -205,8 +216,8 @@ def _pulled_back(
 ) -> tuple[list[Any], list[Any]]:
     """The sum of the terms and the last `b`, by a `Sweep` of `a, b, term <- back(x, a, b)`.
 
-    `start` is the first `x` and the last step's `a` and `b`. `b` is a cotangent of `dx`, with `None`
-    for its zeros. If `doubted`, `back` may not be linear.
+    `start` is the first `x` and the last step's `a` and `b`. `b` is a cotangent of `dx`, with
+    `None` for its zeros. If `doubted`, `back` may not be linear.
     """
     x, a, b = start
     b = support(lambda *xs: back(*xs)[1], x, a, b, dx)

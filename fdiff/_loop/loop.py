@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fdiff._loop.counted import pushed
+from fdiff._loop.counted import next_count, pushed
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
+from fdiff._tracing.mesh import vary, varying
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import Frame, PyTree, is_array, split
@@ -35,8 +36,8 @@ def while_loop(cond: Callable[[State], Any], body: Callable[[State], State], ini
             raise TypeError(f"while_loop: {name} must be a function, not {type(f).__name__}")
     carry, frame = split(init, is_array)
     with restated("while_loop"):
-        step, carry = _staged_body(body, carry, frame)
-        going = stage(lambda carry: _predicate(cond(frame.fill(carry))), carry)
+        going, step, carry = _staged(cond, body, carry, frame)
+    _check_types(carry, step.result, frame)
     return frame.fill(Loop(site=call_site())(going, step, carry))
 
 
@@ -54,47 +55,58 @@ class Loop(Construct):
         # Derivatives take the count from the value's own run. Were they to test `cond` again, in
         # code that the compiler rounds differently, they might stop at another step.
         cond, body, carry = args
-        counting = [jnp.zeros((), int), *carry]
+        counting = [vary(jnp.zeros((), int), varying(cond.result)), *carry]
 
         def value(body: Callable) -> tuple[Any, list[Any]]:
             going = stage(lambda x: cond(x[1:]), counting)
-            steps, *out = self(going, stage(lambda x: [x[0] + 1, *body(x[1:])], counting), counting)
+            step = stage(lambda x: [next_count(x[0]), *body(x[1:])], counting)
+            steps, *out = self(going, step, counting)
             return steps, out
 
         return pushed(self.site, value, (body, carry), tangents[1:])
 
 
 def _predicate(going: Any) -> Any:
-    if not is_array(going) or jnp.shape(going) or jnp.result_type(going) != bool:
+    if not is_array(going) or jnp.shape(going) or jnp.result_type(going) != jnp.bool_:
         raise TypeError(f"while_loop: cond must return one boolean, not {_describe(going)}")
     return going
 
 
-def _staged_body(body: Callable, carry: list[Any], frame: Frame) -> tuple[Closure, list[Any]]:
-    """The body on the state's arrays, and those arrays: a Python scalar takes the body's dtype."""
+def _staged(cond: Callable, body: Callable, carry: list, frame: Frame) -> tuple[Any, Any, list]:
+    """`cond` and `body` on the state's arrays, and those arrays in the types that they keep."""
+
+    def advance(carry: list[Any]) -> list[Any]:
+        arrays = _arrays(body(frame.fill(carry)), frame)
+        return [vary(new, varying(old)) for new, old in zip(arrays, carry)]
+
     while True:
-        step = stage(lambda carry: _arrays(body(frame.fill(carry)), frame), carry)
-        widened = list(map(_widened, carry, step.result))
+        step = stage(advance, carry)
+        going = stage(lambda carry: _predicate(cond(frame.fill(carry))), carry)
+        axes = varying(going.result)
+        widened = [vary(_widened(x, y), axes | varying(y)) for x, y in zip(carry, step.result)]
         if all(new is old for new, old in zip(widened, carry)):
-            break
+            return going, step, carry
         carry = widened
-    places = [place for place, taken in enumerate(frame.taken) if taken]
-    for place, old, new in zip(places, map(jax.typeof, carry), step.result):
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
-            raise TypeError(
-                f"while_loop: body must keep the state's shapes and dtypes, but "
-                f"{_name(frame, place)} goes in as {old.str_short()} and comes out as "
-                f"{jax.core.ShapedArray(new.shape, new.dtype).str_short()}"
-            )
-    return step, carry
 
 
 def _widened(start: Any, result: jax.ShapeDtypeStruct) -> Any:
+    """A Python scalar takes the dtype that the body gives it."""
     aval = jax.typeof(start)
-    if not aval.weak_type or not jnp.issubdtype(result.dtype, jnp.number):
+    if aval.dtype == result.dtype or not aval.weak_type:
         return start
     dtype = jnp.result_type(start, result)
     return start if dtype == aval.dtype else jnp.asarray(start, dtype)
+
+
+def _check_types(carry: list[Any], results: list[Any], frame: Frame) -> None:
+    places = [place for place, taken in enumerate(frame.taken) if taken]
+    for place, old, new in zip(places, map(jax.typeof, carry), map(jax.typeof, results)):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(
+                "while_loop: body must keep the state's shapes and dtypes, but "
+                f"{_name(frame, place)} goes in as {old.str_short()} and comes out as "
+                f"{new.str_short()}"
+            )
 
 
 def _arrays(state: PyTree, frame: Frame) -> list[Any]:
@@ -106,7 +118,8 @@ def _arrays(state: PyTree, frame: Frame) -> list[Any]:
         )
     rest = iter(frame.rest)
     for place, (leaf, taken) in enumerate(zip(leaves, frame.taken)):
-        if is_array(leaf) != taken or not (taken or leaf is (old := next(rest)) or leaf == old):
+        kept = is_array(leaf) if taken else not is_array(leaf) and next(rest) == leaf
+        if not kept:
             raise TypeError(
                 f"while_loop: only numbers and arrays can change, but body makes "
                 f"{_name(frame, place)} {_describe(leaf)}"

@@ -1,0 +1,104 @@
+"""The gradient through a long loop
+
+Each loop takes 10,000 steps in float64, a number that neither library knows when it compiles. The
+time is that of a warm, compiled `value_and_grad` in the parameters and the first state. The peer
+is equinox's `while_loop(kind="checkpointed")`, given as many checkpoints as fdiff's stack holds;
+the memory columns are the compiler's figures for temporaries. The gradients are checked against
+`lax.scan`, which stores every step.
+
+The last table is the peak resident memory of a fresh process, Python and JAX included, that takes
+the gradient through a million steps of a 1,000-element state, checked against its closed form.
+"""
+
+import resource
+
+import equinox.internal as eqxi
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import fdiff
+from experiments import harness
+from fdiff._loop.checkpoints import slots_for
+
+jax.config.update("jax_enable_x64", True)
+STEPS, DT = 10_000, 1e-3
+
+
+def pendulum(p, x):
+    return x[0] + DT * x[1], x[1] - DT * p * jnp.sin(x[0])
+
+
+def relaxation(p, x):
+    return x + DT * (jnp.tanh(p * x) - x)
+
+
+def network(p, x):
+    return x + DT * (jnp.tanh(p @ x) - x)
+
+
+def problems():
+    """Name -> the step, its parameters and the first state."""
+    draw = lambda *shape: jnp.asarray(np.random.default_rng(0).normal(size=shape))
+    return {
+        "pendulum, 2 scalars": (pendulum, jnp.array(9.81), (jnp.array(1.0), jnp.array(0.0))),
+        "relaxation, 10 elements": (relaxation, 1 + draw(10) ** 2, draw(10)),
+        "relaxation, 1,000 elements": (relaxation, 1 + draw(1000) ** 2, draw(1000)),
+        "network, 32 elements": (network, draw(32, 32) / 4, draw(32)),
+    }
+
+
+def gradient(while_loop, step, *args):
+    """The compiled gradient of the last state's squared norm; `args` end with the step count."""
+
+    def loss(p, x, steps):
+        _, x = while_loop(lambda s: s[0] < steps, lambda s: (s[0] + 1, step(p, s[1])), (0, x))
+        return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(x))
+
+    return jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*args).compile()
+
+
+def compare(name, step, p, x):
+    args, slots = (p, x, jnp.array(STEPS)), slots_for([0, *jax.tree.leaves(x)])
+    loops = {
+        "fdiff": fdiff.while_loop,
+        "equinox": lambda *loop: eqxi.while_loop(*loop, kind="checkpointed", checkpoints=slots),
+        "scan": lambda cond, body, s: lax.fori_loop(0, STEPS, lambda _, s: body(s), s),
+    }
+    runs = {who: gradient(loop, step, *args) for who, loop in loops.items()}
+    expected = jax.tree.leaves(runs.pop("scan")(*args))
+    for run in runs.values():
+        for found, wanted in zip(jax.tree.leaves(run(*args)), expected):
+            np.testing.assert_allclose(found, wanted, rtol=1e-8, atol=1e-12)
+    times = harness.race({who: lambda run=run: run(*args) for who, run in runs.items()})
+    return {
+        "loop": name,
+        "checkpoints": slots,
+        **{
+            f"{who} (kB)": r.memory_analysis().temp_size_in_bytes // 1000 for who, r in runs.items()
+        },
+        **{f"{who} (ms)": 1e3 * seconds for who, seconds in times.items()},
+        "ratio": times["fdiff"] / times["equinox"],
+        "target": "≤ 0.8",
+    }
+
+
+def million_steps():
+    steps, p, x = 10**6, jnp.full(1000, 1 - 1e-6), jnp.ones(1000)
+    run = gradient(fdiff.while_loop, jnp.multiply, p, x, steps)
+    seconds, (_, (slope, _)) = harness.timed(lambda: run(p, x, steps))
+    np.testing.assert_allclose(slope, 2 * steps * p ** (2 * steps - 1), rtol=1e-8)
+    return {
+        "time (s)": seconds,
+        "temporaries (MB)": run.memory_analysis().temp_size_in_bytes / 1e6,
+        "peak of the process (MB)": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-6,
+        "target (MB)": "< 500",
+    }
+
+
+if __name__ == "__main__":
+    # First, since a child process starts from its parent's peak.
+    memory = harness.in_fresh_process("experiments.loop_gradient", "million_steps")
+    rows = [compare(name, *problem) for name, problem in problems().items()]
+    harness.report("loop_gradient", __doc__, {"10,000 steps": rows, "A million steps": [memory]})

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from scipy.sparse import csr_array
 
 from fdiff._solve import superlu
@@ -103,32 +103,52 @@ class Sparse(System):
 
     def _on_host(self, prepare: Callable, v: Vector, vectors: int, flags: int) -> Any:
         """`prepare(matrix)(v)`, which returns that many vectors and then that many booleans."""
-        vector, flag = jax.ShapeDtypeStruct((v.size,), v.dtype), jax.ShapeDtypeStruct((), bool)
-        results = [vector] * vectors + [flag] * flags
-        call = partial(_by_lane, prepare, self._plan(v).pattern, self.flipped, results)
-        outs = jax.pure_callback(call, results, self.entries, v.ravel(), vmap_method="expand_dims")
-        outs = vary(outs, varying((self.entries, v)))
-        return *map(v.unravel, outs[:vectors]), *outs[vectors:]
+        matrix, vector = _words(self.entries), _words(v.ravel())
+        like = jax.ShapeDtypeStruct
+        results = [like(vector.shape, vector.dtype)] * vectors, [like((), bool)] * flags
+        job = _Job(prepare, self._plan(v).pattern, self.flipped, v.dtype, vectors, flags)
+        outs = jax.pure_callback(job, results, matrix, vector, vmap_method="expand_dims")
+        words, answers = vary(outs, varying((self.entries, v)))
+        shape = (v.size,) if vector.size == v.size else (v.size, -1)
+        floats = (lax.bitcast_convert_type(w.reshape(shape), v.dtype) for w in words)
+        return *map(v.unravel, floats), *answers
 
 
-def _by_lane(
-    prepare: Callable, pattern: csr_array, flipped: bool, results: list, entries: Any, vs: Any
-) -> list[np.ndarray]:
-    """Lanes that share a matrix share its factors. What is not finite gives NaN and false."""
-    entries, vs = np.asarray(entries, np.float64), np.asarray(vs, np.float64)
-    lanes = np.broadcast_shapes(entries.shape[:-1], vs.shape[:-1])
-    vs = np.broadcast_to(vs, (*lanes, vs.shape[-1]))
-    outs = [np.full(lanes + r.shape, np.nan if r.shape else False, r.dtype) for r in results]
-    owners = np.arange(np.prod(entries.shape[:-1], dtype=int)).reshape(entries.shape[:-1])
-    owners = np.broadcast_to(owners, lanes)
-    with np.errstate(all="ignore"):
-        for owner, data in enumerate(entries.reshape(-1, pattern.nnz)):
-            wanted = np.argwhere((owners == owner) & np.isfinite(vs).all(-1))
-            if not (len(wanted) and np.isfinite(data).all()):
-                continue
-            matrix = csr_array((data, pattern.indices, pattern.indptr), pattern.shape, copy=True)
-            apply = prepare(matrix.T.tocsr() if flipped else matrix)
-            for lane in map(tuple, wanted):
-                for out, value in zip(outs, apply(vs[lane])):
-                    out[lane] = value
-    return outs
+def _words(x: Array) -> Array:
+    """Floats travel as their bits: a callback's thread does not see `with jax.enable_x64()`."""
+    return lax.bitcast_convert_type(x, np.uint32).ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    """A host call on any number of lanes. What is not finite gives NaN and false."""
+
+    prepare: Callable
+    pattern: csr_array
+    flipped: bool
+    dtype: Any
+    vectors: int
+    flags: int
+
+    def __call__(self, *words: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        entries, vs = (np.ascontiguousarray(w).view(self.dtype).astype(np.float64) for w in words)
+        lanes = np.broadcast_shapes(entries.shape[:-1], vs.shape[:-1])
+        vs = np.broadcast_to(vs, (*lanes, vs.shape[-1]))
+        vectors = [np.full(vs.shape, np.nan, self.dtype) for _ in range(self.vectors)]
+        flags = [np.zeros(lanes, bool) for _ in range(self.flags)]
+        # Lanes that share a matrix share its factors.
+        matrices = entries.reshape(-1, self.pattern.nnz)
+        owners = np.arange(len(matrices)).reshape(entries.shape[:-1])
+        owners = np.where(np.isfinite(vs).all(-1) & np.isfinite(entries).all(-1), owners, -1)
+        with np.errstate(all="ignore"):
+            for owner in np.unique(owners[owners >= 0]):
+                apply = self.prepare(self._matrix(matrices[owner]))
+                for lane in map(tuple, np.argwhere(owners == owner)):
+                    for out, value in zip([*vectors, *flags], apply(vs[lane])):
+                        out[lane] = value
+        return [vector.view(np.uint32) for vector in vectors], flags
+
+    def _matrix(self, entries: np.ndarray) -> csr_array:
+        layout = self.pattern
+        matrix = csr_array((entries, layout.indices, layout.indptr), layout.shape, copy=True)
+        return matrix.T.tocsr() if self.flipped else matrix

@@ -37,6 +37,8 @@ from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import Scan, Walker, While, equations
 
+_HOST_CALLS = {"io_callback", "pure_callback"}
+
 
 def _any_platform(walker: "Dependence", eqn: JaxprEqn, index: Value, *values: Value) -> list[Value]:
     return walker.cond(eqn, eqn.params["branches"], index, list(values))
@@ -135,18 +137,16 @@ class Dependence(Walker):
         if not any(map(has_nodes, values)):
             return [unknown(var.aval) for var in eqn.outvars]
         code = stage(call.run, *(struct(x.aval) for x in eqn.invars))
-        if call.lanes and any(
-            "callback" in e.primitive.name for e in equations(code.program.jaxpr)
-        ):
+        if any(e.primitive.name in _HOST_CALLS for e in equations(code.program.jaxpr)):
             return self._dense_by_lane(eqn, call, values)
         return self.run(code.program.jaxpr, [*map(self.lift, code.consts), *values])
 
     def _dense_by_lane(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
-        """The host gets all lanes in one call, yet they do not depend on one another."""
+        """Nothing is known of what the host does, except that lanes stay apart."""
         depth = len(call.lanes)
         parts = [filled(FIXED, (1,) * depth)]
-        for value, batched in zip(values, zip(*reversed(call.lanes))):
-            x = labels(value)
+        for i, x in enumerate(map(labels, values)):
+            batched = [level[i] for level in reversed(call.lanes)]
             merged = self.graph.merge(x, range(sum(batched), x.ndim))
             sizes = iter(x.shape)
             parts.append(merged.reshape([next(sizes) if b else 1 for b in batched]))

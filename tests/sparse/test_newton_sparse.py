@@ -86,3 +86,19 @@ def test_an_obstacle():
 def test_a_constraint():
     nearest = lambda b: fdiff.argmin(lambda x: x @ x, B, eq=lambda x: A[:2] @ x - b, **SPARSE)
     np.testing.assert_allclose(jax.jit(jax.jacrev(nearest))(B[:2]), linalg.pinv(A[:2]), atol=1e-10)
+
+
+def test_the_pattern_of_solves_is_one_block_for_each_lane():
+    solves = jax.vmap(lambda b: fdiff.root(lambda x: A @ x - b, B, **SPARSE))
+    pattern = fdiff.sparsity(solves)(jnp.ones((2, N)))
+    np.testing.assert_array_equal(pattern.toarray(), np.kron(np.eye(2), np.ones((N, N))))
+
+
+def test_double_precision_that_is_on_for_this_thread_only():
+    jax.config.update("jax_enable_x64", False)
+    try:
+        with jax.enable_x64(True):
+            x = fdiff.root(lambda x: x * x - 2, jnp.ones(50_000), **SPARSE)
+            np.testing.assert_allclose(x, 2**0.5, rtol=1e-13)
+    finally:
+        jax.config.update("jax_enable_x64", True)

@@ -2,15 +2,17 @@
 
 Each loop takes 10,000 steps in float64, a number that neither library knows when it compiles. The
 time is that of a warm, compiled `value_and_grad` in the parameters and the first state. The peer
-is equinox's `while_loop(kind="checkpointed")`, given as many checkpoints as fdiff's stack holds;
-the memory columns are the compiler's figures for temporaries. The gradients are checked against
-`lax.scan`, which stores every step.
+is equinox's `while_loop(kind="checkpointed")`. It is given as many checkpoints as fdiff's stack
+holds, then a quarter and a sixteenth as many, and its fastest run counts. The memory columns are
+the compiler's figures for temporaries. The gradients are checked against `lax.scan`, which stores
+every step.
 
 The last table is the peak resident memory of a fresh process, Python and JAX included, that takes
 the gradient through a million steps of a 1,000-element state, checked against its closed form.
 """
 
 import resource
+from functools import partial
 
 import equinox.internal as eqxi
 import jax
@@ -61,25 +63,25 @@ def gradient(while_loop, step, *args):
 
 def compare(name, step, p, x):
     args, slots = (p, x, jnp.array(STEPS)), slots_for([0, *jax.tree.leaves(x)])
-    loops = {
-        "fdiff": fdiff.while_loop,
-        "equinox": lambda *loop: eqxi.while_loop(*loop, kind="checkpointed", checkpoints=slots),
-        "scan": lambda cond, body, s: lax.fori_loop(0, STEPS, lambda _, s: body(s), s),
-    }
+    counts = (slots, slots // 4, slots // 16)
+    peers = {n: partial(eqxi.while_loop, kind="checkpointed", checkpoints=n) for n in counts}
+    loops = {"fdiff": fdiff.while_loop, **peers}
     runs = {who: gradient(loop, step, *args) for who, loop in loops.items()}
-    expected = jax.tree.leaves(runs.pop("scan")(*args))
+    scan = lambda cond, body, s: lax.fori_loop(0, STEPS, lambda _, s: body(s), s)
+    expected = jax.tree.leaves(gradient(scan, step, *args)(*args))
     for run in runs.values():
         for found, wanted in zip(jax.tree.leaves(run(*args)), expected):
             np.testing.assert_allclose(found, wanted, rtol=1e-8, atol=1e-12)
-    times = harness.race({who: lambda run=run: run(*args) for who, run in runs.items()})
+    times = harness.race({who: partial(run, *args) for who, run in runs.items()})
+    best = min(counts, key=times.get)
+    kilobytes = lambda who: runs[who].memory_analysis().temp_size_in_bytes // 1000
     return {
         "loop": name,
-        "checkpoints": slots,
-        **{
-            f"{who} (kB)": r.memory_analysis().temp_size_in_bytes // 1000 for who, r in runs.items()
-        },
-        **{f"{who} (ms)": 1e3 * seconds for who, seconds in times.items()},
-        "ratio": times["fdiff"] / times["equinox"],
+        "checkpoints (fdiff, equinox)": f"{slots}, {best}",
+        "kB (fdiff, equinox)": f"{kilobytes('fdiff')}, {kilobytes(best)}",
+        "fdiff (ms)": 1e3 * times["fdiff"],
+        "equinox (ms)": 1e3 * times[best],
+        "ratio": times["fdiff"] / times[best],
         "target": "≤ 0.8",
     }
 

@@ -7,6 +7,9 @@ the first answer includes tracing and compiling. Every answer is checked.
 The C++ baseline is the same algorithm on nested dual numbers, forward over forward, built with
 `g++ -O2`. Plain JAX is the same Python with `lax.while_loop`, `jax.jacfwd` and `jax.grad`. It
 cannot take the outer gradient in reverse mode.
+
+In saddle the inner iterates do not depend on the outer variables. JAX's tracing finds that out, so
+the compiled code has no derivative of the inner loop, while the dual numbers carry its zeros.
 """
 
 import statistics

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._errors import Status
-from fdiff._solve.newton import RUNNING, Outcome, newton
+from fdiff._solve.newton import RUNNING, newton
 from fdiff._solve.problem import Box, Problem, free
-from fdiff._solve.search import Task
+from fdiff._solve.task import Outcome, Task
 from fdiff._solve.vector import Vector, choose, nonzero
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.mesh import iterate

@@ -6,6 +6,7 @@ any order.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -17,6 +18,7 @@ from fdiff._solve.problem import Problem, free, restricted
 from fdiff._solve.systems import Scalar
 from fdiff._solve.vector import Vector, choose
 from fdiff._tracing.closures import stage
+from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import perturbed
 
 if TYPE_CHECKING:
@@ -49,10 +51,22 @@ def inverse(solve: "Solve", problem: Problem, tools: "Tools", found: "Solution")
     return lambda b: linear(system, wanted, b) * (poison + 1)
 
 
+# A nest asks for the same rule again at each order, so its trace is kept. `site` is part of that.
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _traced_once(solve: "Solve", site: str, *args: Any) -> Vector:
+    return simplified(partial(_tangent, solve), *args)
+
+
 def tangent(
     solve: "Solve", problem: Problem, tools: "Tools", found: "Solution", dproblem: Problem
 ) -> Vector:
     """The change of the solution for a change `dproblem` of the closed-over values and bounds."""
+    return _traced_once(solve, solve.site, problem, tools, found, dproblem)
+
+
+def _tangent(
+    solve: "Solve", problem: Problem, tools: "Tools", found: "Solution", dproblem: Problem
+) -> Vector:
     if solve.full_output:
         # A failed lane may sit where the derivatives are NaN. Selecting on the way in and on the
         # way out keeps that from both modes.

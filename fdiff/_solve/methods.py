@@ -53,8 +53,8 @@ def family(name: str, method: Any, bounded: bool, constrained: bool) -> str | No
         raise ValueError(f"{name}: method must be {', '.join(known)} or a callable, not {shown}")
     if bounded and kind == "given":
         raise ValueError(f"{name}: a callable method cannot honour bounds; use one of fdiff's own")
-    if constrained and kind not in ("newton", "newton-krylov"):
-        raise ValueError(f'{name}: this method cannot honour eq; use "newton" or "newton-krylov"')
+    if constrained and kind not in _NEWTON:
+        raise ValueError(f"{name}: this method cannot honour eq; use one of {_NEWTON}")
     return kind
 
 

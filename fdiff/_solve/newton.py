@@ -12,31 +12,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._errors import Status
+from fdiff._solve.krylov import Enough
 from fdiff._solve.problem import free, restricted
-from fdiff._solve.search import Bracket, Point, Region, Task
+from fdiff._solve.scalar import scalar_newton
+from fdiff._solve.search import Point, Region
 from fdiff._solve.systems import Model, Scalar
+from fdiff._solve.task import Outcome, Task
 from fdiff._solve.vector import Vector, choose, nonzero
 from fdiff._tracing.mesh import either, iterate
 
 RUNNING = -1
 
 
-class Outcome(NamedTuple):
-    x: Vector
-    side: Vector | None
-    status: Array
-    steps: Array
-    residual: Array
-    # Whether the solution is isolated and smooth, so that it has a derivative.
-    regular: Array
-    # The last point evaluated, at which a failure can be replayed.
-    trial: Vector
-
-
 class _State(NamedTuple):
     at: Point
     trial: Vector
-    search: Bracket | Region
+    search: Region
     # The length of Newton's step here over its length at the previous point; NaN if unknown.
     contraction: Array
     # Which probe `trial` is: 1 or 2, or 0 for a step.
@@ -51,16 +42,16 @@ class _State(NamedTuple):
 
 
 def newton(task: Task, start: Vector) -> Outcome:
+    if isinstance(task.system, Scalar):
+        return scalar_newton(task, start)
     zero, no = jnp.zeros((), start.dtype), jnp.zeros((), bool)
-    side = task.box.pressed(start, start) if task.minimise else None
+    side = None if task.box.absent or not task.minimise else start.full(0, jnp.int8)
     nowhere = Point(start, zero, start, side, task.system.blank(start, task.minimise))
-    search = (Bracket if isinstance(task.system, Scalar) else Region).around(start)
-    count = lambda n: jnp.full((), n, jnp.int32)
-    first = _State(nowhere, start, search, zero, count(0), no, no, count(-1), count(RUNNING), no)
+    none, before, running = (jnp.int32(n) for n in (0, -1, RUNNING))
+    first = _State(nowhere, start, Region.around(start), zero, none, no, no, before, running, no)
     end = iterate(lambda s: s.status == RUNNING, lambda s: _turn(task, start, s), first)
-    at, converged = end.at, end.status == Status.CONVERGED
-    x = choose(converged & at.model.solved & end.regular, _answer(task, at), at.x)
-    x, regular = task.box.pin(x, at.side), end.regular
+    at, regular = end.at, end.regular
+    x = choose(regular, _answer(task, at), task.box.pin(at.x, at.side))
     if at.side is not None:
         regular &= ~task.box.touches(x, at.side)
     return Outcome(x, at.side, end.status, end.steps, at.r.largest(), regular, end.trial)
@@ -77,10 +68,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     moved |= escapes
     stepped = ~first & ~probing
     search = s.search.after(task, s.at, new, finite, moved)
-    if isinstance(search, Bracket) and not task.minimise and None not in task.box:
-        scouting = s.search._replace(wall=search.wall)
-        search = choose(s.search.learns_from(task, s.steps), search, scouting)
-    search = choose(stepped, search, choose(escapes, type(search).around(new.x), s.search))
+    search = choose(stepped, search, choose(escapes, Region.around(new.x), s.search))
     at = choose(moved | first, new, s.at)
     steps = s.steps + (~probing | escapes)
 
@@ -107,7 +95,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     failure = jnp.where(model.convex, Status.STALLED, Status.WRONG_CURVATURE)
     endings = [
         (first & ~finite, Status.NON_FINITE),
-        (certain | ended | proposal.at_kink & ~probing & ~candidate, Status.CONVERGED),
+        (certain | ended, Status.CONVERGED),
         (probe > 0, RUNNING),
         (stuck, jnp.where(finite, failure, Status.NON_FINITE)),
         (steps >= task.max_steps, Status.MAX_STEPS),
@@ -140,22 +128,17 @@ def _evaluate(task: Task, s: _State) -> tuple[Point, Array, Array]:
         finite = free(side, gradient, 0).finite() & lax.is_finite(value)
     r = free(side, gradient, 0)
     moved = finite & ~first & ~probing & s.search.improves(task, old, x, value, r)
-    moved &= s.search.learns_from(task, s.steps) | (r.largest() == 0)
 
     def analyse() -> Model:
         system = task.system.of(restricted(matvec, side, gradient.map(jnp.nan_to_num)), x)
         return system.model(r, task.minimise, _enough(task, s, r))
 
-    if isinstance(task.system, Scalar):
-        return Point(x, value, r, side, analyse()), finite, moved
     model = either(finite & (first | probing | moved), analyse, lambda: old.model)
     return Point(x, value, r, side, model), finite, moved
 
 
-def _enough(task: Task, s: _State, r: Vector):  # type: ignore[no-untyped-def]
+def _enough(task: Task, s: _State, r: Vector) -> Enough:
     """When an iterative linear solve may stop: early while far away, late for a verdict."""
-    if task.system.exhaustive:
-        return None
     tolerance, probing = task.tolerance, s.probe > 0
     tight = max(1e-4, 1e4 * tolerance.eps)
     progress = jnp.where(s.steps < 0, 1, r.norm() / nonzero(s.at.r.norm()))

@@ -10,6 +10,8 @@ from jax import Array, lax
 
 from fdiff._solve.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure
+from fdiff._tracing.mesh import varying
+from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import PyTree, perturbed, push
 
 static = lambda **options: field(metadata={"static": True}, **options)
@@ -57,6 +59,11 @@ class Box(NamedTuple):
         return jnp.any(jnp.array([x.map(on, b, side).any() for b in self if b is not None]))
 
 
+def _unit(x: Vector) -> Vector:
+    """The direction of one unknown, as a literal where its type allows, for `simplified` to see."""
+    return x.full(1) if varying(x) else Vector([x.dtype.type(1)])
+
+
 def free(side: Vector | None, yes: Vector, no: Any) -> Vector:
     """`yes` in the components that no bound holds, `no` in the others."""
     return yes if side is None else side.map(lambda s, a, b: jnp.where(s == 0, a, b), yes, no)
@@ -97,8 +104,8 @@ class Problem:
     def with_gradient(self, f: Callable, x: Vector) -> tuple[Vector, Array]:
         """The gradient of a scalar function made from this problem's, and its value."""
         if self.modes != "reverse" and x.size == 1:
-            value, slope = jax.jvp(f, (x,), (x.full(1),))
-            return x.full(slope), value
+            value, slope = simplified(lambda x: jax.jvp(f, (x,), (_unit(x),)), x)
+            return Vector([slope]), value
         if self.modes == "forward":
             return jax.jacfwd(lambda x: (f(x),) * 2, has_aux=True)(x)
         return jax.value_and_grad(f)(x)[::-1]
@@ -130,8 +137,8 @@ class Problem:
             return y, lambda v: forward(v)[0], aux
         if x.size > 1:
             return jax.linearize(f, x, has_aux=True)
-        y, slope, aux = jax.jvp(f, (x,), (x.full(1),), has_aux=True)
-        return y, lambda v: slope * v.leaves[0].reshape(()), aux
+        y, slope, aux = simplified(lambda x: jax.jvp(f, (x,), (_unit(x),), has_aux=True), x)
+        return y, lambda v: slope * v.leaves[0], aux
 
     def pushed(self, f: Callable, tangent: PyTree) -> Vector:
         """The change of `f(self)` for a change of the closed-over values and the bounds."""

@@ -15,18 +15,18 @@ from fdiff._solve.approach import Approach, Run
 from fdiff._solve.constrained import constrained
 from fdiff._solve.descent import descend
 from fdiff._solve.iteration import iterate_map
-from fdiff._solve.newton import Outcome, newton
+from fdiff._solve.newton import newton
 from fdiff._solve.optimizer import Optimizer, optimize
 from fdiff._solve.problem import Problem, free
-from fdiff._solve.search import Task
 from fdiff._solve.systems import System
+from fdiff._solve.task import Outcome, Task
 from fdiff._solve.tolerance import Tolerance
 from fdiff._solve.vector import Vector, choose
 from fdiff._tracing.blame import fails
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.linear import compiled
-from fdiff._tracing.trees import is_concrete, perturbed
+from fdiff._tracing.trees import is_concrete
 
 # Methods of fdiff's own that Newton's steps then finish and judge.
 APPROACHES: dict[str, Callable[[Run, Vector], Approach]] = {
@@ -90,6 +90,9 @@ class Solve(Construct):
         if self.full_output:
             inner = (status == Status.NON_FINITE) & fails(problem.f, end.trial)
             status = jnp.where(inner, Status.INNER_FAILED, status).astype(status.dtype)
+            # The last step was taken after the last evaluation.
+            residual = free(end.side, problem.condition(end.x, end.side), 0).largest()
+            end = end._replace(residual=residual)
         z = end.x if self.full_output else choose(usable, end.x, end.x.full(jnp.nan))
         side = end.side and end.side * usable
         return Solution(z, side, usable, regular, status, end.steps, end.residual, end.trial)
@@ -97,7 +100,7 @@ class Solve(Construct):
     def _search(self, problem: Problem, start: Vector, tools: Tools, report: Callable) -> Outcome:
         linearized = partial(problem.linearized, problem.evaluate)
         settings = problem.box, tools.system, self.tolerance, self.max_steps
-        task = Task(linearized, problem.minimises, *settings, report=report)
+        task = Task(linearized, problem.minimises, *settings, report=tools.progress and report)
         if problem.eq is not None:
             finish = replace(task, minimise=False, report=None)
             return constrained(problem, problem.eq, task, start, finish)
@@ -137,12 +140,11 @@ class Solve(Construct):
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         (problem, _, tools), found = args, self(*args)
         nothing = jax.tree.map(lambda _: None, found)
-        _, directions, frame = perturbed(problem, tangents[0])
-        if not directions:
+        if not jax.tree.leaves(tangents[0]):
             return found, nothing
-        rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
+        rule = partial(implicit.tangent, self, problem, tools, found)
         eager = is_concrete((args, found))
-        return found, nothing._replace(z=(compiled(rule) if eager else rule)(directions))
+        return found, nothing._replace(z=(compiled(rule) if eager else rule)(tangents[0]))
 
     def failed(self, args: tuple, outs: Solution) -> Any:
         return not self.full_output and ~outs.usable

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from fdiff._solve import krylov
 from fdiff._solve.tolerance import Tolerance
@@ -79,21 +79,7 @@ def accuracy(tolerance: Tolerance) -> float:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scalar(System):
-    slope: Any = None
-
-    def of(self, matvec: Callable, like: Vector) -> "Scalar":
-        return Scalar(matvec(like.full(1)).leaves[0])
-
-    def model(self, r: Vector, minimise: bool, enough: krylov.Enough) -> Model:
-        (residual,), slope = r.leaves, self.slope
-        step = -residual / slope
-        usable = lax.is_finite(step) & lax.is_finite(slope) & (slope > 0 if minimise else True)
-        convex = ~(slope < 0) if minimise else jnp.ones((), bool)
-        solved = usable | (residual == 0)
-        return Model(Vector([jnp.where(usable, step, 0)]), solved, convex, ~usable, slope)
-
-    def blank(self, like: Vector, minimise: bool) -> Model:
-        return super().blank(like, minimise)._replace(extra=jnp.zeros((), like.dtype))
+    """One unknown needs no linear algebra: its solves are divisions, written where they occur."""
 
 
 @jax.tree_util.register_dataclass

@@ -1,5 +1,6 @@
 """Keys that are equal for programs that compute the same thing, however they were written down."""
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -33,7 +34,8 @@ class _Same:
 class Fingerprint:
     """Builds one key. What cannot be compared makes it unequal to every other.
 
-    `depth` is how many times the code will be differentiated, and so how deep custom rules count.
+    `depth` is how many times the code will be differentiated, and so how deep custom rules count;
+    at infinite depth none can be compared.
     With `hoist`, float literals and constant arrays are left out of the key and gathered in
     `hoisted`, in an order that the key determines.
     """
@@ -43,18 +45,18 @@ class Fingerprint:
         self._slots: dict[int, int] = {}
         self._seen: dict[tuple, int] = {}
 
-    def call(self, call: Call, depth: int, hoist: bool) -> Hashable:
+    def call(self, call: Call, depth: float, hoist: bool) -> Hashable:
         depth += call.construct.differentiates
         tree = self._tree(call.in_tree, depth, hoist)
         return call.construct, tree, call.out_tree, call.shapes, call.lanes
 
-    def _tree(self, tree: Any, depth: int, hoist: bool) -> Hashable:
+    def _tree(self, tree: Any, depth: float, hoist: bool) -> Hashable:
         if (node := tree.node_data()) is None:
             return None
         children = tuple(self._tree(child, depth, hoist) for child in tree.children())
         return node[0], self._param(node[1], depth, hoist), children
 
-    def _jaxpr(self, closed: Any, depth: int, hoist: bool) -> Hashable:
+    def _jaxpr(self, closed: Any, depth: float, hoist: bool) -> Hashable:
         name = (_Same(closed), depth, hoist)
         if name in self._seen:
             return self._seen[name]
@@ -76,7 +78,7 @@ class Fingerprint:
             numbers.update({var: len(numbers) + i for i, var in enumerate(eqn.outvars)})
         return *parts, tuple(map(read, jaxpr.outvars))
 
-    def equation(self, eqn: JaxprEqn, depth: int, hoist: bool) -> Hashable:
+    def equation(self, eqn: JaxprEqn, depth: float, hoist: bool) -> Hashable:
         """The key of an equation without its operands."""
         hoist = hoist and is_entered(eqn)
         custom = has_custom_rule(eqn)
@@ -87,7 +89,9 @@ class Fingerprint:
         )
         return eqn.primitive, params, self._rule(eqn, depth) if custom and depth else None
 
-    def _rule(self, eqn: JaxprEqn, depth: int) -> Hashable:
+    def _rule(self, eqn: JaxprEqn, depth: float) -> Hashable:
+        if depth == math.inf:
+            return object()
         avals = [struct(x.aval) for x in eqn.invars]
         fixed = eqn.params["num_consts"]
 
@@ -112,7 +116,7 @@ class Fingerprint:
             self.hoisted.append(constant)
         return self._slots[id(constant)]
 
-    def _param(self, value: Any, depth: int, hoist: bool) -> Hashable:
+    def _param(self, value: Any, depth: float, hoist: bool) -> Hashable:
         if isinstance(value, Call):
             return self.call(value, depth, hoist)
         if isinstance(value, Program):

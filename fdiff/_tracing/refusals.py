@@ -1,5 +1,6 @@
 """JAX's refusals to trace or to differentiate, restated with the user's line and the fix."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,10 @@ _LEAVES_JAX = (
     "a traced value is handed to code outside JAX (NumPy, math, float)",
     "Use jax.numpy there, or wrap the function in fdiff.differentiable(f) or fdiff.blackbox(f) "
     "to take finite differences",
+)
+# What other libraries say when they are handed a traced value.
+_FOREIGN = re.compile(
+    r"JAX arrays are immutable|(format string passed to|could not convert|cannot create) .*Tracer"
 )
 # A phrase in JAX's message -> the cause, and what to try.
 _MODES = {
@@ -59,6 +64,9 @@ def restated(who: str) -> Iterator[None]:
             if phrase in str(error):
                 failure = f"{who} cannot differentiate"
                 raise NotDifferentiableError(_message(failure, error, *advice)) from error
+        # NumPy wraps a failed `float()` in an error of its own.
+        if isinstance(error.__cause__, errors.JAXTypeError) or _FOREIGN.search(str(error)):
+            raise UntraceableError(_message(f"{who} cannot trace", error, *_LEAVES_JAX)) from error
         raise
 
 

@@ -46,11 +46,12 @@ class While(NamedTuple):
 _CALLS = {
     "jit": ("call", "jaxpr"),
     "closed_call": ("call", "call_jaxpr"),
+    "eval_jaxpr": ("call", "call_jaxpr"),
     "remat2": ("remat", "jaxpr"),
     "custom_jvp_call": ("custom", "call_jaxpr"),
     "custom_vjp_call": ("custom", "call_jaxpr"),
 }
-_ENTERED = {"jit", "closed_call", "remat2", "scan", "while", "cond", construct_p.name}
+_ENTERED = {"jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond", construct_p.name}
 
 
 def is_entered(eqn: JaxprEqn) -> bool:
@@ -137,8 +138,9 @@ class Walker:
             self.stack.append(eqn)
             # What a pass emits keeps the user's line, so that passes can follow one another.
             located = next((e for e in reversed(self.stack) if equation_site(e)), eqn)
+            names = source_info_util.current_name_stack() + eqn.source_info.name_stack
             try:
-                with source_info_util.user_context(located.source_info.traceback):
+                with source_info_util.user_context(located.source_info.traceback, name_stack=names):
                     env.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars])))
             finally:
                 self.stack.pop()

@@ -1,0 +1,218 @@
+"""Newton's method in one unknown, kept inside a bracket once it has one.
+
+Nests and batches run this loop very often, and XLA compiles a loop as one kernel only while it is
+small. So it carries as little as it can, and the verdict is read from the state afterwards.
+
+An answer is *regular* if Newton's step is small and the slope held steady over the last trial.
+Singular roots and kinks never show that; they are found when the bracket closes on them.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._errors import Status
+from fdiff._solve.problem import Box
+from fdiff._solve.task import Outcome, Task
+from fdiff._solve.tolerance import Tolerance
+from fdiff._solve.vector import Vector
+from fdiff._tracing.mesh import iterate
+
+# The bits of `_State.seen`.
+_CROSSED = 1  # The residual changes sign between `x` and `wall`.
+_BROKEN = 2  # The function is not finite at `wall`.
+_STEADY = 4  # The last trial had the slope of the point that it was made from.
+_REFUSED = 8  # The last trial was no better.
+_FLAT = 16  # The last trial fell onto a floor of zeros, as of a hinge loss.
+
+
+class _State(NamedTuple):
+    """The best point so far, and a `wall` beyond which not to look; NaN while there is none."""
+
+    x: Array
+    r: Array
+    slope: Array
+    value: Array | None
+    wall: Array
+    seen: Array
+    steps: Array
+
+    def has(self, bit: int) -> Array:
+        return self.seen & bit != 0
+
+
+class _Rules(NamedTuple):
+    """The settings that are the same for every solve of a nest, so that its logic is traced once."""
+
+    tolerance: Tolerance
+    minimise: bool
+
+    def grain(self, x: Array) -> Array:
+        """The shortest step: long enough to show a singular slope changing, despite rounding."""
+        eps, rtol, atol = self.tolerance.eps, self.tolerance.rtol, self.tolerance.atol
+        least = max(min(eps, atol / 8), float(jnp.finfo(x.dtype).tiny) / eps)
+        return max(min(eps**0.6, rtol / 4), 2 * eps) * lax.abs(x) + least
+
+    def usable(self, slope: Array) -> Array:
+        """The size of the slope, or not above zero where Newton's step would lead astray."""
+        return slope if self.minimise else lax.abs(slope)
+
+
+def _clip(box: Box, x: Array) -> Array:
+    return box.clip(Vector([x])).leaves[0]
+
+
+def _scouting(rules: _Rules, box: Box, s: _State) -> tuple[Array, Array] | None:
+    """Whether the next trial only looks at a bound for a change of sign, and that bound."""
+    if rules.minimise or box.lower is None or box.upper is None:
+        return None
+    end = jnp.where(s.steps == 0, box.lower.leaves[0], box.upper.leaves[0])
+    return (s.steps >= 0) & (s.steps < 2) & lax.is_finite(end) & ~s.has(_CROSSED), end
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _trial(rules: _Rules, box: Box, s: _State) -> Array:
+    unit, gap, grain = lax.abs(s.x) + 1, s.wall - s.x, rules.grain(s.x)
+    downhill = lax.select(s.r > 0, -unit, unit)
+    step = lax.select(rules.usable(s.slope) > 0, -s.r / s.slope, downhill)
+    step = lax.clamp(-100 * unit, step, 100 * unit)
+    lost = lax.abs(step) <= grain * min(rules.tolerance.eps**0.4, 1)
+    step = lax.select(lost | (s.r == 0) & (s.slope == 0), lax.select(step < 0, -grain, grain), step)
+    towards = lax.sign(step) * gap
+    bisect = (towards > 0) & (lax.abs(step) > 0.9 * towards) | (towards < 0) & s.has(_CROSSED)
+    step = lax.select(bisect, gap / 2, step)
+    trial = s.x + step
+    if not box.absent:
+        trial = lax.select(_clip(box, trial) == s.x, _clip(box, s.x - step), _clip(box, trial))
+    if scouting := _scouting(rules, box, s):
+        trial = jnp.where(*scouting, trial)
+    return lax.select(s.steps < 0, s.x, trial)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _after(
+    rules: _Rules, box: Box, s: _State, x: Array, r: Array, slope: Array, value: Array
+) -> _State:
+    """The state after a trial at `x`."""
+    first, finite = s.steps < 0, lax.is_finite(r)
+    steady = lax.abs(slope - s.slope) < rules.tolerance.loose**0.5 * rules.usable(slope)
+    if rules.minimise:
+        finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))
+        crossed = lax.sign(r) * (x - s.x) > 0
+        # Near the minimum the change in value drowns in noise, and the gradient decides.
+        better = (value <= s.value) | steady & (lax.abs(r) < lax.abs(s.r) / 2)
+        # Where slope and curvature both vanish, only coming back tells a minimum from a ledge.
+        ledge = (s.r == 0) & (s.slope == 0)
+        crossed &= ~ledge
+        better |= ledge
+        flat = (value == 0) & (r == 0) & (slope == 0) & (s.value > jnp.finfo(x.dtype).tiny ** 0.5)
+    else:
+        crossed = lax.sign(r) * lax.sign(s.r) < 0
+        better = (lax.abs(r) < lax.abs(s.r)) | (r == s.r) & (r != 0) & (x != s.x)
+        better |= s.has(_CROSSED) & ~crossed & (s.r != 0)
+        flat = jnp.zeros((), bool)
+    crossed &= finite & ~first
+    moved = finite & better | first
+    walled = crossed | ~moved
+    if scouting := _scouting(rules, box, s):
+        moved &= ~scouting[0] | (r == 0)
+        walled = crossed | ~moved & ~scouting[0]
+        steady &= ~scouting[0]
+    bit = lambda holds, bit: lax.select(holds, jnp.int8(bit), jnp.int8(0))
+    kind = bit(crossed, _CROSSED) | bit(~finite, _BROKEN)
+    kind = lax.select(walled | first, kind, s.seen & (_CROSSED | _BROKEN))
+    keep = partial(lax.select, moved)
+    return _State(
+        keep(x, s.x),
+        keep(r, s.r),
+        keep(slope, s.slope),
+        keep(value, s.value) if rules.minimise else None,
+        lax.select(walled, keep(s.x, x), s.wall),
+        kind | bit(steady & (x != s.x), _STEADY) | bit(~moved, _REFUSED) | bit(flat, _FLAT),
+        s.steps + 1,
+    )
+
+
+def _is_regular(rules: _Rules, s: _State) -> Array:
+    x, slope = Vector([s.x]), rules.usable(s.slope)
+    aim, floor = rules.tolerance.aim(x), rules.tolerance.floor(x, 0.1)
+    allowed = lax.select(s.has(_REFUSED), floor.leaves[0], aim.leaves[0])
+    return s.has(_STEADY) & (lax.abs(s.r) <= allowed * slope)
+
+
+def _is_closed(rules: _Rules, s: _State) -> Array:
+    return lax.abs(s.wall - s.x) <= 2 * rules.grain(s.x)
+
+
+def _side(rules: _Rules, box: Box, s: _State) -> Vector | None:
+    return box.pressed(Vector([s.x]), Vector([s.r])) if rules.minimise else None
+
+
+def _broken_start(s: _State) -> Array:
+    return s.has(_BROKEN) & lax.ne(s.wall, s.wall)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _going(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Array:
+    ended = _is_regular(rules, s) | _is_closed(rules, s) | s.has(_FLAT) | _broken_start(s)
+    if (side := _side(rules, box, s)) is not None:
+        ended |= side.leaves[0] != 0
+    return (s.steps < 0) | ~ended & (s.steps < max_steps)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _verdict(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Outcome:
+    x, gap, size = Vector([s.x]), s.wall - s.x, lax.abs(s.r)
+    regular, closed, side = _is_regular(rules, s), _is_closed(rules, s), _side(rules, box, s)
+    near = size <= 10 * rules.tolerance.aim(x).leaves[0] * rules.usable(s.slope)
+    near &= lax.is_finite(s.slope) & ~s.has(_BROKEN)
+    # Newton's step leads away from a pole, and into a root.
+    inward = lax.sign(s.r) * lax.sign(s.slope) * gap < 0
+    if rules.minimise:
+        # At a pole, unlike at a kink, the slope changes by its own size within the bracket.
+        kink = size > 1e3 * lax.abs(s.slope * gap)
+        found = closed & s.has(_CROSSED) & (near | kink | (s.r == 0)) | s.has(_FLAT)
+    else:
+        # Zeros are also what underflow leaves, unless the residual rises beside them.
+        exact = (s.r == 0) & ((s.slope != 0) | (s.steps <= 3))
+        found = closed & (near & (size > 0) & (inward | ~s.has(_CROSSED)) | exact)
+    answer = box.clip(Vector([lax.select(regular, s.x - s.r / s.slope, s.x)]))
+    if side is not None:
+        held = side.leaves[0] != 0
+        answer, size = box.pin(answer, side), jnp.where(held, 0, size)
+        found, regular = found | regular, held | regular & ~box.touches(answer, side)
+    code = lambda status: jnp.int32(status)
+    status = lax.select(
+        rules.usable(s.slope) < 0, code(Status.WRONG_CURVATURE), code(Status.STALLED)
+    )
+    status = lax.select(~closed & (s.steps >= max_steps), code(Status.MAX_STEPS), status)
+    status = lax.select((found | regular) & ~_broken_start(s), code(Status.CONVERGED), status)
+    broken = (status != Status.CONVERGED) & s.has(_BROKEN) & (closed | _broken_start(s))
+    status = lax.select(broken, code(Status.NON_FINITE), status)
+    trial = Vector([lax.select(closed, s.wall, s.x)])
+    return Outcome(answer, side, status, s.steps, size, regular, trial)
+
+
+def scalar_newton(task: Task, start: Vector) -> Outcome:
+    rules, box, (x0,) = _Rules(task.tolerance, task.minimise), task.box, start.leaves
+
+    def advance(s: _State) -> _State:
+        x = _trial(rules, box, s)
+        r, matvec, value = task.linearized(Vector([x]))
+        s = _after(rules, box, s, x, r.leaves[0], matvec(r.full(1)).leaves[0], value)
+        if task.report is not None:
+            task.report(s.steps, lax.abs(s.r))
+        return s
+
+    def going(s: _State) -> Array:
+        going = _going(rules, box, task.max_steps, s)
+        if task.leash is None:
+            return going
+        return going & (lax.abs(_trial(rules, box, s) - x0) <= task.leash.leaves[0])
+
+    nan = lax.full_like(x0, jnp.nan)
+    first = _State(x0, nan, nan, nan if task.minimise else None, nan, jnp.int8(0), jnp.int32(-1))
+    return _verdict(rules, box, task.max_steps, iterate(going, advance, first))

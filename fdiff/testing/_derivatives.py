@@ -19,10 +19,13 @@ from fdiff.testing._probes import Probe, along, probes
 from fdiff.testing._report import Report, Row, describe
 
 _MAX_ORDER = 5
-_MODES: dict[str, Callable] = {
-    "forward": lambda g: lambda t, *rest: jax.jvp(lambda t: g(t, *rest), (t,), (t**0,))[1],
-    "reverse": jax.grad,
-}
+
+
+def _forward(g: Callable) -> Callable:
+    return lambda t, operands: jax.jvp(lambda t: g(t, operands), (t,), (np.ones((), t.dtype),))[1]
+
+
+_MODES: dict[str, Callable] = {"forward": _forward, "reverse": jax.grad}
 
 
 def check_derivatives(f: Callable, *args: Any, order: int = 2) -> Report:
@@ -55,11 +58,15 @@ def check_derivatives(f: Callable, *args: Any, order: int = 2) -> Report:
 class _Trial(NamedTuple):
     """One way to compute one order: its values for each probe, or why there are none."""
 
-    name: str
+    mix: tuple[str, ...]
     backend: str
     function: Callable
-    values: np.ndarray | None
+    values: np.ndarray
     error: Exception | None = None
+
+    @property
+    def name(self) -> str:
+        return " over ".join(self.mix) or "value"
 
 
 class _Standard(NamedTuple):
@@ -85,7 +92,7 @@ class _Check:
         lower = None
         for n in range(order + 1):
             trials = [trial for mix in _mixes(n) for trial in self.trials(mix)]
-            done = [trial for trial in trials if trial.values is not None]
+            done = [trial for trial in trials if trial.error is None]
             standards, settled = self.standards(done, lower, sizes)
             yield from (self.row(trial, standards, settled, bool(done)) for trial in trials)
             if not done:
@@ -98,14 +105,13 @@ class _Check:
         g = self.g
         for mode in reversed(mix):
             g = _MODES[mode](g)
-        name = " over ".join(mix) or "value"
         for backend, function in (("eager", g), ("jit", jax.jit(g))):
             try:
                 with restated("JAX"):
                     values = np.array([self.at(function, probe, 0) for probe in self.probes])
-                yield _Trial(name, backend, function, values)
+                yield _Trial(mix, backend, function, values)
             except Exception as error:
-                yield _Trial(name, backend, function, None, error)
+                yield _Trial(mix, backend, function, np.empty(0), error)
 
     def at(self, function: Callable, probe: Probe, t: Any) -> float:
         return float(function(np.asarray(t, self.finest), probe.operands))
@@ -126,7 +132,7 @@ class _Check:
         values, errors = np.array([self.difference(lower, probe) for probe in self.probes]).T
         differences = _Standard("finite differences", values, slack(values) + 4 * errors)
         settled = bool(np.all(errors <= 0.05 * np.fmax(abs(values), sizes) + math.sqrt(eps)))
-        plausible = [trial for trial in done if _worst(trial.values, differences) is None]
+        plausible = [trial for trial in done if _first_miss(trial.values, differences) is None]
         return [differences, *(peer(trial, errors) for trial in plausible[:1])], settled
 
     def difference(self, lower: _Trial, probe: Probe) -> tuple[float, float]:
@@ -146,30 +152,30 @@ class _Check:
 
     def row(self, trial: _Trial, standards: list[_Standard], settled: bool, any_done: bool) -> Row:
         row = partial(Row, trial.name, backend=trial.backend, dtype=self.coarsest.name)
-        if trial.values is None:
-            assert trial.error is not None
+        if trial.error is not None:
             refused = isinstance(trial.error, NotDifferentiableError)
-            return row(
-                "refused" if refused else "error", refused and any_done, note=describe(trial.error)
-            )
+            outcome = "refused" if refused else "error"
+            return row(outcome, refused and any_done, note=describe(trial.error))
+
+        def figures(standard: _Standard, i: int) -> dict[str, str]:
+            shown = lambda values: self.probes[i].shown(values[i], len(trial.mix))
+            return {"got": shown(trial.values), "expected": shown(standard.values)}
+
         for standard in standards:
-            i = _worst(trial.values, standard)
-            if i is not None:
-                got, expected = f"{trial.values[i]:.7g}", f"{standard.values[i]:.7g}"
+            if (i := _first_miss(trial.values, standard)) is not None:
                 note = f"{self.probes[i].label}, against {standard.source}"
-                return row("wrong", False, got=got, expected=expected, note=note)
-        shown = {"got": f"{trial.values[0]:.7g}", "expected": f"{standards[0].values[0]:.7g}"}
+                return row("wrong", False, **figures(standard, i), note=note)
         if not settled:
             note = "finite differences settle nothing here: a kink, a jump or noise"
-            return row("unconfirmed", False, **shown, note=note)
-        return row("ok", True, **shown)
+            return row("unconfirmed", False, note=note)
+        return row("ok", True, **figures(standards[0], 0))
 
 
 def _mixes(order: int) -> Iterator[tuple[str, ...]]:
     return itertools.product(_MODES, repeat=order)
 
 
-def _worst(values: Any, standard: _Standard) -> int | None:
+def _first_miss(values: np.ndarray, standard: _Standard) -> int | None:
     """The first probe at which `values` is not finite, or misses the standard."""
     with np.errstate(invalid="ignore"):
         misses = ~np.isfinite(values) | (abs(values - standard.values) > standard.slack)

@@ -23,6 +23,11 @@ class Probe(NamedTuple):
     operands: tuple[list, list, list]
     size: float
 
+    def shown(self, derivative: float, order: int) -> str:
+        """A derivative along this probe; where it is a single partial, without random factors."""
+        _, direction, weights = jax.device_get(self.operands)
+        return f"{derivative / (_length(weights) * _length(direction) ** order) + 0:.7g}"
+
 
 def along(f: Callable, args: tuple) -> Callable:
     """The function `(t, probe.operands) -> weights · f(point + t · direction)`."""
@@ -59,9 +64,8 @@ def probes(args: tuple, result: PyTree) -> list[Probe]:
 
     each = [probe(f"in {name}", part, weights) for name, part in _parts(inputs, direction)]
     each += [probe(f"of {name}", direction, part) for name, part in _parts(outputs, weights)]
-    if len(each) == 0 and len(point) == 1 and point[0].size == 1:
-        return [probe(f"in {next(iter(inputs))}", direction, weights)]
-    return [*each, probe("in all arguments at once", direction, weights)]
+    everything = next(iter(inputs)) if len(inputs) == 1 else "all arguments at once"
+    return [*each, probe(f"in {everything}", direction, weights)]
 
 
 def _named(root: str, tree: PyTree) -> dict[str, np.ndarray]:
@@ -73,13 +77,18 @@ def _named(root: str, tree: PyTree) -> dict[str, np.ndarray]:
 
 
 def _typical(x: np.ndarray) -> float:
-    """A power of two near the size of `x`, so that one step suits leaves in different units."""
-    size = float(np.abs(x[np.isfinite(x)]).max(initial=0))
-    return 2.0 ** round(np.log2(size)) if size and not 1 / 16 < size < 16 else 1.0
+    """The size of a large leaf, whose derivatives for a unit step would be lost in rounding."""
+    return float(np.abs(x[np.isfinite(x)]).max(initial=1))
+
+
+def _length(vector: list[np.ndarray]) -> float:
+    """The only non-zero entry of a real vector; 1 if there are several."""
+    entries = np.concatenate([leaf[leaf != 0][:2] for leaf in vector])
+    return float(entries[0]) if len(entries) == 1 and np.isrealobj(entries) else 1.0
 
 
 def _draw(random: np.random.Generator, like: np.ndarray, scale: float) -> np.ndarray:
-    """Random entries that are never small; for a lone number, just `scale`."""
+    """Random entries that are never small. With 1, a rule could ignore its tangent unseen."""
     entries = random.uniform(0.5, 1.5, like.shape) * random.choice([-1, 1], like.shape)
     if np.iscomplexobj(like):
         entries = entries * np.exp(1j * random.uniform(0.5, 1.0, like.shape))

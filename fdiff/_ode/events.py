@@ -1,5 +1,6 @@
 """The first time at which a function of the solution crosses zero, and its derivatives."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,7 +26,11 @@ _DOUBTFUL = 20
 
 @dataclass(frozen=True)
 class FirstCrossing(Integration):
-    """`(t, y)` and a `Report`. After a failure: NaN, or if `lenient` the last point reached."""
+    """`(t, y)` and a `Report`. After a failure: NaN, or if `lenient` the last point reached.
+
+    The rate may switch at the event itself. So `y` is just past it, where a restart needs to be,
+    and the report's `y` is just short of it, on the side that the solution came from.
+    """
 
     direction: int
     lenient: bool
@@ -34,12 +39,12 @@ class FirstCrossing(Integration):
         with restated(self.settings.who):
             at, arc, bracket = self._search(problem, event)
         found = bracket[1] > 0
-        theta, residual = _bisect(lambda theta: _value(event, arc, theta), bracket)
-        t = jnp.where(found, _time(arc, theta), at.t)
-        y = jnp.where(found, arc.part_way(theta), at.y)
+        before, after, residual = _bisect(lambda theta: _value(event, arc, theta), bracket)
+        t = jnp.where(found, _time(arc, after), at.t)
+        y, short = (jnp.where(found, arc.part_way(theta), at.y) for theta in (after, before))
         status = jnp.where(at.status == Status.CONVERGED, Status.NO_EVENT.value, at.status)
         status = jnp.where(found, Status.CONVERGED.value, status)
-        report = Report(status, at.steps, t, y, jnp.abs(residual))
+        report = Report(status, at.steps, t, short, jnp.abs(residual))
         spoil = lambda x: jnp.where(self.failed((), ((), report)), jnp.nan, x)
         return (spoil(t), spoil(y)), report
 
@@ -85,18 +90,16 @@ class FirstCrossing(Integration):
         problem = replace(problem, y0=y0, ts=jnp.stack([t0, t]))
         dts = None if dts is None else jnp.stack([dts[0], jnp.zeros_like(t)])
         dy = self.tangent(problem, [dy0, dts, *rest], jnp.stack([y0, y]))[1]
+        piece, short = problem.piece_before(t), jnp.where(found, report.y, y)
+        t_short = problem.inside(t - lax.stop_gradient(shortest(t)), piece)
+        slope = problem.slope(y + lax.stop_gradient(short - y), t_short, piece)
         # The event is zero at (y(t), t) whatever the inputs are, which fixes how t moves.
-        piece = problem.piece_before(t)
-        slope, inside = problem.slope(y, t, piece), problem.inside(t, piece)
         with restated(self.settings.who):
-            change = push(lambda g, y: g(y, inside), (event, y), (tangents[1], dy))[1]
-            speed = jax.jvp(event, (y, inside), (slope, jnp.ones_like(t)))[1]
+            change = push(lambda g, y: g(y, t_short), (event, y), (tangents[1], dy))[1]
+            speed = jax.jvp(event, (y, t_short), (slope, jnp.ones_like(t)))[1]
         if self.lenient:
-            dt = jnp.where(found, -change / jnp.where(found, speed, 1), 0)
-            return outs, (
-                (dt, jnp.where(found, dy + jnp.where(found, slope, 0) * dt, 0)),
-                NO_TANGENT,
-            )
+            change, dy, slope = (jnp.where(found, x, 0) for x in (change, dy, slope))
+            speed = jnp.where(found, speed, 1)
         dt = -change / (speed + 0 * t)
         return outs, ((dt, dy + slope * dt), NO_TANGENT)
 
@@ -135,14 +138,20 @@ def _read(values: Array, direction: int) -> tuple[Array, Array]:
     return crossing, (near & turning & in_play).any()
 
 
-def _bisect(value: Any, bracket: Array) -> tuple[Array, Array]:
-    """The first `θ` found on the far side of zero, and the value there."""
-    side = jnp.sign(value(bracket[0]))
+def _bisect(value: Callable, bracket: Array) -> tuple[Array, Array, Array]:
+    """The last `θ` short of zero, the first one past it, and the value there."""
+    side, limits = jnp.sign(value(bracket[0])), jnp.finfo(bracket.dtype)
 
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        short = side * value(middle) > 0
-        return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
+    def ends(zero_is_short: Array) -> tuple[Array, Array]:
+        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            distance = side * value(middle)
+            short = (distance > 0) | zero_is_short & (distance == 0)
+            return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
 
-    theta = lax.fori_loop(0, jnp.finfo(bracket.dtype).nmant, halve, (bracket[0], bracket[1]))[1]
-    return theta, value(theta)
+        return lax.fori_loop(0, limits.nmant, halve, (bracket[0], bracket[1]))
+
+    (before, _), (at_zero, past_zero) = lax.map(ends, jnp.array([False, True]))
+    # Rounding makes the event exactly zero for a moment. If it stays so, the crossing is the start.
+    after = jnp.where(past_zero - at_zero < limits.eps**0.5, past_zero, at_zero)
+    return before, after, value(after)

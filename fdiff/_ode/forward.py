@@ -32,7 +32,7 @@ def blank(problem: Problem) -> tuple[ShapeDtypeStruct, Report]:
 
 
 def budget(problem: Problem, settings: Settings) -> int:
-    """The steps allowed to a derivative, which needs more than the state, and stops at each time."""
+    """The steps allowed to a derivative: it needs more than the state, and stops at outputs."""
     return min(4 * (settings.max_steps + problem.ts.size), 2**30)
 
 

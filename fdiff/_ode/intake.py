@@ -79,6 +79,8 @@ def posed(
         raise ValueError(f"{who}: ts must hold at least the initial time")
     if is_concrete((ts, jumps)) and (complaint := bad_times(np.asarray(ts), np.asarray(jumps))):
         raise ValueError(f"{who}: {complaint}")
+    if who == "odeint" and is_concrete(ts) and np.isinf(ts).any():
+        raise ValueError(f"{who}: ts must be finite")
     leaves, frame = split(promote(y0))
     if not leaves:
         raise TypeError(f"{who}: y0 has no floating-point leaf to integrate")

@@ -32,7 +32,7 @@ def opened(problem: Problem, tangent: Problem) -> tuple[Problem, Direction]:
 
 
 def at_fixed_times(problem: Problem, direction: Direction) -> tuple[Problem, Direction]:
-    """A problem and a direction in `y0` and `p` alone that have the same effect at fixed `ts[1:]`."""
+    """A problem and a direction in `y0` and `p` alone, with the same effect at fixed `ts[1:]`."""
     dy0, dts, djumps, *dp = direction
     if dts is not None:
         t0 = problem.ts[0]

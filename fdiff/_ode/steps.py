@@ -76,10 +76,8 @@ class Arc(NamedTuple):
 
 
 def combined(weights: Any, rows: Array) -> Array:
-    """`weights @ rows` for a handful of rows, in a form that fuses with its neighbours."""
-    weights = jnp.asarray(weights, rows.dtype)
-    terms = [weights[..., j, None] * rows[j] for j in range(len(rows))]
-    return sum(terms[1:], terms[0])
+    """`weights @ rows` for a handful of rows, at full precision on every device."""
+    return (jnp.asarray(weights, rows.dtype)[..., None] * rows).sum(-2)
 
 
 def shortest(t: Array) -> Array:

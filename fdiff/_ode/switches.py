@@ -8,7 +8,6 @@ the rate that depend on perturbed values, and fails if the rate jumps where one 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
@@ -96,29 +95,32 @@ def watched(problem: Problem, watch: Closure | None, trial: Trial, after: Cursor
     if watch is None:
         return after
     arc, size = trial.arc, watch.parameters[0].size
-
-    def look(theta: Array) -> tuple[Array, Array, Array]:
-        t = problem.inside(arc.t0 + theta * (arc.t1 - arc.t0), arc.piece)
-        y = arc.part_way(theta)
-        return theta, watch(y[:size], t), problem.rate(y, t, problem.p)[:size]
-
-    ends = jax.lax.map(look, jnp.arange(2, dtype=arc.t0.dtype))
-    first, last = (jax.tree.map(lambda x, i=i: x[i], ends) for i in range(2))
-    # At a kink the gap between the two sides closes with the bracket, and at a jump it does not.
     eps = jnp.finfo(arc.y0.dtype).eps
-    smooth = 2 * eps**0.2 * jnp.abs(last[2] - first[2]) + eps**0.5 * jnp.abs(first[2])
     harmless = jnp.tile(problem.atol, size // max(problem.atol.size, 1)) / problem.span
-    torn = lambda a, b: (a[1] != b[1]) & (jnp.abs(b[2] - a[2]) > smooth + harmless).any()
 
-    def halve(carry: tuple) -> tuple:
-        count, a, b = carry
-        middle = look((a[0] + b[0]) / 2)
-        pick = lambda x, y: jax.tree.map(lambda u, v: jnp.where(middle[1] == a[1], u, v), x, y)
-        return count + 1, pick(middle, a), pick(b, middle)
+    def point(theta: Array) -> tuple[Array, Array]:
+        return arc.part_way(theta), problem.inside(arc.t0 + theta * (arc.t1 - arc.t0), arc.piece)
 
-    going = lambda carry: trial.accepted & (carry[0] < _HALVINGS) & torn(*carry[1:])
-    count, a, b = lax.while_loop(going, halve, (0, first, last))
+    def decided(theta: Array) -> Array:
+        y, t = point(theta)
+        return watch(y[:size], t)
+
+    def narrow(carry: tuple) -> tuple:
+        """The first two rounds find the rate at the step's ends, and the others bisect."""
+        count, _, thetas, rates, smooth = carry
+        theta = jnp.where(count < 2, count.astype(thetas.dtype), thetas.mean())
+        side = (decided(theta) != hashes[0]).astype(jnp.int32)
+        rate = problem.rate(*point(theta), problem.p)[:size]
+        thetas, rates = thetas.at[side].set(theta), rates.at[side].set(rate)
+        # At a kink the gap between the two sides closes with the bracket; at a jump it does not.
+        gap = jnp.abs(rates[1] - rates[0])
+        smooth = jnp.where(count == 1, 2 * eps**0.2 * gap + eps**0.5 * jnp.abs(rate), smooth)
+        return count + 1, (count == 0) | (gap > smooth + harmless).any(), thetas, rates, smooth
+
+    thetas, rates = jnp.arange(2, dtype=arc.t0.dtype), jnp.zeros((2, size), arc.y0.dtype)
+    hashes = lax.map(decided, thetas)
+    start = jnp.int32(0), trial.accepted & (hashes[0] != hashes[1]), thetas, rates, rates[0]
+    _, torn, thetas, _, _ = lax.while_loop(lambda c: c[1] & (c[0] < _HALVINGS), narrow, start)
     # Starting on a switch, as at rest with dry friction, is not crossing it.
-    leaving = (arc.t0 == problem.ts[0]) & (a[0] < 100 * eps)
-    crossed = (count == _HALVINGS) & torn(a, b) & ~leaving
-    return after._replace(status=jnp.where(crossed, MOVING_JUMP, after.status))
+    leaving = (arc.t0 == problem.ts[0]) & (thetas[0] < 100 * eps)
+    return after._replace(status=jnp.where(torn & ~leaving, MOVING_JUMP, after.status))

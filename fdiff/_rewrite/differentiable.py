@@ -5,10 +5,13 @@ from functools import wraps
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 
+from fdiff._errors import FdiffError
 from fdiff._loop import while_loop
 from fdiff._loop.lanes import while_by_lane
+from fdiff._rewrite.fallback import Fallback, is_callback
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
@@ -17,50 +20,83 @@ from fdiff._tracing.walker import Rewriter, Value, While, equations, inner_jaxpr
 
 
 def differentiable(f: Callable, *, numerical: bool = True) -> Callable:
-    """`f`, with each `lax.while_loop` in it replaced by `fdiff.while_loop`, at any depth.
+    """`f`, with what JAX cannot differentiate replaced, at any depth.
 
     >>> power = lambda p: jax.lax.while_loop(lambda x: x < 100, lambda x: p * x, 1.0)
     >>> float(jax.grad(differentiable(power))(2.0))
     448.0
 
-    That covers `lax.fori_loop` with traced bounds. A function with a custom derivative stays as it
-    is. Arguments reach `f` unchanged, so Python may branch on those that are not being traced.
+    Each `lax.while_loop`, and so each `lax.fori_loop` with traced bounds, becomes
+    `fdiff.while_loop`. Each host callback becomes a `blackbox`, and so does all of `f` if it cannot
+    be traced. Those two warn once with `NumericalFallbackWarning`, or with `numerical=False` raise
+    `NotDifferentiableError`. A function with a custom derivative stays as it is. Python may branch
+    on the arguments that are not being traced.
     """
     if not callable(f):
         raise TypeError(f"differentiable: f must be a function, not {type(f).__name__}")
+    fallback = Fallback(f, numerical)
 
     @wraps(f, updated=())
     def replaced(*args: Any, **kwargs: Any) -> PyTree:
-        staged, frame = _traced(lambda: f(*args, **kwargs))
-        return frame.fill(_Replacer().run(staged.program.jaxpr, staged.consts))
+        tracers, rest = split((args, kwargs), _is_traced)
+        try:
+            staged, frame = _traced(f, tracers, rest)
+        except Exception as refusal:
+            # Other libraries reject a traced value with whatever exception they like.
+            foreign = tracers and not isinstance(refusal, FdiffError)
+            if not (foreign or isinstance(refusal, UntraceableError)):
+                raise
+            return fallback.whole(refusal, args, kwargs)
+        outs = _Replacer(fallback).run(staged.program.jaxpr, [*staged.consts, *tracers])
+        return frame.fill(outs)
 
     return replaced
 
 
-def _traced(thunk: Callable[[], PyTree]) -> tuple[Closure, Frame]:
-    """A closure that returns the traced leaves of `thunk()`, and the frame that holds the rest."""
+def _is_traced(leaf: Any) -> bool:
+    return not is_concrete(leaf)
+
+
+def _traced(f: Callable, tracers: list[Any], rest: Frame) -> tuple[Closure, Frame]:
+    """A closure from `tracers` to the traced leaves of the result, and the frame of the others.
+
+    Even where a tracer has a concrete value it is traced afresh: `item()` would take that value
+    and silently drop its derivative.
+    """
     frames = []
 
-    def leaves() -> list[Any]:
-        traced, frame = split(thunk(), lambda leaf: not is_concrete(leaf))
+    def leaves(*tracers: Any) -> list[Any]:
+        # A failed attempt must not leave the arguments modified for the next.
+        spare = lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        args, kwargs = jax.tree.map(spare, rest.fill(tracers))
+        traced, frame = split(f(*args, **kwargs), _is_traced)
         frames.append(frame)
         return traced
 
     try:
         with restated("differentiable"):
-            staged = stage(leaves)
+            staged = stage(leaves, *tracers)
     except UntraceableError:
         # Python may branch on something that JAX computes from constants alone. This is not the
         # first attempt because it also runs constant parts of branches that are never taken.
         with restated("differentiable"):
-            staged = stage(jax.ensure_compile_time_eval()(leaves))
+            staged = stage(jax.ensure_compile_time_eval()(leaves), *tracers)
     return staged, frames[-1]
 
 
 class _Replacer(Rewriter):
+    def __init__(self, fallback: Fallback) -> None:
+        super().__init__()
+        self.fallback = fallback
+
     def replaces(self, eqn: JaxprEqn) -> bool:
         """Whether this equation is itself one that JAX cannot differentiate."""
-        return eqn.primitive.name == "while"
+        return eqn.primitive.name == "while" or is_callback(eqn)
+
+    def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        if is_callback(eqn):
+            return self.fallback.callback(eqn, self.site, values)
+        return super().default(eqn, values)
 
     def equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         # What holds nothing to replace stays whole, and so keeps its compiled code.

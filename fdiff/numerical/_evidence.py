@@ -20,14 +20,19 @@ class Terrain(NamedTuple):
 
     order: int
     eps: np.ndarray  # The precision of each output, or of the input if that is coarser.
+    height: np.ndarray  # The size of each output at the point.
     blur: float  # How far rounding the input moves the point.
     home: int  # The level that suits a function which varies on the scale max(|x|, 1).
     low: int  # Below this level a stencil sees too little of a term like exp(x) near 0.
 
 
+def _goal(terrain: Terrain) -> np.ndarray:
+    """A relative error worth no further stencil: 1e-11 for a first derivative in float64."""
+    return terrain.eps ** (0.8 * 0.87**terrain.order)
+
+
 def is_accurate(value: np.ndarray, error: np.ndarray, terrain: Terrain) -> np.ndarray:
-    """Whether another stencil would be wasted: 1e-11 for a first derivative in float64."""
-    return error <= terrain.eps ** (0.8 * 0.87**terrain.order) * abs(value)
+    return error <= _goal(terrain) * abs(value)
 
 
 class Evidence:
@@ -81,8 +86,8 @@ class Evidence:
         return (repeated & ~at_a_singularity | self.stairs) & ~resolved_below
 
     @cached_property
-    def estimate(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The value and error of the best stencil that no other contradicts, and its level."""
+    def estimate(self) -> tuple[np.ndarray, ...]:
+        """The value, error, level and bend of the best stencil that no other contradicts."""
         value = self.fit.value
         error = self.fit.error * np.maximum(0.3 * self.quantum / self.fit.noise, 1)
         distance = abs(value[:, None] - value)
@@ -93,10 +98,16 @@ class Evidence:
         wins = trusted[:, None] | (self.clarity > 1e5)[:, None] & self._suspect
         overruled = (clash & ~wins).any(1) | (clash & wins).any(0)
         blind = self.flat & (self.finer & (trusted | self.plateau)[:, None]).any(0)
+        blind |= (self.finer & self._sharp).any(1) & self.rough & (self.clarity < 1e3)
         best = np.where(overruled | blind, np.inf, np.minimum(error, 1e308)).argmin(0)
         widened = np.maximum(error, np.where(clash, distance, 0).max(1))
         error = np.where(self._diverges | self._unresolved, np.inf, _at(widened, best))
-        return _at(value, best), error, self.level[best, 0]
+        return _at(value, best), error, self.level[best, 0], _at(self.fit.bend, best)
+
+    @cached_property
+    def _sharp(self) -> np.ndarray:
+        """Whether a stencil shows the function to be smooth, whatever wider ones run into."""
+        return self.clean & (self.clarity > 1e6)
 
     @property
     def _diverges(self) -> np.ndarray:
@@ -105,7 +116,7 @@ class Evidence:
         growing = self.similar & (error > 2 * error[:, None])
         finest_rough = np.where(self.rough.any(0), _at(error, self.rough.argmax(0)), 0)
         below = ~(self.finer & self.rough).any(1)
-        resolved = (self.clean & below & (error < finest_rough)).any(0)
+        resolved = (below & (self._sharp | self.clean & (error < finest_rough))).any(0)
         return growing.any((0, 1)) & ~resolved & ~self.plateau.any(0)
 
     @property
@@ -119,9 +130,12 @@ class Evidence:
         """For each output, the level to try next, or NaN."""
         noisy = (self.plateau & ((self.clarity > 1e3) | self.stairs)).any(0)
         # The slope of x**1.5 at 0 could be narrowed for ever.
-        vanished = self.similar[:, 0].any(0) & (self.fit.error[0] < 1e-20 * self.fit.error.max(0))
-        descending = self.rough[0] & ~noisy & ~vanished & (self.level[0] > lowest)
-        wish = np.where(descending, np.maximum(self._descent, lowest), self._ascent)
+        deep = self.similar[:, 0] & (self.level - self.level[0] > 60)
+        vanished = (deep & (self.fit.error[0] < 1e-8 * self.fit.error)).any(0)
+        truncated = self.rough[0] | (self._shrunk[0] < self.level[0] - 1)
+        descending = truncated & ~noisy & ~vanished & (self.level[0] > lowest)
+        wish = np.where(descending, self._descent, self._ascent)
+        wish = np.where(np.isnan(wish), self._unswollen, wish)
         wish = np.where(is_accurate(*self.estimate[:2], self.terrain), np.nan, wish)
         return np.where(np.isnan(wish) & self._suspect[-1], self.terrain.home, wish)
 
@@ -142,6 +156,15 @@ class Evidence:
         excess = np.log2(self.fit.noise / (self.terrain.eps * self.fit.size))
         falling = self._terms >= max(self.head - 2, 2)
         return np.where(falling, self.level - np.ceil(excess / (self.head + 1) + 0.5), np.nan)
+
+    @property
+    def _unswollen(self) -> np.ndarray:
+        """A lower level, where the rounding of large samples at the ends drowns a small slope."""
+        value, level = abs(self.fit.value[0]), self.level[0]
+        near = np.maximum(np.log2(value) + self.terrain.order * level, np.log2(self.terrain.height))
+        excess = np.log2(self.fit.size[0]) - near
+        swollen = self.clean[0] & (value > self.fit.error[0]) & (excess > 12)
+        return np.where(swollen, level - np.ceil(excess / 2), np.nan)
 
     @property
     def _descent(self) -> np.ndarray:
@@ -183,13 +206,19 @@ class Evidence:
     @property
     def _headroom(self) -> np.ndarray:
         """How many levels a radius can grow before truncation shows, or the samples swell."""
+        order = self.terrain.order
         # The spectrum falls to the noise within `terms` degrees, and could take `head`.
         spare = self.head / np.maximum(self._terms, 1) - 1
         truncation = spare * np.log2(self.clarity) / (self.head + 1)
         degrees = np.arange(1, self.degree + 1)[:, None]
         swelling = np.log2(4 * self.fit.size[:, None] / abs(self.fit.spectrum)) / degrees
-        counted = (degrees <= self._terms[:, None]) & (degrees >= self.terrain.order)
-        return np.floor(np.minimum(truncation, np.where(counted, swelling, np.inf).min(1)))
+        swelling = np.where(degrees <= self._terms[:, None], swelling, np.inf)
+        # Terms below the order swell more slowly than the error falls, but lead far from the point.
+        nearby = self.terrain.home + 5 - self.level
+        lower = np.maximum(swelling[:, : order - 1].min(1, initial=np.inf), nearby)
+        needed = np.log2(self.fit.error / (_goal(self.terrain) * abs(self.fit.value))) / order + 2
+        limits = [truncation, swelling[:, order - 1 :].min(1), lower, np.fmax(needed, nearby)]
+        return np.floor(np.min(limits, 0))
 
 
 def _at(table: np.ndarray, rows: np.ndarray) -> np.ndarray:

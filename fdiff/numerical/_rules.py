@@ -45,7 +45,7 @@ class Value(Construct):
         if not moved or not any(map(is_inexact, outs)):
             return outs, [None] * len(outs)
         if any(map(jnp.iscomplexobj, outs)):
-            raise NotDifferentiableError(_no_complex(self.box, self.site))
+            raise _no_complex(self.box)
         slopes, _ = Derivative(self.box, (Slot(moved),), site=self.site)(*args, [], tangent)
         sizes = np.cumsum([out.size for out in outs if is_inexact(out)])
         pieces = iter(jnp.split(slopes, sizes[:-1]))
@@ -76,7 +76,9 @@ class Derivative(Construct):
 
     def _evaluate(self, lanes: list[list[Any]]) -> list[list[np.ndarray]]:
         """Lanes at one point share their samples: those of a Hessian's columns overlap."""
-        count, groups, tables = len(self.box.inputs), {}, {}
+        count = len(self.box.inputs)
+        groups: dict[tuple, list[int]] = {}
+        tables: dict[int, np.ndarray] = {}
         for k, lane in enumerate(lanes):
             groups.setdefault(tuple(map(id, lane[:count])), []).append(k)
         for group in groups.values():
@@ -89,7 +91,7 @@ class Derivative(Construct):
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         doubt, operands, earlier, last = args
         value, error = self(*args)
-        given, changes = _listed(earlier, last), list(tangents[2]) + [tangents[3]]
+        given, changes = _listed(earlier, last), [*tangents[2], tangents[3]]
         closed = [k for k, slot in enumerate(self.slots) if not slot.open]
         terms = []
         # The form is symmetric, so any slot can move to the end, where it can be transposed.
@@ -139,8 +141,6 @@ class Doubt(Construct):
     Reverse mode therefore sums |sensitivity| * error over every use: the worst case of the signs.
     """
 
-    compiled = False
-
     def run(self, error: Any, t: Any) -> Any:
         return error * t.astype(error.dtype)
 
@@ -157,12 +157,12 @@ def _moving(box: Box, tangents: list[Any]) -> tuple[tuple[int, ...], Any]:
     """The operands that have a tangent, and those tangents as one vector."""
     moved = tuple(i for i, t in enumerate(tangents) if t is not None and box.size([i]))
     if any(jnp.iscomplexobj(tangents[i]) for i in moved):
-        raise NotDifferentiableError(_no_complex(box, ""))
+        raise _no_complex(box)
     return moved, jnp.concatenate([jnp.ravel(tangents[i]) for i in moved]) if moved else None
 
 
-def _no_complex(box: Box, site: str) -> str:
-    return (
+def _no_complex(box: Box) -> Exception:
+    return NotDifferentiableError(
         f"the black box {box.name} has a complex input or output, which finite differences do not "
         "support.\nPass and return the real and imaginary parts."
     )
@@ -183,7 +183,7 @@ def _on_host(evaluate: Callable, structs: Sequence[Any], arrays: list[Any]) -> l
                 for k, s in enumerate(structs)
             ]
 
-    if is_concrete(arrays) and not isinstance(jnp.zeros(()), jax.core.Tracer):
+    if arrays and is_concrete(arrays):
         return [jnp.asarray(out) for out in batch(*map(jnp.asarray, arrays))]
     return jax.pure_callback(batch, list(structs), *arrays, vmap_method="expand_dims")
 

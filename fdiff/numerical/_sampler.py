@@ -1,6 +1,7 @@
 """A Python function of pytrees, seen as a map between flat float64 vectors near one point."""
 
 import copy
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -50,8 +51,15 @@ def invoke(f: Callable, caught: tuple, call: tuple[tuple, dict[str, Any]]) -> An
 
 
 def _probe(f: Callable, caught: tuple, call: tuple[tuple, dict[str, Any]]) -> Any:
-    with np.errstate(all="ignore"):
-        return invoke(f, caught, call)
+    try:
+        with np.errstate(all="ignore"):
+            return invoke(f, caught, call)
+    except Exception as error:
+        error.add_note(
+            f"Finite differences called the function with {reprlib.repr(call[0])}. "
+            "If that is outside its domain, pass bounds=."
+        )
+        raise
 
 
 def as_numbers(result: PyTree) -> PyTree:

@@ -6,7 +6,7 @@ so that many searches can share one batch of parallel evaluations.
 
 import math
 from collections.abc import Generator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Search:
         shrink = min(math.floor(math.log2(self.precision.max()) / first_in_tail + 1), -2)
         home = _level(max(self.line.size, 1)) + shrink
         blur = self.line.eps * self.line.size
-        terrain = Terrain(self.order, self.precision, blur, home, low=shrink - 14)
+        terrain = Terrain(self.order, self.precision, abs(self.centre), blur, home, low=shrink - 14)
         lowest = self._lowest(degree)
         fits: dict[int, Fit] = {}
         wishes = [_level(step) if step else _level(min(self.line.size, 1) or 1) + shrink]
@@ -62,13 +62,13 @@ class Search:
             fits[level] = fit
             at_once = len(fits) == 1 and level >= terrain.low
             if at_once and is_accurate(fit.value, fit.error, terrain).all():
-                return self._slope(fit.value, fit.error, 2.0**level)
+                return self._slope(fit.value, fit.error, fit.bend, 2.0**level)
             evidence = Evidence(fits, terrain)
             wishes = self._ranked(evidence.wishes(lowest), min(fits), lowest, shrink)
         if not fits:
             return self._failure()
-        value, error, levels = evidence.estimate
-        return self._slope(value, error, 2.0 ** levels.min())
+        value, error, levels, bend = evidence.estimate
+        return self._slope(value, error, bend, 2.0**levels)
 
     def five_point(self, step: float | None) -> Sampling:
         """One stencil of spacing `step`, and another only if that one leaves the domain."""
@@ -83,7 +83,7 @@ class Search:
             side = self._side(radius)
             fit = yield from self._lay(_stencil.five_point_nodes(side), radius, side)
             if fit is not None:
-                return self._slope(fit.value, fit.error, radius / 2)
+                return self._slope(fit.value, fit.error, fit.bend, radius)
         return self._failure()
 
     def _degree(self) -> int:
@@ -148,7 +148,10 @@ class Search:
             level = (inside + outside) // 2
         return min(2.0**inside, beyond / 2) if inside >= floor else 0.0
 
-    def _slope(self, value: np.ndarray, error: np.ndarray, radius: float) -> Slope:
+    def _slope(self, value: np.ndarray, error: np.ndarray, bend: np.ndarray, radii: Any) -> Slope:
+        # The sum in sin(x + 0.1) rounds alike at every node: no noise, but the slope of a neighbour.
+        error = error + self.line.eps * self.line.size / radii * bend
+        radius = float(np.min(radii))
         return Slope(value, error, -radius if self.room[-1] > self.room[1] else radius)
 
     def _failure(self) -> Slope:

@@ -20,6 +20,7 @@ class Fit(NamedTuple):
 
     value: np.ndarray
     error: np.ndarray
+    bend: np.ndarray  # How much the value changes over one radius, in absolute terms.
     noise: np.ndarray  # The level of the tail in the function's units, at least one rounding.
     size: np.ndarray  # The largest sample.
     spectrum: np.ndarray  # The coefficients from degree 1, scaled so that noise is equal in all.
@@ -57,12 +58,12 @@ def _basis_derivatives(degree: int, u: int, order: int) -> np.ndarray:
 
 @lru_cache(1024)
 def _weights(nodes: tuple[float, ...], side: int, order: int) -> tuple[np.ndarray, float]:
-    """Rows that map rises to the derivative and then the spectrum; the first row's noise gain."""
+    """Rows that map rises to the derivative, the next and the spectrum; the first row's norm."""
     degree = len(nodes)
     coefficients = np.linalg.inv(chebyshev.chebvander(np.array([0, *nodes]) - side, degree))
-    derivative = _basis_derivatives(degree, -side, order) @ coefficients
+    rows = [_basis_derivatives(degree, -side, n) @ coefficients for n in (order, order + 1)]
     spectrum = coefficients[1:] / np.linalg.norm(coefficients[1:], axis=1, keepdims=True)
-    return np.vstack([derivative, spectrum])[:, 1:], float(np.linalg.norm(derivative))
+    return np.vstack([*rows, spectrum])[:, 1:], float(np.linalg.norm(rows[0]))
 
 
 def fit(
@@ -82,7 +83,9 @@ def fit(
     tail = rows[-tail_length(len(offsets)) :]
     size = np.maximum(abs(samples).max(0), abs(centre))
     noise = np.maximum(np.hypot.reduce(tail) / len(tail) ** 0.5, 0.3 * eps * size + TINY)
-    value, error = rows[0], SAFETY * gain * noise
+    scaled = np.array([rows[0], SAFETY * gain * noise, abs(rows[1])])
     for _ in range(order):  # `radius**order` alone may overflow.
-        value, error = value / radius, error / radius
-    return Fit(value, error + TINY, noise, size, rows[1:], rises)
+        scaled /= radius
+    value, error, bend = scaled
+    # The weights are rounded too.
+    return Fit(value, error + 4e-15 * abs(value) + TINY, bend, noise, size, rows[2:], rises)

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._taylor.from_rule import RuleReplacesFunction, from_derivative, from_rule
 from fdiff._taylor.reach import Reach
-from fdiff._taylor.rules import FLAT, PRIMITIVES
+from fdiff._taylor.rules import PRIMITIVES, is_flat
 from fdiff._taylor.series import (
     Series,
     Value,
@@ -106,7 +106,7 @@ class Expansion(Walker):
 
     def equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         floating = any(is_inexact(out.aval) for out in eqn.outvars)
-        if eqn.primitive.name in FLAT or not (floating and any(flags(values))):
+        if is_flat(eqn) or not (floating and any(flags(values))):
             return bind(eqn, [head(x) for x in values])
         return super().equation(eqn, values)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from fdiff._taylor.rules import FLAT
+from fdiff._taylor.rules import is_flat
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import Scan, Walker, While
 
@@ -21,7 +21,7 @@ class Reach(Walker):
         return False
 
     def default(self, eqn: JaxprEqn, values: list[bool]) -> list[bool]:
-        moving = any(values) and eqn.primitive.name not in FLAT
+        moving = any(values) and not is_flat(eqn)
         return [moving and is_inexact(out.aval) for out in eqn.outvars]
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[bool]) -> list[bool]:

@@ -29,8 +29,8 @@ from fdiff._tracing.walker import bind
 if TYPE_CHECKING:
     from fdiff._taylor.expansion import Expansion
 
-# Their derivative is zero, to every order.
-FLAT = {"bitcast_convert_type", "ceil", "floor", "round", "sign", "stop_gradient"}
+# Their derivative is zero, to every order; that of `sign` only for real numbers.
+_FLAT = {"bitcast_convert_type", "ceil", "floor", "round", "sign", "stop_gradient"}
 
 # Linear in their floating operands, at least on each piece.
 _LINEAR = """
@@ -59,6 +59,11 @@ _UNARY: dict[str, Callable[[Array, Array], Array]] = {
     "cbrt": partial(elementary.radical, 1 / 3),
     "square": lambda y0, x: product(x, x),
 }
+
+
+def is_flat(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    return name in _FLAT and not (name == "sign" and jnp.iscomplexobj(eqn.outvars[0].aval))
 
 
 def _linear(walker: "Expansion", eqn: JaxprEqn, *values: Value) -> list[Value]:

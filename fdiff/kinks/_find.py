@@ -156,7 +156,8 @@ def _key(stack: Sequence[JaxprEqn], operation: str) -> tuple[str, int, str, str]
     """The user's file and line, what they called there, and which part of it this is."""
     located = [i for i, eqn in enumerate(stack) if equation_site(eqn)]
     at = located[-1] if located else 0
-    file, _, line = (equation_site(stack[at]) or "an unknown file:0").rpartition(":")
+    file, _, line = (equation_site(stack[at]) or call_site()).rpartition(":")
+    line = line if file else "0"
     names = (programs.library_name(eqn) for eqn in stack[at:-1])
     called = next((name for name in names if name and not name.startswith("_")), "")
     part = stack[-1].primitive.name if called and operation not in ("max", "min") else ""

@@ -130,6 +130,8 @@ def backward(eqn: JaxprEqn, xs: Sequence[Any], ys: Sequence[Any], masks: list[Ma
         read = [spelled(among, xs[0]) if is_dynamic(among) else among]
     elif name == "dot_general" and is_dynamic(masks[0]):
         read = _factors(eqn, xs, masks[0])
+    elif name == "conv_general_dilated" and is_dynamic(masks[0]):
+        read = _transposed(eqn, xs, ys, masks)
     else:
         read = [anywhere(masks)] * len(xs)
     return list(map(fitted, read, xs))
@@ -146,8 +148,8 @@ def _transposed(eqn: JaxprEqn, xs: Sequence[Any], ys: Sequence[Any], masks: list
     if eqn.primitive.name in _WHOLE and masks[0] is True:
         return [True] * len(xs)
     floats, frame = split(list(xs))
-    zeros = [jnp.zeros_like(x) for x in floats]
-    _, back = jax.vjp(lambda *floats: bind(eqn, frame.fill(floats)), *zeros)
+    ones = [jnp.ones_like(x) for x in floats]
+    _, back = jax.vjp(lambda *floats: bind(eqn, frame.fill(floats)), *ones)
     totals = iter(back(list(map(_indicator, masks, ys))))
     return [next(totals) != 0 if is_inexact(x) else anywhere(masks) for x in xs]
 

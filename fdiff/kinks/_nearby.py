@@ -7,8 +7,8 @@ emit the smooth piece that they chose; the choice itself has no sensitivity.
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._tracing import compat
@@ -146,7 +146,7 @@ class Nearby(Walker):
     @property
     def wanted(self) -> bool:
         """Whether anything reads the slopes of the current equation's results."""
-        return not self.stack or id(self.stack[-1]) in self._probed
+        return self.may_jump or not self.stack or id(self.stack[-1]) in self._probed
 
     def hold(self, x: Any) -> Any:
         """`x` as the slopes may use it."""
@@ -232,9 +232,11 @@ def _upstream(jaxpr: Any, passes: Callable, reads: Callable, outputs: bool) -> s
 
 def scattered(x: Any, salt: int) -> Any:
     """Numbers in [1, 2) shaped like `x`, with no simple relation between them. Always the same."""
-    bits = jnp.arange(jnp.size(x), dtype=jnp.uint32) + jnp.uint32((salt + 1) * 0x9E3779B9 % 2**32)
+    # Small arrays are constants of the program; large ones would bloat it.
+    xp: Any = np if jnp.size(x) <= 4096 else jnp
+    bits = xp.arange(jnp.size(x), dtype=np.uint32) + np.uint32((salt + 1) * 0x9E3779B9 % 2**32)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
-    numbers = jax.lax.bitcast_convert_type(bits >> 9 | jnp.uint32(0x3F800000), jnp.float32)
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    numbers = (bits >> 9 | np.uint32(0x3F800000)).view(np.float32)
     numbers = numbers.reshape(jnp.shape(x)).astype(jnp.result_type(x))
     return numbers + 1j * scattered(jnp.real(x), ~salt) if jnp.iscomplexobj(x) else numbers

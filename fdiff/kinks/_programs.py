@@ -45,6 +45,8 @@ POOLS = _names("cummax cummin reduce_window_max reduce_window_min scatter-max sc
 _JAX = os.path.dirname(jax.__file__) + os.sep
 # JAX gives these a custom rule, but they are plain maxima and minima.
 _RECTIFIERS = _names("relu relu6")
+# These run a function of the user's.
+_HIGHER_ORDER = _names("_custom_root _odeint")
 # Smooth functions whose code branches, and gets the derivatives right where it does.
 _SMOOTH = _names("sinc i0 i1 log_ndtr ndtr erfcx expm")
 
@@ -65,7 +67,8 @@ def is_rectifier(eqn: JaxprEqn) -> bool:
 def is_smooth_call(eqn: JaxprEqn) -> bool:
     """Whether JAX has already dealt with the ties inside this call, as in `softplus`."""
     name = library_name(eqn)
-    return name in _SMOOTH or (bool(name) and has_custom_rule(eqn) and name not in _RECTIFIERS)
+    ruled = bool(name) and has_custom_rule(eqn)
+    return name in _SMOOTH or (ruled and name not in _RECTIFIERS | _HIGHER_ORDER)
 
 
 def is_atomic(eqn: JaxprEqn) -> bool:

@@ -72,7 +72,7 @@ def one_sided(f: Callable) -> Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]:
             walker = Resolving(Policy(), directional=True)
             nearby = walker.run(g.program.jaxpr, [*map(Probe, g.consts), *ray(leaves, tangents)])
             ys = Quiet().run(g.program.jaxpr, [*g.consts, *leaves])
-            lost = lambda y, p: walker.state.first | jumps(y, p.value) | jnp.isnan(frozen(y))
+            lost = lambda y, p: walker.state.first | jumps(y, p) | jnp.isnan(frozen(y))
             slope = lambda y, p: p.filled().slope * jnp.where(lost(y, p), jnp.nan, 1)
             return ys, [slope(y, p) if is_inexact(y) else None for y, p in zip(ys, nearby)]
 

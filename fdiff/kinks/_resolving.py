@@ -14,8 +14,8 @@ from fdiff._tracing.walker import Walker, While
 from fdiff.kinks import _extrema, _steps
 from fdiff.kinks._markers import Graft, differentiated, flaw, graft
 from fdiff.kinks._masking import masked
-from fdiff.kinks._nearby import Nearby, Policy, Probe, is_probe, scattered
-from fdiff.kinks._programs import contains, frozen, pruned
+from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, is_probe, scattered
+from fdiff.kinks._programs import contains, frozen, library_name, pruned
 
 # Type of construct -> `rule(walker, construct, *args)`, which applies it to one lane of arguments
 # whose leaves are `Probe`s, and returns `Probe`s. Others have their closures resolved one by one.
@@ -46,11 +46,13 @@ def ray(xs: Sequence[Any], dxs: Sequence[Any]) -> list[Probe]:
     return [Probe(x, dx, jnp.zeros_like(x), far(x, dx)) for x, dx in zip(xs, dxs)]
 
 
-def jumps(value: Any, nearby: Any) -> Any:
-    """Whether the nearby point has another value, beyond rounding."""
-    value, nearby = frozen(value), frozen(nearby)
-    eps = jnp.finfo(jnp.result_type(value)).eps
-    return ~((value == nearby) | (abs(value - nearby) <= 16 * eps * abs(value)) | jnp.isnan(value))
+def jumps(value: Any, nearby: Probe) -> Any:
+    """Whether the nearby point has another value, by more than rounding the inputs would give."""
+    value, p = frozen(value), _extrema.keys(nearby)
+    size = abs(value) + abs(p.far - p.value) / _REACH
+    size = jnp.where(jnp.isfinite(size), size, abs(value))
+    close = abs(value - p.value) < 16 * jnp.finfo(jnp.result_type(value)).eps * size
+    return ~(close | (value == p.value) | jnp.isnan(value))
 
 
 def resolved_at(
@@ -62,27 +64,26 @@ def resolved_at(
         probes = [*given, *(seed(x, i) for i, x in enumerate(operands, len(given)))]
         moving = [p.value for p in probes if p.moves]
         walker = Resolving(policy, differentiated(2, *moving) if moving else False)
-        outs = [p.value for p in walker.run(jaxpr, probes)]
+        outs = walker.run(jaxpr, probes)
+        values = [p.value for p in outs]
         if not moving or not (walker.may_jump or walker.may_doubt):
-            return outs
-        values = outs
+            return values
         if walker.may_jump:
             values = Quiet().run(jaxpr, [frozen(p.value) for p in probes])
-        # What is unknown may depend on any input.
-        inputs = sum(
-            jnp.sum(jnp.real(x) + jnp.imag(x) if jnp.iscomplexobj(x) else x) for x in moving
-        )
-
-        def joined(value: Any, out: Any) -> Any:
-            if not is_inexact(out):
-                return value
-            x = jnp.broadcast_to(jnp.asarray(inputs).astype(jnp.result_type(out)), jnp.shape(out))
-            lost = walker.state.first | (walker.may_jump and jumps(value, out))
-            return graft(value, out + flaw(x, lost, *walker.state[1:]))
-
-        return list(map(joined, values, outs))
+        # What is not known may depend on any input.
+        inputs = sum(jnp.sum(x.real + x.imag if jnp.iscomplexobj(x) else x) for x in moving)
+        return [_joined(walker, value, out, inputs) for value, out in zip(values, outs)]
 
     return masked(pruned(evaluate))
+
+
+def _joined(walker: Nearby, value: Any, out: Probe, inputs: Any) -> Any:
+    """The real point's value with the nearby point's derivatives, as far as those are sound."""
+    if not is_inexact(value):
+        return value
+    x = jnp.broadcast_to(inputs.astype(jnp.result_type(value)), jnp.shape(value))
+    lost = walker.state.first | (walker.may_jump and jumps(value, out))
+    return graft(value, out.value + flaw(x, lost, *walker.state[1:]))
 
 
 class Quiet(Walker):
@@ -134,12 +135,22 @@ class Resolving(Nearby):
         if not closures_in(call.in_tree.unflatten(values)):
             return self.default(eqn, values)
 
-        def lane(probes: list[Probe]) -> list[Probe]:
+        def lane(probes: list[Probe]) -> tuple[list[Probe], Doubt]:
+            self.state = Doubt()
             rule = PROBING.get(type(construct), Resolving.opaque)
             outs = rule(self, construct, *call.in_tree.unflatten(probes))
-            return call.out_tree.flatten_up_to(outs)
+            return call.out_tree.flatten_up_to(outs), self.state
 
-        return call.per_lane(lane, values)
+        before = self.state
+        outs, doubts = call.per_lane(lane, values)
+        self.state = Doubt(*(a | jnp.any(b) for a, b in zip(before, doubts)))
+        return outs
+
+    def call(self, eqn: JaxprEqn, body: Any, values: list[Probe]) -> list[Probe]:
+        dtypes = {var.aval.dtype for var in (*eqn.invars, *eqn.outvars)}
+        if library_name(eqn) == "hypot" and len(dtypes) == 1 and any(p.moves for p in values):
+            return [_steps.norm(self, jnp.hypot, *values)]
+        return self.run(body, values)
 
     def opaque(self, construct: Callable, *args: PyTree, resolve: Callable | None = None) -> PyTree:
         """Apply a construct as a smooth function of its closures, each through `resolve`."""

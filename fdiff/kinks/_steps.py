@@ -1,6 +1,7 @@
 """Zeros of `abs` and `sqrt`, and the operations whose values jump."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ def _slope(policy: Any, x: Any) -> Any:
 
 def _abs(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     if not programs.is_real(p.value):
-        return [_modulus(walker, p)]
+        return [norm(walker, jnp.abs, p)]
     x = frozen(p.value)
     if walker.policy.abs == "limit":
         out = larger(walker, 1, p, Probe(*(-c for c in p)), "limit")
@@ -35,20 +36,15 @@ def _abs(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     return [out._replace(value=graft(jnp.abs(x), out.value))]
 
 
-def _modulus(walker: Nearby, z: Probe) -> Probe:
-    """The absolute value of a complex number is a norm."""
-    zero = frozen(z.value) == 0
-    at_zero = lambda z: [jnp.where(zero, z, 0)]
-    z0 = walker.linear(at_zero, z)[0]
-    x = Probe(*map(walker.hold, z0))
-    square = Probe(
-        jnp.real(z0.value * jnp.conj(z0.value)),
-        jnp.zeros_like(jnp.real(x.slope)),
-        2 * jnp.real(x.slope * jnp.conj(x.slope)),
-        jnp.abs(x.far) ** 2,
-    )
-    (away,) = walker.smooth(lambda z: [jnp.abs(jnp.where(zero, 1, z))], z)
-    return walker.linear(lambda a, b: [jnp.where(zero, a, b)], _root(walker, square), away)[0]
+def norm(walker: Nearby, f: Callable, *parts: Probe) -> Probe:
+    """`f`, which is the root of the sum of the squared moduli of its arguments."""
+    origin = reduce(jnp.logical_and, (frozen(p.value) == 0 for p in parts))
+    parts = tuple(p.filled() for p in parts)
+    squares = lambda xs: sum(jnp.real(x * jnp.conj(x)) for x in xs)
+    value, slope, _, far = ([jnp.where(origin, x, 0) for x in xs] for xs in zip(*parts))
+    square = Probe(squares(value), jnp.zeros_like(squares(far)), 2 * squares(slope), squares(far))
+    (away,) = walker.smooth(lambda *xs: [f(*(jnp.where(origin, 1, x) for x in xs))], *parts)
+    return walker.linear(lambda a, b: [jnp.where(origin, a, b)], _root(walker, square), away)[0]
 
 
 def _root(walker: Nearby, p: Probe, root: Callable = jnp.sqrt) -> Probe:
@@ -59,7 +55,7 @@ def _root(walker: Nearby, p: Probe, root: Callable = jnp.sqrt) -> Probe:
         leaves = special & ((x.far != 0) | (x.bend != 0))
         at_zero = Probe(
             flaw(jnp.where(special, p.value, 0), False, leaves),
-            jnp.sqrt(jnp.where(special, x.bend, 0) / 2),
+            jnp.sqrt(jnp.where(special, walker.hold(p.bend), 0) / 2),
             jnp.where(leaves, jnp.nan, jnp.zeros_like(x.value)),
             jnp.sqrt(x.far),
         )
@@ -144,6 +140,16 @@ def _convert(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     return _step(walker, eqn, p)
 
 
+def _bits(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
+    """`signbit` and `copysign` read the sign of a zero, which is that of its side."""
+    if not _is_decided_here(walker, p):
+        return walker.default(eqn, [p])
+    x = frozen(p.value)
+    side = _side(walker, x == 0, p, Probe(x))
+    signed = jnp.where((x == 0) & (side != 0), side, x)
+    return [Probe(out) for out in bind(eqn, [jnp.copysign(x, signed)])]
+
+
 def _remainder(walker: Nearby, eqn: JaxprEqn, a: Probe, b: Probe) -> list[Probe]:
     if not _is_decided_here(walker, a):
         return walker.default(eqn, [a, b])
@@ -183,6 +189,7 @@ RULES: dict[str, Callable[..., list[Probe]]] = {
     "pow": _pow,
     "rem": _remainder,
     "convert_element_type": _convert,
+    "bitcast_convert_type": _bits,
     "select_n": _select,
     "add": _subtract,
     "sub": _subtract,

@@ -55,6 +55,9 @@ FIRST = {
     "argmax": (lambda v: v[v.argmax()] + v[v.argmin()], ONES, [1, 1]),
     "argsort": (lambda v: v[v.argsort()][1] + v.min(), ONES, [1, 1]),
     "half power": (lambda v: ((v**2).sum() ** 0.5) ** 2, ORIGIN, [0, 0]),
+    "rounded joint": (lambda x: jnp.where(x <= 0.1, 5 * x * x, x - 0.05) - 0.05, 0.1, 1),
+    "copysign": (lambda x: jnp.copysign(jnp.abs(x), 0 - x), 0.0, -1),
+    "hypot": (lambda v: jnp.hypot(v[0], v[1]) ** 2, ORIGIN, [0, 0]),
     "JAX's sinc": (lambda x: jnp.sinc(x) + x, 0.0, 1),
 }
 SECOND = {

@@ -81,7 +81,7 @@ def test_a_discarded_lane_may_fail():
 
 
 def test_a_loop_shares_the_nearby_point():
-    assert jax.jit(jax.grad(resolve(lambda x: walk(-x))))(-1.0) == -1
+    assert jax.jit(jax.grad(resolve(lambda x: jax.vmap(walk)(-x[None])[0])))(-1.0) == -1
 
 
 def test_an_equilibrium_shares_the_nearby_point():

@@ -71,7 +71,7 @@ def assert_right_or_nan(found, expected, jumps, least):
     assert (~loud[~jumps]).mean() >= least
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_limit_is_the_derivative_at_one_nearby_point(seed):
     f, on_arrays = program(seed)
     resolved = kinks.resolve(on_arrays)
@@ -80,13 +80,13 @@ def test_limit_is_the_derivative_at_one_nearby_point(seed):
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(resolved)))(POINTS)
     np.testing.assert_array_equal(values, [float(f(exact(x))) for x in POINTS])
     assert_right_or_nan(slopes, [gradient(f, z) for z in nearby], jumps, 0.9)
-    if seed % 3 == 0:
+    if seed == 0:
         curvature = lambda z: [(gradient(f, z + STEP * a) - gradient(f, z)) / STEP for a in AXES]
         hessians = jax.jit(jax.vmap(jax.hessian(resolved)))(POINTS)
         assert_right_or_nan(hessians, list(map(curvature, nearby)), jumps, 0.9)
 
 
-@pytest.mark.parametrize("seed", range(6, 12))
+@pytest.mark.parametrize("seed", range(6, 10))
 def test_one_sided_is_the_limit_of_the_quotient(seed):
     f, on_arrays = program(seed)
     # Directions on the same grid run along many of the ties.

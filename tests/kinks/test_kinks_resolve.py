@@ -137,6 +137,10 @@ def test_custom_rules_are_kept():
 ROWS = np.array([[1.0, 2.0], [np.nan, 1.0]])
 MASKED = {
     "matrix product": (lambda w: jnp.where(SIGNS > 0, (ROWS @ w) ** 2, 0).sum(), [6, 12]),
+    "convolution": (
+        lambda w: jnp.where(SIGNS > 0, jnp.convolve(ROWS.ravel()[:3], w, "valid"), 0).sum(),
+        [2, 1],
+    ),
     "reduction": (lambda w: jnp.where(w[0] > 2, jnp.sqrt(w - 2).sum(), w[1]), [0, 1]),
     "indexing": (lambda w: jnp.where(SIGNS < 0, jnp.log(w * SIGNS + 1)[::-1], 0).sum(), [0.5, 0]),
     "after a scan": (

@@ -1,5 +1,6 @@
 """Newton's method with a line search, for roots and for minima. It finds values only."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from fdiff.reference import _linear
 from fdiff.reference._linear import Matrix, Vector, apply, dot, largest, scaled, transposed
 from fdiff.reference._plain import Number, is_finite
 from fdiff.reference._tags import Forward, Perturbed, one_like, plain
+
+# Over a Newton step towards a multiple root, the Jacobian changes by a half or more.
+_LINEAR = 0.25
 
 
 class SingularError(NotDifferentiableError):
@@ -65,11 +69,11 @@ class RootSearch:
         here = self.visit(start)
         if here is None:
             status = Status.INNER_FAILED if self.inner_failure else Status.NON_FINITE
-            return Outcome(status, 0, [self.cast(a) for a in start], float("nan"))
+            return Outcome(status, 0, [self.cast(a) for a in start], math.nan)
         for steps in range(max_steps + 1):
             self.inner_failure = None
             there = self.move(here, here.newton_step()) if here.inverse is not None else None
-            if there and self.is_small(here, here.newton_step()) and _is_linear(here, there):
+            if there and self.has_settled(here, there):
                 residual = largest(there.residual)
                 return Outcome(Status.CONVERGED, steps, there.x, residual, there.inverse)
             if steps == max_steps:
@@ -80,15 +84,22 @@ class RootSearch:
             here = better
         return Outcome(Status.MAX_STEPS, max_steps, here.x, largest(here.residual))
 
+    def has_settled(self, here: Point, there: Point) -> bool:
+        """Whether the step barely moves `x`, or the Jacobian, on which the derivatives rest."""
+        steady = _bend(here, there) < min(_LINEAR, self.relative_tolerance**0.5)
+        return steady and self.is_small(here, here.newton_step())
+
     def accepts(self, here: Point, there: Point) -> bool:
         """Whether to take the full Newton step."""
         step = here.newton_step()
+        # Rounding blurs an objective near its minimum, while the residual still shows progress.
+        contracts = 2 * largest(here.newton_step(there.residual)) < largest(step)
+        if contracts and _bend(here, there) < _LINEAR:
+            return True
         if self.is_small(here, step):
             # Beside a pole the steps are small too, but there they grow.
             return there.inverse is not None and largest(there.newton_step()) > largest(step)
-        # Rounding blurs an objective near its minimum, while the residual still shows progress.
-        contracts = 2 * largest(here.newton_step(there.residual)) < largest(step)
-        return there.merit < here.merit or (contracts and _is_linear(here, there))
+        return there.merit < here.merit
 
     def detour(self, here: Point) -> Point | None:
         """A better point, by halving a step in one direction after another."""
@@ -151,11 +162,14 @@ class RootSearch:
     def eps(self) -> Number:
         return self.one.context.eps if hasattr(self.one, "context") else sys.float_info.epsilon
 
-    def tolerance(self, a: Number) -> Number:
+    @property
+    def relative_tolerance(self) -> Number:
         # A last Newton step squares the error, so half the digits are enough to stop at.
-        rtol = self.eps**0.5 if self.rtol is None else self.rtol
+        return self.eps**0.5 if self.rtol is None else max(self.rtol, self.eps)
+
+    def tolerance(self, a: Number) -> Number:
         atol = self.eps**0.75 if self.atol is None else self.atol
-        return atol + max(rtol, self.eps) * abs(a)
+        return atol + self.relative_tolerance * abs(a)
 
     def is_small(self, here: Point, step: Vector) -> bool:
         return all(abs(d) <= self.tolerance(a) for a, d in zip(here.x, step))
@@ -196,6 +210,8 @@ class MinimumSearch(RootSearch):
         rises = [dot(point.residual, side) for point, side in zip(points, sides) if point]
         if len(rises) < len(sides):
             return Status.INNER_FAILED if self.inner_failure else Status.NON_FINITE
+        if radius * largest(here.residual) > 2 * largest(rises):
+            return Status.STALLED  # Steeper here than on either side: a pole, as in log|x|.
         level = largest(here.residual) <= radius * largest(list(curvatures))
         # With several unknowns, a crease can rise along every axis and still fall in between.
         if (level or len(here.x) == 1) and min(rises) > -1e-6 * max(rises):
@@ -203,16 +219,16 @@ class MinimumSearch(RootSearch):
         return Status.WRONG_CURVATURE if level else Status.STALLED
 
 
-def _is_linear(here: Point, there: Point) -> bool:
-    """Whether the Jacobian barely changes between the points. At a multiple root it halves."""
+def _bend(here: Point, there: Point) -> Number:
+    """The relative change in the Jacobian between the points."""
     if here.inverse is None or there.inverse is None:
-        return False
+        return math.inf
     change = [apply(here.inverse, column) for column in transposed(there.jacobian)]
     n = len(change)
     for i in range(n):
         change[i][i] -= 1
     # Products of mirrored entries do not depend on the units of the unknowns.
-    return all(16 * abs(change[i][j] * change[j][i]) < 1 / n**2 for i in range(n) for j in range(n))
+    return sum(abs(change[i][j] * change[j][i]) for i in range(n) for j in range(n)) ** 0.5
 
 
 def _reach(here: Point) -> Number:

@@ -1,6 +1,6 @@
 """The derivative operators. `_push` and `_pull` make the tags; the rest is built on those two."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fdiff.reference._plain import Number
@@ -33,19 +33,19 @@ def _pull(f: Callable, x: Tree) -> tuple[Tree, Callable]:
         return map_numbers(tag.peel, y), pullback
 
 
-def _slopes(f: Callable, x: Tree, mode: str) -> tuple[Tree, list[list[Number]]]:
-    """`f(x)` and its Jacobian, with a row for each number of the result."""
+def _slopes(f: Callable, x: Tree, mode: str) -> tuple[Tree, Iterator[list[Number]]]:
+    """`f(x)` and its Jacobian's rows, one for each number of the result, computed on demand."""
     if mode == "forward" and numbers(x):
         passes = [_push(f, x, direction) for direction in _basis(x)]
-        return passes[0][0], [list(row) for row in zip(*(column for _, column in passes))]
+        return passes[0][0], map(list, zip(*(column for _, column in passes)))
     y, pullback = _pull(f, x)
-    return y, [pullback(direction) for direction in _basis(y)]
+    return y, map(pullback, _basis(y))
 
 
-def _basis(tree: Tree) -> list[list[Number | None]]:
+def _basis(tree: Tree) -> Iterator[list[Number | None]]:
     # None and not 0 off the diagonal: 0 times an infinite slope would be NaN.
     xs = numbers(tree)
-    return [[one_like(x) if i == j else None for i in range(len(xs))] for j, x in enumerate(xs)]
+    return ([one_like(x) if i == j else None for i in range(len(xs))] for j, x in enumerate(xs))
 
 
 def D(f: Callable, argnums: int = 0, *, order: int = 1, mode: str = "forward") -> Callable:
@@ -115,7 +115,7 @@ def value_and_grad(
                 f"grad: f must return one number, not {type(value).__name__}. "
                 "Use jacobian for other outputs, or has_aux=True for extra ones."
             )
-        return y, fill(x, rows[0], otherwise=drop)
+        return y, fill(x, next(rows), otherwise=drop)
 
     return both
 
@@ -155,7 +155,7 @@ def jacobian(
         g, x = _select("jacobian", f, argnums, args, kwargs)
         y, rows = _slopes(g, x, "forward" if mode == "auto" and len(numbers(x)) == 1 else mode)
         if flat:
-            return rows
+            return list(rows)
         return fill(y, [fill(x, row, otherwise=drop) for row in rows], otherwise=drop)
 
     return matrix

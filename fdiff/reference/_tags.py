@@ -11,6 +11,7 @@ both modes, in any mix and to any depth.
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from numbers import Real
@@ -180,6 +181,10 @@ def _comparison(compare: Callable) -> Any:
     return _method(lambda a, b: compare(plain(a), plain(b)))
 
 
+def _of_plain(f: Callable) -> Any:
+    return lambda self, *args: f(plain(self), *args)
+
+
 class Perturbed:
     """`primal` under the perturbation `tag`. What `link` holds is the tag's business."""
 
@@ -208,11 +213,10 @@ class Perturbed:
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
-    def __bool__(self) -> bool:
-        return bool(plain(self))
-
-    def __int__(self) -> int:
-        return int(plain(self))
+    # These are constant between their jumps, so the perturbation has no effect on them.
+    __bool__, __int__, __round__ = _of_plain(bool), _of_plain(int), _of_plain(round)
+    __floor__, __ceil__ = _of_plain(math.floor), _of_plain(math.ceil)
+    __format__ = _of_plain(format)
 
     def __float__(self) -> float:
         raise NotDifferentiableError(

@@ -61,7 +61,7 @@ def _deep(D: Callable, depth: int = 5, product: Any = 1.0) -> Any:
 
 def _reentered(D: Callable) -> Any:
     """`_constant_one`, with one derivative function at both levels."""
-    outer = []
+    outer: list[Any] = []
 
     def f(x: Any) -> Any:
         if outer:

@@ -91,10 +91,10 @@ def _on_jax(program: Callable, args: tuple, device: Any, jit: bool) -> Iterator[
     floats, frame = split(jax.tree.map(placed, args))
     # A frame lets strings and None in the result leave a compiled function.
     eager = lambda floats: split(program(fdiff, *frame.fill(floats)))
-    for backend, run in [("jax eager", eager), ("jax jit", jax.jit(eager))][: 2 if jit else 1]:
+    for backend in ("jax eager", "jax jit") if jit else ("jax eager",):
         leaves, entries, failure = floats, None, ""
         try:
-            leaves, out = run(floats)
+            leaves, out = jax.jit(eager)(floats) if backend == "jax jit" else eager(floats)
             entries = _entries(out.fill(leaves))
         except Exception as error:
             failure = describe(error)
@@ -171,7 +171,7 @@ class _Standard:
 
 def _entries(result: PyTree) -> Entries:
     """Arrays, tuples and lists all count as sequences, so the backends' results line up."""
-    entries = {}
+    entries: Entries = {}
     for path, leaf in jax.tree.leaves_with_path(result, is_leaf=lambda node: node is None):
         if callable(leaf):
             raise TypeError("cross_check: a function cannot be compared; apply it in the program")

@@ -26,7 +26,7 @@ class Row:
 
 
 class Report:
-    """The rows of a check. It is true if all passed, so `assert report` shows the table if not.
+    """The rows of a check. It is true if all passed, and prints as a table.
 
     >>> from fdiff.reference import untagged
     >>> from fdiff.testing import audit

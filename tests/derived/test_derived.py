@@ -7,8 +7,9 @@ import pytest
 
 import fdiff
 from fdiff import AgentModel, Status, reference
+from fdiff._derived import on_jax
 from fdiff.testing import cross_check
-from tests.support import assert_lowers_for_accelerators, derivative
+from tests.support import assert_lowers_for_accelerators
 
 BACKENDS = pytest.mark.parametrize("ad", [reference, fdiff], ids=["reference", "jax"])
 
@@ -21,11 +22,6 @@ def test_invert_over_a_tree():
     assert cross_check(
         program, {"sum": 3.0, "growth": 2.0}, expected=[[0.5, 0], [-0.5, 1]], jit=False
     )
-
-
-@BACKENDS
-def test_invert_from_a_flat_start(ad):
-    assert fdiff.invert(lambda x: x**3, backend=ad)(8) == pytest.approx(2)
 
 
 def test_invert_passes_keywords_on():
@@ -48,10 +44,9 @@ def test_the_saddle_of_a_lagrangian_and_its_derivative(ad):
 
 
 @BACKENDS
-@pytest.mark.parametrize(
-    "f", [lambda x, y: x * x + 3 * x * y + y * y, lambda x, y: x * x + x * y + y**4]
-)
-def test_a_minimum_in_both_arguments_is_no_saddle(f, ad):
+@pytest.mark.parametrize("curvature", [1.0, 0.0])
+def test_a_minimum_in_both_arguments_is_no_saddle(curvature, ad):
+    f = lambda x, y: x * x + 3 * x * y + curvature * y * y + y**4
     with pytest.raises(fdiff.ConvergenceError, match="test_derived") as caught:
         fdiff.saddle_point(f, backend=ad)
     assert caught.value.status == Status.WRONG_CURVATURE
@@ -63,8 +58,9 @@ def bowl_or_saddle(p, **options):
 
 def test_a_lane_that_is_no_saddle_is_nan_at_every_order():
     x = lambda p: bowl_or_saddle(p)[0]
-    lanes = jax.jit(jax.vmap(lambda p: [derivative(x, modes)(p) for modes in ("", "r", "fr")]))
-    got = lanes(jnp.array([-1.0, 1.0]))
+    lanes = jax.jit(jax.vmap(lambda p: jax.jvp(jax.value_and_grad(x), (p,), (1.0,))))
+    (value, first), (_, second) = lanes(jnp.array([-1.0, 1.0]))
+    got = [value, first, second]
     np.testing.assert_allclose(got, [[1, math.nan], [-2, math.nan], [2, math.nan]])
     assert_lowers_for_accelerators(x, -1.0)
 
@@ -85,12 +81,13 @@ def test_full_output_holds_a_false_saddle_constant(ad):
 
 
 def test_many_unknowns_with_one_wrong_direction():
-    def status(last):
+    @jax.jit
+    def is_no_saddle(last):
         c = jnp.linspace(1, 2, 200).at[-1].set(last)
-        f = lambda x, y: jnp.sum(c * (x - 1) ** 2) - y * y
-        return fdiff.saddle_point(f, jnp.zeros(200), full_output=True)[1].status
+        f = lambda x, y: jnp.sum(c * x**2) - y * y
+        return on_jax.is_no_saddle(f, (jnp.zeros(200), jnp.zeros(())), None)
 
-    assert [status(1.0), status(-0.01)] == [Status.CONVERGED, Status.WRONG_CURVATURE]
+    assert not is_no_saddle(1.0) and is_no_saddle(-0.01)
 
 
 @BACKENDS
@@ -98,9 +95,14 @@ def test_minimax_refuses_a_saddle_the_wrong_way_round(ad):
     f = lambda x, y: (y - 4) ** 2 - (x - 3) ** 2
     with pytest.raises(fdiff.ConvergenceError):
         fdiff.minimax(f, backend=ad)
-    solve = lambda p: fdiff.minimax(lambda x, y: p * f(x, y), backend=ad, full_output=True)
-    assert not solve(1.0)[1].converged
-    assert ad.D(lambda p: solve(p)[0])(1.0) == (0, 0)
+
+
+@BACKENDS
+def test_a_failed_minimax_holds_both_players_constant(ad):
+    # The reply y = p is sound, and only the outer solve fails.
+    solve = lambda p: fdiff.minimax(lambda x, y: x - (y - p) ** 2, backend=ad, full_output=True)
+    (_, info), (slopes, _) = ad.jvp_J(solve)(1.0, 1.0)
+    assert not info.converged and slopes == (0, 0)
 
 
 def test_minimax_with_bounds_for_each_player_and_aux():

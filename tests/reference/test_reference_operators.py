@@ -138,6 +138,10 @@ def test_an_escaped_perturbation_is_an_error(use, mode):
         use(kept[0])
 
 
+def test_rounding_has_no_slope():
+    assert ad.D(lambda x: x * (round(x) + math.floor(x) + math.ceil(x) + int(x)))(1.25) == 5
+
+
 def test_dropping_a_perturbation_is_an_error():
     with pytest.raises(fdiff.NotDifferentiableError, match=r"reference\.math"):
         ad.D(math.sin)(1.0)

@@ -45,6 +45,10 @@ def test_a_rational_solution_is_exact():
     )
 
 
+def test_the_derivative_at_a_root_near_the_absolute_tolerance():
+    assert ad.D(lambda p: ad.root(lambda x: x * x - p, 1))(1e-20) == pytest.approx(5e9, rel=1e-8)
+
+
 def test_the_start_has_no_influence():
     assert ad.D(lambda x0: ad.root(lambda x: x * x - 2, x0))(1.0) == 0
 
@@ -104,6 +108,7 @@ def test_a_valley_has_minima():
         (ad.root, m.exp, 0, Status.MAX_STEPS),
         (ad.root, m.log, -1, Status.NON_FINITE),
         (ad.argmin, lambda x: x**3, 1, Status.MAX_STEPS),
+        (ad.argmin, lambda x: m.log(abs(x)), 0.7, Status.STALLED),
         (ad.argmin, lambda x: 1.0, 1, Status.WRONG_CURVATURE),
         (ad.argmax, lambda x: ad.root(lambda y: y * y + x, 1), 1, Status.INNER_FAILED),
     ],

@@ -28,6 +28,13 @@ def test_a_wrong_custom_vjp(float32):
     assert with_outcome(report, "wrong") == {"reverse"} and not report
 
 
+def test_a_rule_that_ignores_its_cotangent_at_a_tiny_argument(float32):
+    exp = jax.custom_vjp(lambda x: jnp.exp(x))
+    exp.defvjp(lambda x: (jnp.exp(x),) * 2, lambda y, dy: (y,))
+    failure = check_derivatives(exp, 1e-20, order=1).failures[0]
+    assert failure.name == "reverse" and float(failure.expected) == pytest.approx(1, rel=1e-3)
+
+
 def test_a_refused_mode_is_reported_and_passes():
     report = check_derivatives(sine_with_vjp(jnp.cos), 1.0)
     assert report
@@ -71,18 +78,22 @@ def test_a_point_without_a_derivative_does_not_pass(f, x):
 
 
 @pytest.mark.parametrize(
-    ("f", "args"),
+    ("f", "args", "order"),
     [
-        (lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1, (0.7,)),
-        (lambda x: 1e4 + jnp.sin(50 * x), (1,)),
-        (jnp.log, (1e-4,)),
-        (lambda x: x * x if x > 0 else -x, (2.0,)),
-        (lambda z: z * jnp.conj(z) ** 2, (1 + 2j,)),
-        (lambda w, n: (jnp.tanh(w @ w) ** n, "label"), (np.linspace(-1, 1, 16).reshape(4, 4), 2)),
+        (lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1, (0.7,), 2),
+        (lambda x: 1e4 + jnp.sin(50 * x), (1,), 2),
+        (jnp.log, (1e-4,), 2),
+        (lambda x: x * x if x > 0 else -x, (2.0,), 1),
+        (lambda z: z * jnp.conj(z) ** 2, (1 + 2j,), 1),
+        (
+            lambda w, n: (jnp.tanh(w @ w) ** n, "label"),
+            (np.linspace(-1, 1, 16).reshape(4, 4), 2),
+            1,
+        ),
     ],
 )
-def test_no_false_alarms_in_float32(f, args, float32):
-    assert check_derivatives(f, *args)
+def test_no_false_alarms_in_float32(f, args, order, float32):
+    assert check_derivatives(f, *args, order=order)
 
 
 @pytest.mark.parametrize(

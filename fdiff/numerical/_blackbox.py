@@ -64,8 +64,8 @@ def blackbox(
     def box(*args: Any, **kwargs: Any) -> PyTree:
         options.limits(args)
         call, operands = _sort(settings, args, kwargs)
-        if declared or not (known := layouts.get(call)) or is_concrete(operands):
-            known = declared
+        # A concrete call is its own probe.
+        known = declared or (None if is_concrete(operands) else layouts.get(call))
         if known is None:
             # Under jit, a jax.numpy call inside f would be staged even on concrete arguments.
             with jax.ensure_compile_time_eval():

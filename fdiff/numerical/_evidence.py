@@ -161,10 +161,11 @@ class Evidence:
     def _unswollen(self) -> np.ndarray:
         """A lower level, where the rounding of large samples at the ends drowns a small slope."""
         value, level = abs(self.fit.value[0]), self.level[0]
+        value = np.where(value > self.fit.error[0], value, 0)
         near = np.maximum(np.log2(value) + self.terrain.order * level, np.log2(self.terrain.height))
         excess = np.log2(self.fit.size[0]) - near
-        swollen = self.clean[0] & (value > self.fit.error[0]) & (excess > 12)
-        return np.where(swollen, level - np.ceil(excess / 2), np.nan)
+        swollen = self.clean[0] & (excess > 12) & np.isfinite(excess)
+        return np.where(swollen, level - np.ceil(excess / np.clip(self._terms[0], 2, 3)), np.nan)
 
     @property
     def _descent(self) -> np.ndarray:
@@ -211,11 +212,14 @@ class Evidence:
         spare = self.head / np.maximum(self._terms, 1) - 1
         truncation = spare * np.log2(self.clarity) / (self.head + 1)
         degrees = np.arange(1, self.degree + 1)[:, None]
-        swelling = np.log2(4 * self.fit.size[:, None] / abs(self.fit.spectrum)) / degrees
-        swelling = np.where(degrees <= self._terms[:, None], swelling, np.inf)
+        standing = np.where(degrees <= self._terms[:, None], abs(self.fit.spectrum), 0)
+        until = lambda size: np.where(standing > 0, np.log2(4 * size / standing) / degrees, np.inf)
+        swelling = until(self.fit.size[:, None])
         # Terms below the order swell more slowly than the error falls, but lead far from the point.
         nearby = self.terrain.home + 5 - self.level
-        lower = np.maximum(swelling[:, : order - 1].min(1, initial=np.inf), nearby)
+        lower = np.maximum(
+            until(self.terrain.height)[:, : order - 1].min(1, initial=np.inf), nearby
+        )
         needed = np.log2(self.fit.error / (_goal(self.terrain) * abs(self.fit.value))) / order + 2
         limits = [truncation, swelling[:, order - 1 :].min(1), lower, np.fmax(needed, nearby)]
         return np.floor(np.min(limits, 0))

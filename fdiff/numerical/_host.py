@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -22,12 +22,24 @@ Shapes = tuple[tuple[tuple[int, ...], Any], ...]
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    """The arguments of one call of `blackbox`."""
+    """The arguments of one call of `blackbox`. Equal ones share compiled code."""
 
     f: Callable
     jacobian: Callable | None
     nan_on: tuple
     options: Options
+
+    @cached_property
+    def _key(self) -> Hashable:
+        return tuple(
+            map(Constant, (self.f, self.jacobian, self.nan_on, *vars(self.options).values()))
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self._key == other._key
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fdiff._tracing import compat
 from fdiff._tracing.closures import stage
 from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.refusals import restated
-from fdiff._tracing.trees import PyTree, is_array, split
+from fdiff._tracing.trees import is_array, split
 from fdiff._tracing.walker import Rewriter, While, equations, inner_jaxprs
 from fdiff.numerical import _rules
 from fdiff.numerical._operators import Estimate
@@ -80,13 +80,12 @@ class _Doubter(Rewriter):
         self.doubt = doubt
 
     def construct(self, eqn: JaxprEqn, call: Call, values: list[Any]) -> list[Any]:
+        if _holds_box(eqn):
+            return super().construct(eqn, call, values)
         if not _is_box(eqn):
-            return (super().construct if _holds_box(eqn) else self._whole)(eqn, call, values)
+            return self.default(eqn, values)
         apply = lambda leaves: call.construct(self.doubt, *call.in_tree.unflatten(leaves)[1:])
         return jax.tree.leaves(call.per_lane(apply, values))
-
-    def _whole(self, eqn: JaxprEqn, call: Call, values: list[Any]) -> list[Any]:
-        return self.default(eqn, values)
 
     def default(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
         if _holds_box(eqn, _rules.Derivative):

@@ -129,8 +129,8 @@ class Derivative(Construct):
     def error(self, args: tuple, outs: tuple) -> Exception:
         return NotDifferentiableError(
             f"finite differences found no derivative of order {len(self.slots)} for the black box "
-            f"{self.box.name} at {self.site}: it jumps or is singular there, or cannot be evaluated "
-            "on either side.\nLook at it with fdiff.numerical.D, or pass jacobian= or step=."
+            f"{self.box.name} at {self.site}: it jumps or is singular there, or cannot be "
+            "evaluated on either side.\nLook at it with fdiff.numerical.D, or pass jacobian= or step=."
         )
 
 
@@ -179,7 +179,7 @@ def _on_host(evaluate: Callable, structs: Sequence[Any], arrays: list[Any]) -> l
         rows = evaluate([[column[k] for column in columns] for k in range(math.prod(lanes))])
         with np.errstate(over="ignore"):
             return [
-                np.array([row[k] for row in rows], s.dtype).reshape(*lanes, *s.shape, 1)[..., 0]
+                np.array([row[k] for row in rows], s.dtype).reshape((*lanes, *s.shape))
                 for k, s in enumerate(structs)
             ]
 

@@ -149,8 +149,8 @@ class Search:
         return min(2.0**inside, beyond / 2) if inside >= floor else 0.0
 
     def _slope(self, value: np.ndarray, error: np.ndarray, bend: np.ndarray, radii: Any) -> Slope:
-        # The sum in sin(x + 0.1) rounds alike at every node: no noise, but the slope of a neighbour.
-        error = error + self.line.eps * self.line.size / radii * bend
+        # The sum in sin(x + 0.1) rounds alike at every node: no noise, but a neighbour's slope.
+        error = error + self.line.resolution / radii * bend
         radius = float(np.min(radii))
         return Slope(value, error, -radius if self.room[-1] > self.room[1] else radius)
 

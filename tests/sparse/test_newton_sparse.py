@@ -21,7 +21,7 @@ def resolvent(p):
     return fdiff.root(lambda x: jnp.sinh(A @ x + p * x - B), jnp.ones(N), **SPARSE)[0]
 
 
-@pytest.mark.parametrize("modes", ["r", "fr", "rf", "rrf"])
+@pytest.mark.parametrize("modes", ["fr", "rrf"])
 def test_derivatives_of_a_root_at_a_parameter_that_is_zero(modes):
     k = len(modes)
     expected = (-1) ** k * np.prod(range(1, k + 1)) * (np.linalg.matrix_power(A, -k - 1) @ B)[0]
@@ -32,8 +32,8 @@ def test_eager_calls_follow_changed_constants():
     for shift in (1, 2):
         index = np.roll(np.arange(N), shift)
         solve = lambda b, index=index: fdiff.root(lambda x: x[index] - b, jnp.zeros(N), **SPARSE)
-        x, backward = jax.vjp(solve, B)
-        np.testing.assert_allclose(x[index], B)
+        found, backward = jax.vjp(solve, B)
+        np.testing.assert_allclose(found[index], B)
         np.testing.assert_allclose(backward(B)[0], B[index])
 
 

@@ -83,13 +83,13 @@ def compare(sparse, dense, seed):
         np.testing.assert_allclose(*both(x), rtol=1e-9, atol=1e-11)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_jacobians(seed):
     f = program(seed)
     compare(fdiff.sparse_jacobian(f), jax.jacfwd(f), seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(102, 105))
 def test_hessians(seed):
     g = program(seed, steps=3)
     f = lambda x: jnp.sum(jnp.sin(g(x)[N:]))

@@ -106,7 +106,7 @@ def call_method(layout: Layout, method: Callable, problem: Problem, start: Vecto
                 return layout.floats(x - y if name == "fixed_point" else y)
             return -y if name == "argmax" else y
 
-        found = method(as_given, layout.unpack(start))
+        found = method(as_given, layout.floats(start))
         try:
             if layout.size == 1 and isinstance(found, jax.Array | np.ndarray):
                 return layout.vector([found] * len(layout.shapes))

@@ -51,7 +51,7 @@ def newton(task: Task, start: Vector) -> Outcome:
     first = _State(nowhere, start, Region.around(start), zero, none, no, no, before, running, no)
     end = iterate(lambda s: s.status == RUNNING, lambda s: _turn(task, start, s), first)
     at, regular = end.at, end.regular
-    x = choose(regular, _answer(task, at), task.box.pin(at.x, at.side))
+    x = choose(end.status == Status.CONVERGED, _answer(task, at), task.box.pin(at.x, at.side))
     if at.side is not None:
         regular &= ~task.box.touches(x, at.side)
     return Outcome(x, at.side, end.status, end.steps, at.r.largest(), regular, end.trial)
@@ -79,7 +79,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     error = (step / tolerance.aim(at.x)).largest()
     sound = model.solved & model.convex & ~probing
     # A step of exactly zero after slow progress is rounding or underflow, not convergence.
-    quadratic = (contraction <= tolerance.loose**0.5) & ((error > 0) | ~(s.contraction > 0.25))
+    quadratic = (contraction <= tolerance.steady) & ((error > 0) | ~(s.contraction > 0.25))
     certain = sound & moved & (error <= 1) & quadratic & ~model.singular & task.system.exhaustive
     doubted = s.doubted | refuted
     candidate = (
@@ -146,7 +146,7 @@ def _enough(task: Task, s: _State, r: Vector) -> Enough:
     floor = tolerance.floor(s.trial, 0.1)
     back, reach = _answer(task, s.at) - s.trial, _reach(task, s.at, s.probe)
     # One direction of negative curvature has only this share of a probe.
-    share = min(0.25, 0.25 / r.size**0.5) if task.minimise else 0.2
+    share = min(tolerance.steady, 0.25 / r.size**0.5 if task.minimise else 1)
     target, scale = choose(probing, (back, reach * share), (back.full(0), floor))
 
     def enough(step: Vector, residual: Array) -> Array:
@@ -181,7 +181,7 @@ def _worth_probing(
 def _reach(task: Task, at: Point, probe: Array) -> Vector:
     """How far a probe goes: the first on the scale of the answer, the second on the scale of one."""
     loose = task.tolerance.loose
-    least = jnp.where(probe == 1, nonzero(at.x.largest() * loose**0.5), 1)
+    least = jnp.where(probe == 1, nonzero(at.x.largest() * task.tolerance.steady), 1)
     sizes = abs(at.x).map(lax.max, least.astype(at.x.dtype)) * loose
     return sizes.map(lax.max, abs(at.model.newton) * 20)
 
@@ -201,9 +201,10 @@ def _beside(task: Task, at: Point, probe: Array) -> Vector:
 def _read_probe(task: Task, s: _State, new: Point, finite: Array) -> tuple[Array, ...]:
     """What a probe shows: converged, refuted, to go on from the probe, a dip seen, regular."""
     probing, last, at = s.probe > 0, s.probe == 2, s.at
-    missed = (new.x + new.model.newton - _answer(task, at)) / _reach(task, at, s.probe)
+    missed = abs(new.x + new.model.newton - _answer(task, at)) - abs(at.model.newton) * 3
+    missed = missed.map(jnp.maximum, 0) / _reach(task, at, s.probe)
     usable = probing & finite & new.model.convex & new.model.solved
-    regular = usable & (free(at.side, missed, 0).largest() <= 0.25)
+    regular = usable & (free(at.side, missed, 0).largest() <= 4 * task.tolerance.steady)
     regular &= ~at.model.singular & ~new.model.singular
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so going
     # on from there is tried once.

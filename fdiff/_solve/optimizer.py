@@ -1,5 +1,6 @@
 """Any optax optimizer as a method."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,8 +34,9 @@ def staged(
 
     def update(x: Vector, gradient: Vector, value: Array, state: Any) -> tuple[Vector, Any]:
         params, slopes = unpack(x), unpack(gradient)
-        extras = {"value": value, "grad": slopes, "value_fn": objective, "obj_fn": objective}
-        extras["grad_fn"] = lambda params, *_: jax.grad(objective)(params)
+        extras = {"value": value, "grad": slopes, "value_fn": objective}
+        if "grad_fn" in inspect.signature(optimizer.update).parameters:
+            extras["grad_fn"] = lambda params, *_: jax.grad(objective)(params)
         updates, state = optimizer.update(slopes, state, params, **extras)
         return pack(optax.apply_updates(params, updates)), state
 

@@ -58,12 +58,12 @@ class Layout:
     def vector(self, leaves: list[Any]) -> Vector:
         """Leaves like the user's as a vector. One unknown is a scalar, whatever its shape."""
         x = Vector(_cast(leaves[i], self.dtype) for i in self.kept)
-        return x.map(lambda leaf: jnp.reshape(leaf, ())) if self.size == 1 else x
+        return x.map(lambda leaf: _shaped(leaf, ())) if self.size == 1 else x
 
     def leaves(self, x: Vector) -> list[Any]:
         found = dict(zip(self.kept, x.leaves))
         return [
-            _cast(jnp.reshape(found[i], shape), dtype) if i in found else self.given[i]
+            _cast(_shaped(found[i], shape), dtype) if i in found else self.given[i]
             for i, (shape, dtype) in enumerate(zip(self.shapes, self.dtypes))
         ]
 
@@ -79,6 +79,10 @@ class Layout:
         if (shapes := [np.shape(leaf) for leaf in leaves]) != self.shapes:
             raise ValueError(f"its leaves have shapes {shapes}, and those of x0 {self.shapes}")
         return self.vector(leaves)
+
+
+def _shaped(leaf: Any, shape: tuple[int, ...]) -> Any:
+    return leaf if leaf.shape == shape else leaf.reshape(shape)
 
 
 def _cast(leaf: Any, dtype: Any) -> Any:
@@ -118,7 +122,7 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
             "They must be as many; use least_squares for more equations than unknowns."
         )
     if [leaf.size for leaf in leaves] == [leaf.size for leaf in x.leaves]:
-        out = out.map(lambda leaf, like: leaf.reshape(like.shape), x)
+        out = out.map(lambda leaf, like: _shaped(leaf, like.shape), x)
     else:
         out = x.unravel(out.ravel())
     return x - out if name == "fixed_point" else out, leaves

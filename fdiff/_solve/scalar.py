@@ -25,8 +25,10 @@ from fdiff._tracing.mesh import iterate
 _CROSSED = 1  # The residual changes sign between `x` and `wall`.
 _BROKEN = 2  # The function is not finite at `wall`.
 _STEADY = 4  # The last trial had the slope of the point that it was made from.
-_REFUSED = 8  # The last trial was no better.
+_MOVED = 8  # The last trial was better, and is now `x`.
 _FLAT = 16  # The last trial fell onto a floor of zeros, as of a hinge loss.
+_WALLED = 32  # The last trial set the wall.
+_ENDED = 64
 
 
 class _State(NamedTuple):
@@ -40,8 +42,11 @@ class _State(NamedTuple):
     seen: Array
     steps: Array
 
+    def bits(self, mask: int) -> Array:
+        return self.seen.astype(jnp.int32) & mask
+
     def has(self, bit: int) -> Array:
-        return self.seen & bit != 0
+        return self.bits(bit) != 0
 
 
 class _Rules(NamedTuple):
@@ -59,6 +64,14 @@ class _Rules(NamedTuple):
     def usable(self, slope: Array) -> Array:
         """The size of the slope, or not above zero where Newton's step would lead astray."""
         return slope if self.minimise else lax.abs(slope)
+
+
+def _once(x: Array, s: _State) -> Array:
+    """`x`, divided by a one that XLA cannot see through.
+
+    XLA copies cheap arithmetic into the kernel of each value that uses it, but never a division.
+    """
+    return x / (s.steps > -2).astype(x.dtype)
 
 
 def _clip(box: Box, x: Array) -> Array:
@@ -89,7 +102,7 @@ def _trial(rules: _Rules, box: Box, s: _State) -> Array:
         trial = lax.select(_clip(box, trial) == s.x, _clip(box, s.x - step), _clip(box, trial))
     if scouting := _scouting(rules, box, s):
         trial = jnp.where(*scouting, trial)
-    return lax.select(s.steps < 0, s.x, trial)
+    return _once(lax.select(s.steps < 0, s.x, trial), s)
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
@@ -98,7 +111,7 @@ def _after(
 ) -> _State:
     """The state after a trial at `x`."""
     first, finite = s.steps < 0, lax.is_finite(r)
-    steady = lax.abs(slope - s.slope) < rules.tolerance.loose**0.5 * rules.usable(slope)
+    steady = lax.abs(slope - s.slope) < rules.tolerance.steady * rules.usable(slope)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))
         crossed = lax.sign(r) * (x - s.x) > 0
@@ -121,25 +134,28 @@ def _after(
         moved &= ~scouting[0] | (r == 0)
         walled = crossed | ~moved & ~scouting[0]
         steady &= ~scouting[0]
-    bit = lambda holds, bit: lax.select(holds, jnp.int8(bit), jnp.int8(0))
+    bit = lambda holds, bit: lax.select(holds, jnp.int32(bit), jnp.int32(0))
     kind = bit(crossed, _CROSSED) | bit(~finite, _BROKEN)
-    kind = lax.select(walled | first, kind, s.seen & (_CROSSED | _BROKEN))
-    keep = partial(lax.select, moved)
-    return _State(
-        keep(x, s.x),
-        keep(r, s.r),
-        keep(slope, s.slope),
-        keep(value, s.value) if rules.minimise else None,
-        lax.select(walled, keep(s.x, x), s.wall),
-        kind | bit(steady & (x != s.x), _STEADY) | bit(~moved, _REFUSED) | bit(flat, _FLAT),
-        s.steps + 1,
-    )
+    seen = lax.select(walled | first, kind, s.bits(_CROSSED | _BROKEN)) | bit(walled, _WALLED)
+    seen |= bit(steady & (x != s.x), _STEADY) | bit(moved, _MOVED) | bit(flat, _FLAT)
+
+    def updated(seen: Array) -> _State:
+        decided = s._replace(seen=seen)
+        keep = partial(lax.select, decided.has(_MOVED))
+        wall = lax.select(decided.has(_WALLED), keep(s.x, x), s.wall)
+        best = keep(value, s.value) if rules.minimise else None
+        return _State(
+            keep(x, s.x), keep(r, s.r), keep(slope, s.slope), best, wall, seen, s.steps + 1
+        )
+
+    seen |= bit(_has_ended(rules, box, updated(seen)), _ENDED)
+    return updated(_once(seen.astype(x.dtype), s))
 
 
 def _is_regular(rules: _Rules, s: _State) -> Array:
     x, slope = Vector([s.x]), rules.usable(s.slope)
     aim, floor = rules.tolerance.aim(x), rules.tolerance.floor(x, 0.1)
-    allowed = lax.select(s.has(_REFUSED), floor.leaves[0], aim.leaves[0])
+    allowed = lax.select(s.has(_MOVED), aim.leaves[0], floor.leaves[0])
     return s.has(_STEADY) & (lax.abs(s.r) <= allowed * slope)
 
 
@@ -155,12 +171,11 @@ def _broken_start(s: _State) -> Array:
     return s.has(_BROKEN) & lax.ne(s.wall, s.wall)
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
-def _going(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Array:
+def _has_ended(rules: _Rules, box: Box, s: _State) -> Array:
     ended = _is_regular(rules, s) | _is_closed(rules, s) | s.has(_FLAT) | _broken_start(s)
     if (side := _side(rules, box, s)) is not None:
         ended |= side.leaves[0] != 0
-    return (s.steps < 0) | ~ended & (s.steps < max_steps)
+    return ended
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
@@ -208,11 +223,13 @@ def scalar_newton(task: Task, start: Vector) -> Outcome:
         return s
 
     def going(s: _State) -> Array:
-        going = _going(rules, box, task.max_steps, s)
+        going = ~s.has(_ENDED) & (s.steps < task.max_steps)
         if task.leash is None:
             return going
         return going & (lax.abs(_trial(rules, box, s) - x0) <= task.leash.leaves[0])
 
     nan = lax.full_like(x0, jnp.nan)
-    first = _State(x0, nan, nan, nan if task.minimise else None, nan, jnp.int8(0), jnp.int32(-1))
+    first = _State(
+        x0, nan, nan, nan if task.minimise else None, nan, lax.full_like(x0, 0), jnp.int32(-1)
+    )
     return _verdict(rules, box, task.max_steps, iterate(going, advance, first))

@@ -33,7 +33,7 @@ def _descends(task: Task, old: Point, x: Vector, value: Array, smaller: Array) -
     Near the minimum the change in value drowns in noise, and the gradient decides.
     """
     noise = 8 * task.tolerance.eps * jnp.abs(old.value)
-    near = ((x - old.x) / (abs(old.x) + 1)).largest() <= task.tolerance.loose**0.5
+    near = ((x - old.x) / (abs(old.x) + 1)).largest() <= task.tolerance.steady
     by_gradient = (smaller < 1) & (value <= old.value + noise) | (smaller < 0.25) & near
     return (value < old.value - noise) | old.model.convex & by_gradient
 

@@ -26,7 +26,7 @@ from fdiff._tracing.blame import fails
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.linear import compiled
-from fdiff._tracing.trees import is_concrete
+from fdiff._tracing.trees import is_concrete, perturbed
 
 # Methods of fdiff's own that Newton's steps then finish and judge.
 APPROACHES: dict[str, Callable[[Run, Vector], Approach]] = {
@@ -140,11 +140,12 @@ class Solve(Construct):
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         (problem, _, tools), found = args, self(*args)
         nothing = jax.tree.map(lambda _: None, found)
-        if not jax.tree.leaves(tangents[0]):
+        _, directions, frame = perturbed(problem, tangents[0])
+        if not directions:
             return found, nothing
-        rule = partial(implicit.tangent, self, problem, tools, found)
+        rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
         eager = is_concrete((args, found))
-        return found, nothing._replace(z=(compiled(rule) if eager else rule)(tangents[0]))
+        return found, nothing._replace(z=(compiled(rule) if eager else rule)(directions))
 
     def failed(self, args: tuple, outs: Solution) -> Any:
         return not self.full_output and ~outs.usable

@@ -33,6 +33,11 @@ class Tolerance:
         """A relative distance that is well above noise, and over which `f` is still linear."""
         return max(self.eps**0.4, min(self.rtol, 1e-2))
 
+    @property
+    def steady(self) -> float:
+        """A relative change of the Jacobian that is small enough to call the function linear."""
+        return self.loose**0.5
+
     def aim(self, x: Vector, atol: Array | float | None = None) -> Vector:
         """The error allowed in each component."""
         return self._band(x, self.rtol, self.atol if atol is None else atol)

@@ -28,7 +28,7 @@ def _can_fail(call: Call) -> bool:
     return type(call.construct).failed is not Construct.failed
 
 
-def _may_hold_failure(f: Closure) -> bool:
+def may_hold_failure(f: Closure) -> bool:
     found = equations(f.program.jaxpr)
     return any(eqn.primitive is construct_p and _can_fail(eqn.params["call"]) for eqn in found)
 
@@ -53,7 +53,7 @@ class _Watch(Walker):
 
 def fails(f: Closure, x: Any) -> Any:
     """Whether a construct fails while `f(x)` is evaluated; traceable."""
-    if not _may_hold_failure(f):
+    if not may_hold_failure(f):
         return False
     watch = _Watch()
     watch.state = jnp.zeros((), bool)
@@ -75,13 +75,13 @@ class _Failure(NamedTuple):
     lanes: list[tuple[int, ...]]
     lane: tuple[int, ...]
 
-    def error(self) -> Exception:
+    def error(self) -> Exception | None:
         operands, outs = self.operands, self.outs
         for index, batched in zip(self.lane, reversed(self.call.lanes)):
             operands = [x[index] if b else x for x, b in zip(operands, batched)]
             outs = [out[index] for out in outs]
         error: Any = self.call.construct.error(*self.call.unflatten(operands, outs))
-        if self.lane:
+        if error is not None and self.lane:
             error.lanes = tuple(lane if len(lane) > 1 else lane[0] for lane in self.lanes)
             shown = ", ".join(map(str, error.lanes[:20])) + ", ..." * (len(self.lanes) > 20)
             error.args = (f"{error.args[0]}\nFailed lanes: [{shown}].",)
@@ -129,7 +129,7 @@ class _Blame(Walker):
         operands = [v.array for v in values]
         if not _can_fail(call):
             body = stage(call.run, *operands)
-            if not _may_hold_failure(body):
+            if not may_hold_failure(body):
                 return self.default(eqn, values)
             return self.run(body.program.jaxpr, [*map(self.lift, body.consts), *values])
         inherited = self.default(eqn, values)

@@ -59,8 +59,8 @@ class Construct:
         """Whether the outputs were made NaN to signal a failure, as a traceable boolean."""
         return False
 
-    def error(self, args: tuple, outs: PyTree) -> Exception:
-        """What to raise for a failure, from concrete values."""
+    def error(self, args: tuple, outs: PyTree) -> Exception | None:
+        """What to raise for a failure, from concrete values; `None` if it proves to be none."""
         raise NotImplementedError
 
     def __call__(self, *args: Any) -> PyTree:
@@ -172,8 +172,8 @@ def _evaluate(*operands: Any, call: Call) -> list[Any]:
     else:
         outs = call.run(*operands)
         failed = call.construct.failed(*call.unflatten(operands, outs))
-    if failed:
-        raise call.construct.error(*call.unflatten(operands, outs))
+    if failed and (error := call.construct.error(*call.unflatten(operands, outs))):
+        raise error
     return outs
 
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from fdiff._tracing.blame import cause, may_hold_failure
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import PyTree
@@ -21,6 +24,12 @@ class _Linear(Construct):
     def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
         f, x = args
         return compiled(lambda ct: jax.linear_transpose(f, x)(ct)[0])(cotangent)
+
+    def failed(self, args: tuple, outs: PyTree) -> Any:
+        return jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(outs)]))
+
+    def error(self, args: tuple, outs: PyTree) -> Exception | None:
+        return cause(*args) if may_hold_failure(args[0]) else None
 
 
 def compiled(f: Callable) -> Callable:

@@ -1,6 +1,5 @@
 """Taylor mode through loops: the same loop, on a state that holds the series."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ class _State:
         self.moving = Reach().repeated(step.program.jaxpr, consts, flags(start))
         self.series = walker.settled(start, self.moving)
         self.arrays, tree = jax.tree.flatten(self.series)
-        self.unflatten: Callable = tree.unflatten
+        self.unflatten = partial(jax.tree.unflatten, tree)
 
     def flatten(self, values: list[Value]) -> list[Any]:
         return jax.tree.leaves(self.walker.settled(values, self.moving))
@@ -58,7 +57,7 @@ def _sweep(walker: Expansion, sweep: Sweep, *args: Any) -> PyTree:
 
     closures = x.stepped(forward), stage(back, x.arrays, a.arrays)
     earliest, total = sweep(steps, *closures, x.arrays, a.arrays)
-    return a.unflatten(earliest), term_trees[0].unflatten(total)
+    return a.unflatten(earliest), jax.tree.unflatten(term_trees[0], total)
 
 
 def _tangent(walker: Expansion, tangent: RepeatTangent | SweepTangent, *args: Any) -> PyTree:

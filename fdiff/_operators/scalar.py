@@ -86,16 +86,18 @@ def _by_series(g: Callable, x: Any, order: int) -> tuple[list[Any], Frame] | Non
         with restated("D"):
             closure, out = staged(g, x)
     except Exception as error:  # Whatever needs a value; a real fault is raised again by nesting.
-        return _too_deep_to_nest(order, error)
+        _raise_unless_nestable(order, error)
+        return None
     try:
         slopes = derivatives(closure, x, order)
     except (NotDifferentiableError, jax.errors.UnexpectedTracerError) as error:
         # A backward rule that is not linear, or a custom rule that closes over a traced value.
-        return _too_deep_to_nest(order, error)
+        _raise_unless_nestable(order, error)
+        return None
     return slopes, split(out.fill(closure.result))[1]
 
 
-def _too_deep_to_nest(order: int, cause: Exception) -> None:
+def _raise_unless_nestable(order: int, cause: Exception) -> None:
     if order > MAX_NESTED_ORDER:
         cause.add_note(f"D needs Taylor mode for orders above {MAX_NESTED_ORDER}.")
         raise cause

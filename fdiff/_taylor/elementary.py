@@ -13,6 +13,7 @@ from jax import Array, lax
 from fdiff._taylor.series import (
     coefficient,
     convolved,
+    fed_back,
     powers,
     product,
     quotient,
@@ -22,44 +23,43 @@ from fdiff._taylor.series import (
 )
 
 
-def _flow(y0: Array, x: Array, slope: Callable) -> Array:
-    """Solve `dy/dt = w dx/dt`, where `slope(y, k)` is coefficient `k` of `w`."""
-    rate = x[..., 1:] * powers(x)[1:].astype(x.dtype)
+def _rate(x: Array) -> Array:
+    """The stack of `dx/dt`."""
+    return x[..., 1:] * powers(x)[1:].astype(x.dtype)
 
-    def step(stacks: list[Array], k: Array) -> list[Array]:
-        # The second stack is `t w`, so that both gain coefficient k in the same step.
-        y, shifted = stacks
-        newest = slope(y, k - 1)
-        w = with_coefficient(shifted, k, newest)[..., 1:]
-        return [convolved(rate, w, k - 1) / k.astype(x.dtype), newest]
 
-    return recurrence(step, [y0, jnp.zeros_like(y0)], x.shape[-1] - 1)[0]
+def _linear_flow(y0: Array, x: Array, slope: Callable) -> Array:
+    """Solve `dy/dt = slope(y) dx/dt` for a linear `slope`."""
+    emit = lambda total, k: (total / k, slope(total / k))
+    return fed_back(y0, _rate(x), slope(y0)[..., None] * _rate(x), emit)
 
 
 @jax.jit
 def exp(y0: Array, x: Array) -> Array:
-    return _flow(y0, x, coefficient)
-
-
-@partial(jax.jit, static_argnums=0)
-def riccati(quadratic: tuple[int, int, int], y0: Array, x: Array) -> Array:
-    """A function with `dy/dx = a + b y + c y**2`."""
-    a, b, c = quadratic
-    slope = lambda y, k: (
-        a * (k == 0).astype(y.dtype) + b * coefficient(y, k) + c * convolved(y, y, k)
-    )
-    return _flow(y0, x, slope)
+    return _linear_flow(y0, x, lambda y: y)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def oscillator(derivative: Callable, sign: int, y0: Array, x: Array) -> Array:
     """A function whose second derivative is `sign` times itself."""
+    slope = lambda pair: jnp.stack([pair[1], sign * pair[0]])
+    return _linear_flow(jnp.stack([y0, derivative(x[..., 0])]), x, slope)[0]
 
-    def slope(pair: Array, k: Array) -> Array:
-        y, dy = coefficient(pair, k)
-        return jnp.stack([dy, sign * y])
 
-    return _flow(jnp.stack([y0, derivative(x[..., 0])]), x, slope)[0]
+@partial(jax.jit, static_argnums=0)
+def riccati(quadratic: tuple[int, int, int], y0: Array, x: Array) -> Array:
+    """A function with `dy/dx = w = a + b y + c y**2`."""
+    (a, b, c), rate = quadratic, _rate(x)
+
+    def step(stacks: list[Array], k: Array) -> list[Array]:
+        # The second stack is `t w`, so that both gain coefficient k in the same step.
+        y, tw = stacks
+        constant = a * (k == 1).astype(y.dtype)
+        newest = constant + b * coefficient(y, k - 1) + c * convolved(y, y, k - 1)
+        w = with_coefficient(tw, k, newest)[..., 1:]
+        return [convolved(rate, w, k - 1) / k.astype(x.dtype), newest]
+
+    return recurrence(step, [y0, jnp.zeros_like(y0)], x.shape[-1] - 1)[0]
 
 
 @partial(jax.jit, static_argnums=0)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,10 +12,11 @@ from jax import Array
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.series import Series, as_series, head
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
+from fdiff._tracing.construct import Construct, construct_p
 from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturbed, split
+from fdiff._tracing.walker import equations, has_custom_rule
 
 MAX_ORDER = 1000
 
@@ -38,7 +38,7 @@ def taylor(f: Callable, order: int) -> Callable:
         xs, dxs, frame = perturbed(*along("taylor", x, dx))
         with restated("taylor"):
             g, out = staged(lambda *xs: f(frame.fill(xs)), *xs)
-            ys, higher = _evaluated(lambda: _coefficients(g, xs, dxs, order), lambda: g(*xs))
+            ys, higher = _evaluated(_Coefficients(order), g, xs, dxs)
         value = out.fill(ys)
         slopes = [split(value)[1].blank().fill(terms) for terms in higher]
         return [value, *slopes]
@@ -68,34 +68,45 @@ def staged(f: Callable, *xs: Any) -> tuple[Closure, Frame]:
 
 def derivatives(f: Closure, x: Any, order: int) -> list[Array]:
     """The derivative of this order, in the scalar `x`, of each floating output of `f`."""
-    # Along a step of about (order!)**(1/order), the last coefficient is as large as the derivative.
-    # Along a step of 1 it would underflow, in float32 from order 35. Powers of 2 round nothing.
-    log_step = math.log2(math.factorial(order)) / order
-    step = 2.0 ** round(log_step) if order <= 20 else float(round(2**log_step))
-    factor = float(math.factorial(order) / Fraction(step) ** order)
-
-    def last() -> list[Array]:
-        _, tails = _expanded(f, [x], [jnp.full_like(x, step)], order)
-        return [tail[..., -1] * factor for tail in tails]
-
-    return _evaluated(last, lambda: f(x))
+    return _evaluated(_Derivatives(order), f, [x])
 
 
-def _expanded(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list[Array]]:
-    """The outputs, and the tail of each floating one."""
-    line = lambda x, dx: Series(x, as_series(x, order).tail.at[..., 0].set(dx))
-    ys = Expansion(order).through(f, *(map(line, xs, dxs) if order else xs))
-    return list(map(head, ys)), [as_series(y, order).tail for y in ys if is_inexact(head(y))]
+@dataclass(frozen=True)
+class _Coefficients(Construct):
+    """`(f, xs, dxs)` -> the outputs, and for each power of `t` the floating ones' coefficients."""
+
+    order: int
+
+    def run(self, f: Closure, xs: list[Any], dxs: list[Any]) -> PyTree:
+        ys, tails = _expanded(f, xs, dxs, self.order)
+        return ys, [[tail[..., k] for tail in tails] for k in range(self.order)]
+
+    def result(self, f: Closure, *point: Any) -> PyTree:
+        return f.result, [split(f.result)[0]] * self.order
 
 
-def _coefficients(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list]:
-    ys, tails = _expanded(f, xs, dxs, order)
-    return ys, [[tail[..., k] for tail in tails] for k in range(order)]
+@dataclass(frozen=True)
+class _Derivatives(Construct):
+    """`(f, [x])` -> the derivative of each floating output."""
+
+    order: int
+
+    def run(self, f: Closure, xs: list[Any]) -> list[Array]:
+        # With a step near (n!)**(1/n), the last coefficient is as large as the derivative. With a
+        # step of 1 it would underflow, in float32 from order 35. Powers of 2 round nothing.
+        n = self.order
+        log_step = math.log2(math.factorial(n)) / n
+        step = 2 ** round(log_step) if n <= 20 else round(2**log_step)
+        _, tails = _expanded(f, xs, [jnp.full_like(xs[0], step)], n)
+        return [tail[..., -1] * (math.factorial(n) / step**n) for tail in tails]
+
+    def result(self, f: Closure, *point: Any) -> PyTree:
+        return split(f.result)[0]
 
 
 @dataclass(frozen=True)
 class _Compiled(Construct):
-    """Runs a closure as one program, which is compiled once for each structure."""
+    """Runs a closure as one program."""
 
     def run(self, f: Closure) -> PyTree:
         return f()
@@ -104,12 +115,24 @@ class _Compiled(Construct):
         return f.result
 
 
-def _evaluated(expansion: Callable[[], PyTree], value: Callable[[], PyTree]) -> PyTree:
-    """`expansion()`. Run eagerly, each of its loops would be compiled anew on every call."""
-    program = stage(expansion)
-    if not is_concrete(program):
+def _expanded(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list[Array]]:
+    """The outputs, and the tail of each floating one."""
+    line = lambda x, dx: Series(jnp.asarray(x), as_series(x, order).tail.at[..., 0].set(dx))
+    ys = Expansion(order).through(f, *(map(line, xs, dxs) if order else xs))
+    return list(map(head, ys)), [as_series(y, order).tail for y in ys if is_inexact(head(y))]
+
+
+def _evaluated(expansion: Construct, f: Closure, xs: list[Any], *rest: Any) -> PyTree:
+    """`expansion.run(f, xs, *rest)`, by the compile cache: eager loops would compile each time."""
+    has_rule = lambda eqn: has_custom_rule(eqn) or eqn.primitive is construct_p
+    concrete = is_concrete((f, xs, rest))
+    if concrete and not any(map(has_rule, equations(f.program.jaxpr))):
+        return expansion(f, xs, *rest)
+    # Only the expansion shows all the rules that count. Its trace also drops any false start.
+    program = stage(lambda: expansion.run(f, xs, *rest))
+    if not concrete:
         return program()
     result = _Compiled()(program)
     if is_concrete(result) and any(np.isnan(y).any() for y in split(result)[0]):
-        value()  # A failed solve is NaN in compiled code, and raises here.
+        f(*xs)  # A failed solve is NaN in compiled code, and raises here.
     return result

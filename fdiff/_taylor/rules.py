@@ -132,7 +132,7 @@ def _pow(walker: "Expansion", eqn: JaxprEqn, x: Value, exponent: Value) -> list[
 
 
 def _whole_number(atom: Any) -> int | None:
-    if not isinstance(atom, Literal) or atom.aval.shape or np.iscomplexobj(atom.val):
+    if not isinstance(atom, Literal) or np.ndim(atom.val) or np.iscomplexobj(atom.val):
         return None
     return int(atom.val) if float(atom.val).is_integer() else None
 

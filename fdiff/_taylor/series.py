@@ -7,16 +7,18 @@ do. Coefficient `k` of a result never reads a higher one, which may be infinite.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Value = Any
 
-# Up to this many terms, a product forms them all at once; beyond it, one coefficient's at a time.
-_TERMS_AT_ONCE = 1 << 16
+# Up to this order a product is written out, and fuses into one kernel; beyond it, it is a loop.
+_UNROLLED_ORDER = 24
 
 
 @jax.tree_util.register_dataclass
@@ -95,9 +97,18 @@ def convolved(a: Array, b: Array, k: Array) -> Array:
 
 @jax.jit
 def product(a: Array, b: Array) -> Array:
-    at_once = max(a.size, b.size) * a.shape[-1] <= _TERMS_AT_ONCE
-    term = lambda k: convolved(a, b, k)
-    return jnp.moveaxis(jax.vmap(term)(powers(a)) if at_once else lax.map(term, powers(a)), 0, -1)
+    size = a.shape[-1]
+    if size - 1 > _UNROLLED_ORDER:
+        return jnp.moveaxis(lax.map(lambda k: convolved(a, b, k), powers(a)), 0, -1)
+    part = lambda x, start, stop: lax.slice_in_dim(x, start, stop, axis=-1)
+    terms = (shifted(part(a, j, j + 1) * part(b, 0, size - j), j, 0) for j in range(size))
+    return reduce(lax.add, terms)
+
+
+def shifted(x: Array, before: int, after: int) -> Array:
+    """`x` with zeros around its last axis. A negative count drops entries."""
+    widths = [(0, 0, 0)] * (x.ndim - 1) + [(before, after, 0)]
+    return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
 def recurrence(step: Callable, heads: Sequence[Any], order: int) -> list[Array]:
@@ -114,8 +125,24 @@ def recurrence(step: Callable, heads: Sequence[Any], order: int) -> list[Array]:
     return lax.scan(extend, start, jnp.arange(1, order + 1, dtype=jnp.int32))[0]
 
 
+def fed_back(y0: Array, kernel: Array, sums: Array, emit: Callable) -> Array:
+    """The stack of a recurrence that is linear in the earlier coefficients.
+
+    `emit(sums[..., k - 1], k)` returns coefficient `k`, and a weight with which `kernel` is added
+    to the later sums. With no reduction in the loop, it is several times faster than `recurrence`.
+    """
+
+    def step(sums: Array, k: Array) -> tuple[Array, Array]:
+        y, weight = emit(sums[..., 0], k)
+        return shifted(sums, -1, 1) + weight[..., None] * kernel, y
+
+    _, tail = lax.scan(step, sums, (powers(sums) + 1).astype(sums.dtype))
+    return jnp.concatenate([y0[..., None], jnp.moveaxis(tail, 0, -1)], axis=-1)
+
+
 @jax.jit
 def quotient(y0: Array, a: Array, b: Array) -> Array:
     """The stack of `y = a / b`, from `b y = a`."""
-    step = lambda ys, k: [(coefficient(a, k) - convolved(b, ys[0], k)) / b[..., 0]]
-    return recurrence(step, [y0], a.shape[-1] - 1)[0]
+    kernel = -b[..., 1:]
+    emit = lambda total, _: (total / b[..., 0],) * 2
+    return fed_back(y0, kernel, a[..., 1:] + y0[..., None] * kernel, emit)

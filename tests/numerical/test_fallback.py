@@ -1,0 +1,101 @@
+"""What the operators say of code that leaves JAX, and how `differentiable` stands in for it."""
+
+import math
+import warnings
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+import scipy.integrate
+from jax import lax
+
+import fdiff
+from fdiff import NotDifferentiableError, NumericalFallbackWarning, differentiable
+
+
+def host_sin(x):
+    return jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), float), x, vmap_method="sequential")
+
+
+def filled(x):
+    a = np.zeros(1)
+    a[0] = x
+    return np.sin(a).sum()
+
+
+SINES = {
+    "math": lambda x: math.sin(x),
+    "float": lambda x: jnp.sin(float(x)),
+    "NumPy": lambda x: np.sin(x),
+    "NumPy assignment": filled,
+    "SciPy": lambda x: scipy.integrate.quad(math.cos, 0, x)[0],
+    "mpmath": lambda x: mpmath.sin(x),
+    "text": lambda x: math.sin(float(f"{x:.17g}")),
+    "callback": host_sin,
+}
+HERE = r"test_fallback\.py:\d+"
+
+
+@pytest.mark.parametrize("f", SINES.values(), ids=SINES)
+def test_plain_operators_name_the_line_and_the_fix(f):
+    for slope in (fdiff.D(f), fdiff.grad(f), jax.jit(fdiff.D(f)), jax.jit(fdiff.grad(f))):
+        with pytest.raises(NotDifferentiableError, match=HERE + r"(?s:.*)fdiff\.blackbox"):
+            slope(1.0)
+
+
+OTHERS = {
+    "item": lambda x: jnp.sin(x.item()),
+    "branch": lambda x: jnp.sin(x) if x > 0 else 0.0,
+    "type test": lambda x: math.sin(x if isinstance(x, float) else None),
+}
+
+
+@pytest.mark.parametrize("f", (SINES | OTHERS).values(), ids=SINES | OTHERS)
+def test_the_fallback_warns_once_and_is_right(f):
+    g = differentiable(f)
+    with pytest.warns(NumericalFallbackWarning, match=HERE) as caught:
+        slopes = fdiff.grad(g)(1.0), jax.jit(fdiff.D(g, order=2))(1.0)
+    assert len(caught) == 1
+    np.testing.assert_allclose(slopes, [math.cos(1), -math.sin(1)], rtol=1e-8)
+
+
+@pytest.mark.parametrize("f", [SINES["math"], host_sin])
+def test_the_fallback_can_be_forbidden(f):
+    with pytest.raises(NotDifferentiableError, match=HERE + ".*numerical=False"):
+        jax.grad(differentiable(f, numerical=False))(1.0)
+
+
+def test_a_callback_is_found_in_loops_and_only_it_is_differenced():
+    def f(sin):
+        step = jax.jit(lambda s: (s[0] + 1, jax.vmap(sin)(s[1]) * abs(s[1])))
+        return lambda v: lax.while_loop(lambda s: s[0] < 2, step, (0, v))[1].sum()
+
+    v = np.array([0.5, 1.0])
+    with pytest.warns(NumericalFallbackWarning, match="callback"):
+        slopes = jax.grad(differentiable(f(host_sin)))(v)
+    np.testing.assert_allclose(slopes, jax.jacfwd(f(jnp.sin))(v), rtol=1e-10)
+
+
+def test_no_warning_for_a_callback_with_a_rule_or_for_a_plain_mistake():
+    ruled = jax.custom_jvp(host_sin)
+    ruled.defjvps(lambda dx, y, x: 7 * dx)
+    with warnings.catch_warnings(action="error"):
+        assert jax.grad(differentiable(ruled))(1.0) == 7
+        with pytest.raises(AttributeError, match="misspelt"):
+            jax.grad(differentiable(lambda x: x.misspelt))(1.0)
+
+
+def test_a_failed_trace_leaves_the_arguments_as_they_were():
+    def f(x, weights):
+        weights *= 2
+        return math.sin(x) * weights[0]
+
+    with pytest.warns(NumericalFallbackWarning):
+        assert jax.grad(differentiable(f))(0.0, np.ones(1)) == pytest.approx(2)
+
+
+def test_an_untraceable_closure_over_a_perturbation_is_refused():
+    with pytest.raises(NotDifferentiableError, match="closes over"):
+        jax.grad(lambda p: differentiable(lambda x: math.sin(p * x))(1.0))(2.0)

@@ -24,7 +24,7 @@ from jax import lax
 from fdiff._errors import NotDifferentiableError
 from fdiff._loop.checkpoints import sweep
 from fdiff._loop.custom import forward_half, has_reverse_rule, is_linear
-from fdiff._loop.zeros import filled, only, pull, support
+from fdiff._loop.zeros import filled, flat, only, pull, support
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import PyTree, perturbed, push
@@ -129,7 +129,7 @@ class RepeatTangent(_Tangent):
 
     def on_pairs(self, apply: Callable, *args: Any) -> PyTree:
         steps, forward, params, x, (dparams, dx) = args
-        pairs, tree = jax.tree.flatten((x, dx))
+        pairs, tree = flat((x, dx))
         both = stage(partial(_paired, forward, params, dparams, tree), pairs)
         return tree.unflatten(apply(Repeat(site=self.site), steps, both, pairs))[1]
 
@@ -155,7 +155,7 @@ class SweepTangent(_Tangent):
 
     def on_pairs(self, apply: Callable, *args: Any) -> PyTree:
         steps, forward, backward, params, x, a, (dparams, dx, da) = args
-        pairs, tree = jax.tree.flatten((x, dx))
+        pairs, tree = flat((x, dx))
 
         def back(pairs: list[Any], adjoints: list[Any]) -> tuple[list[Any], list[Any]]:
             (x, dx), n = tree.unflatten(pairs), len(a)
@@ -221,7 +221,7 @@ def _pulled_back(
     """
     x, a, b = start
     b = support(lambda *xs: back(*xs)[1], x, a, b, dx)
-    adjoints, tree = jax.tree.flatten((a, b))
+    adjoints, tree = flat((a, b))
 
     def backward(x: list[Any], adjoints: list[Any]) -> tuple[list[Any], list[Any]]:
         a, earlier, term = back(x, *tree.unflatten(adjoints))

@@ -28,6 +28,11 @@ def filled(values: Sequence[Any], pattern: Sequence[Any]) -> list[Any]:
     ]
 
 
+def flat(lists: tuple) -> tuple[list[Any], Any]:
+    """The arrays of several lists as one state, and the structure that puts the `None`s back."""
+    return jax.tree.flatten(lists)
+
+
 def support(
     linear: Callable, point: PyTree, sources: PyTree, start: list[Any], state: list[Any]
 ) -> list[Any]:

@@ -30,18 +30,20 @@ def _probed(walker: Resolving, loop: Loop, cond: Closure, body: Closure, carry: 
     start = list(map(jnp.asarray, leaves))
 
     def advance(leaves: list[Any]) -> list[Any]:
-        walker.state, probes = tree.unflatten(leaves)
+        walker.state, probes = jax.tree.unflatten(tree, leaves)
         outs = walker.run(body.program.jaxpr, [*body.consts, *probes])
         return jax.tree.leaves((walker.state, [p.filled() for p in outs]))
 
     def going(leaves: list[Any]) -> Any:
         still = lambda p: frozen(p.value)
-        test, state = jax.tree.map(still, (cond, tree.unflatten(leaves)[1]), is_leaf=is_probe)
+        test, state = jax.tree.map(
+            still, (cond, jax.tree.unflatten(tree, leaves)[1]), is_leaf=is_probe
+        )
         return test(state)
 
     step = stage(lambda leaves: masked(pruned(lambda: advance(leaves))), start)
     ends: list[Probe]
-    walker.state, ends = tree.unflatten(loop(stage(going, start), step, start))
+    walker.state, ends = jax.tree.unflatten(tree, loop(stage(going, start), step, start))
     return ends
 
 

@@ -12,7 +12,7 @@ from fdiff._solve.solve import Solution, Solve, Tools
 from fdiff._solve.vector import Vector
 from fdiff._tracing.closures import Closure
 from fdiff.kinks import _flow as flow
-from fdiff.kinks._find import VISITING, Visitor
+from fdiff.kinks._find import VISITING, Visitor, sits_on_kink
 from fdiff.kinks._nearby import Probe, is_probe, scattered
 from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import PROBING, Resolving
@@ -40,6 +40,12 @@ def _probed(walker: Resolving, solve: Solve, problem: Problem, start: Vector, to
     functions = [f for f in (problem.f, problem.eq) if f is not None]
     if not any(map(walker.has_ties, functions)):
         return walker.opaque(solve, problem, start, tools)
+    if tools.linear_solve:
+        # The user's solve was traced with JAX's slopes in it, which no rule can change.
+        found = walker.opaque(solve, problem, start, tools)
+        for f in functions:
+            walker.doubt(sits_on_kink(f, problem.unknowns(found.z)))
+        return found
 
     def solved(walker: Resolving, args: tuple, guess: list[Probe]) -> Solution:
         programs = [f.program for f in functions]

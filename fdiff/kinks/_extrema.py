@@ -153,9 +153,9 @@ def _position(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe
     (index,) = bind(eqn, [frozen(p.value)])
     if walker.policy.where != "limit" or not programs.is_real(p.value):
         return [Probe(index)]
-    walker.may_jump = True
     x = Probe(*(_flattened(x, eqn.params["axes"]) for x in keys(p)))
     nearby = _winner(walker, sense, x)(True)[..., 0].astype(index.dtype)
+    walker.jump(nearby != index)
     return [Probe(jnp.where(jnp.isnan(x.value).any(-1), index, nearby))]
 
 
@@ -202,7 +202,8 @@ def _sort(walker: Nearby, eqn: JaxprEqn, *probes: Probe) -> list[Probe]:
     if policy == "limit" and (len(probes) == 1 or walker.policy.where == "limit"):
         order = _order(walker, by, axis)
         outs = walker.linear(lambda *xs: [take(order, x) for x in xs], *probes)
-        walker.may_jump |= len(probes) > 1
+        for out, real in list(zip(outs, exact))[1:]:
+            walker.jump(frozen(out.value) != real)
         return outs if len(probes) > 1 else [_with_value(exact[0], outs[0])]
     if len(probes) > 1:  # Another order would change the values that travel with the keys.
         return walker.default(eqn, list(probes))
@@ -234,7 +235,7 @@ def _by_rank(eqn: JaxprEqn, operands: Sequence[Any], order: Any) -> list[Any]:
     ranked = [next(parts).reshape(jnp.shape(x)) if is_inexact(x) else x for x in operands]
     if eqn.primitive.name.startswith("scatter"):
         # Its parameters hold code for the operands' own dtype.
-        scatter = lax.scatter_max if sense > 0 else lax.scatter_min
+        scatter: Any = lax.scatter_max if sense > 0 else lax.scatter_min
         best, rest = scatter(*ranked, eqn.params["dimension_numbers"], mode=eqn.params["mode"]), []
     else:
         best, *rest = bind(eqn, ranked)
@@ -261,7 +262,8 @@ def _pooled(walker: Nearby, eqn: JaxprEqn, *probes: Probe) -> list[Probe]:
         places, *rest = _by_rank(eqn, operands, _order(walker, [pool], 0, -_sense(eqn)))
         (out,) = walker.linear(lambda x: [x[places]], pool)
         if rest and walker.policy.where == "limit":
-            walker.may_jump, exact[1:] = True, rest
+            walker.jump(rest[0] != exact[1])
+            exact[1:] = rest
     else:
         low, high = winners(eqn, operands, frozen(pool.value))
         p, q = _shares(policy, exact[0], exact[0])

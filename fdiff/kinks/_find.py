@@ -18,6 +18,7 @@ from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._conditions import CONDITIONS
 from fdiff.kinks._flow import Mask
+from fdiff.kinks._nearby import is_probe
 from fdiff.kinks._tape import Counts, Node, Step, Sweep, values
 
 # Type of construct -> `rule(visit, construct, args, outs)`, which returns the sum (by `added`) of
@@ -233,6 +234,15 @@ class Visitor(NamedTuple):
         """The counts of a kink of the construct's own."""
         marked = flow.both(self.read, marked)
         return {} if marked is None else {_key(self.step.stack, operation): _total(marked)}
+
+
+def sits_on_kink(f: Closure, *args: PyTree) -> Any:
+    """Whether this evaluation meets a kink, as a traced boolean. All leaves are `Probe`s."""
+    ins = [Node(programs.frozen(p.value), p.moves or None) for p in f.consts]
+    ins += [Node(programs.frozen(p.value), True) for p in jax.tree.leaves(args, is_leaf=is_probe)]
+    jaxpr = f.program.jaxpr
+    counts = _Finding().record(jaxpr, ins, [True] * len(jaxpr.outvars))[3]
+    return sum(counts.values()) > 0
 
 
 def _is_ignored(step: Step) -> bool:

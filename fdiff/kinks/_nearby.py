@@ -57,11 +57,18 @@ class Policy(NamedTuple):
 
 
 class Doubt(NamedTuple):
-    """For each order, whether an undecided tie leaves the derivatives from there on unknown."""
+    """For each order, whether an undecided tie leaves the derivatives from there on unknown.
+
+    `jumped` says whether a tie gave a value other than the real point's.
+    """
 
     first: Any = False
     second: Any = False
     third: Any = False
+    jumped: Any = False
+
+    def merged(self, other: "Doubt") -> "Doubt":
+        return Doubt(*(a if b is False else a | jnp.any(b) for a, b in zip(self, other)))
 
 
 def difference(a: Any, b: Any) -> Any:
@@ -85,15 +92,18 @@ class Nearby(Walker):
         super().__init__()
         self.policy, self.twice, self.directional = policy, twice, directional
         self.state = Doubt()
-        self.may_doubt = False
-        # Whether a rule may have given a value other than the real point's.
-        self.may_jump = False
+        # What is known of `state` while tracing.
+        self.may_doubt = self.may_jump = False
         self._differentiated: set[int] = set()
         self._probed: set[int] = set()
 
     def doubt(self, first: Any, second: Any = False, third: Any = False) -> None:
         self.may_doubt = True
-        self.state = Doubt(*(a | jnp.any(b) for a, b in zip(self.state, (first, second, third))))
+        self.state = self.state.merged(Doubt(first, second, third))
+
+    def jump(self, where: Any) -> None:
+        self.may_jump = True
+        self.state = self.state.merged(Doubt(jumped=where))
 
     def lift(self, constant: Any) -> Probe:
         return Probe(constant)

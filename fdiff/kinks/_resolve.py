@@ -15,7 +15,7 @@ from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturb
 from fdiff.kinks import _extrema
 from fdiff.kinks._nearby import Policy, Probe
 from fdiff.kinks._programs import frozen, pruned
-from fdiff.kinks._resolving import Quiet, Resolving, jumps, ray, resolved_at, seeded
+from fdiff.kinks._resolving import Quiet, Resolving, lost, ray, resolved_at, seeded
 
 
 def resolve(
@@ -72,8 +72,8 @@ def one_sided(f: Callable) -> Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]:
             walker = Resolving(Policy(), directional=True)
             nearby = walker.run(g.program.jaxpr, [*map(Probe, g.consts), *ray(leaves, tangents)])
             ys = Quiet().run(g.program.jaxpr, [*g.consts, *leaves])
-            lost = lambda y, p: walker.state.first | jumps(y, p) | jnp.isnan(frozen(y))
-            slope = lambda y, p: p.filled().slope * jnp.where(lost(y, p), jnp.nan, 1)
+            loud = lambda y, p: lost(walker, y, p) | jnp.isnan(frozen(y))
+            slope = lambda y, p: p.filled().slope * jnp.where(loud(y, p), jnp.nan, 1)
             return ys, [slope(y, p) if is_inexact(y) else None for y, p in zip(ys, nearby)]
 
         with restated("kinks.one_sided"):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from fdiff._tracing.closures import Closure, closures_in, is_closure, stage
+from fdiff._tracing.closures import Closure, closures_in, is_closure, stage, struct
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
 from fdiff._tracing.walker import Walker, While
@@ -46,7 +46,14 @@ def ray(xs: Sequence[Any], dxs: Sequence[Any]) -> list[Probe]:
     return [Probe(x, dx, jnp.zeros_like(x), far(x, dx)) for x, dx in zip(xs, dxs)]
 
 
-def jumps(value: Any, nearby: Probe) -> Any:
+def lost(walker: Nearby, value: Any, nearby: Probe) -> Any:
+    """Where a result has no first derivative that the nearby point could give."""
+    doubt = walker.state
+    # Two evaluations may round differently, so they are compared only after a jump.
+    return doubt.first | (walker.may_jump and doubt.jumped & _differs(value, nearby))
+
+
+def _differs(value: Any, nearby: Probe) -> Any:
     """Whether the nearby point has another value, by more than rounding the inputs would give."""
     value, p = frozen(value), _extrema.keys(nearby)
     size = abs(value) + abs(p.far - p.value) / _REACH
@@ -82,8 +89,8 @@ def _joined(walker: Nearby, value: Any, out: Probe, inputs: Any) -> Any:
     if not is_inexact(value):
         return value
     x = jnp.broadcast_to(inputs.astype(jnp.result_type(value)), jnp.shape(value))
-    lost = walker.state.first | (walker.may_jump and jumps(value, out))
-    return graft(value, out.value + flaw(x, lost, *walker.state[1:]))
+    later = walker.state.second, walker.state.third
+    return graft(value, out.value + flaw(x, lost(walker, value, out), *later))
 
 
 class Quiet(Walker):
@@ -143,11 +150,11 @@ class Resolving(Nearby):
 
         before = self.state
         outs, doubts = call.per_lane(lane, values)
-        self.state = Doubt(*(a | jnp.any(b) for a, b in zip(before, doubts)))
+        self.state = before.merged(doubts)
         return outs
 
     def call(self, eqn: JaxprEqn, body: Any, values: list[Probe]) -> list[Probe]:
-        dtypes = {var.aval.dtype for var in (*eqn.invars, *eqn.outvars)}
+        dtypes = {struct(var.aval).dtype for var in (*eqn.invars, *eqn.outvars)}
         if library_name(eqn) == "hypot" and len(dtypes) == 1 and any(p.moves for p in values):
             return [_steps.norm(self, jnp.hypot, *values)]
         return self.run(body, values)
@@ -158,7 +165,7 @@ class Resolving(Nearby):
         plain = lambda node: (resolve or self.resolved)(node) if is_closure(node) else node.value
 
         def apply(*leaves: Any) -> PyTree:
-            args = tree.unflatten([p._replace(value=x) for p, x in zip(probes, leaves)])
+            args = jax.tree.unflatten(tree, [p._replace(value=x) for p, x in zip(probes, leaves)])
             is_leaf = lambda node: is_probe(node) or is_closure(node)
             return construct(*jax.tree.map(plain, args, is_leaf=is_leaf))
 

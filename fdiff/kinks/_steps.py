@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
@@ -73,7 +74,7 @@ def _sqrt(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
 
 def _pow(walker: Nearby, eqn: JaxprEqn, base: Probe, exponent: Probe) -> list[Probe]:
     power = eqn.invars[1]
-    is_half = isinstance(power, Literal) and not power.aval.shape and power.val == 0.5
+    is_half = isinstance(power, Literal) and not np.ndim(power.val) and power.val == 0.5
     if is_half and programs.is_real(base.value):
         return [_root(walker, base, lambda x: bind(eqn, [x, exponent.value])[0])]
     if not (base.moves and exponent.moves):
@@ -88,13 +89,13 @@ def _pow(walker: Nearby, eqn: JaxprEqn, base: Probe, exponent: Probe) -> list[Pr
 
 def _side(walker: Nearby, tied: Any, a: Probe, b: Probe, signed: bool = True) -> Any:
     """The sign of `a - b` nearby, where they tie; without `signed`, any sign will do."""
-    walker.may_jump = True
     x, y = keys(a), keys(b)
     slope, bend = difference(x.slope, y.slope), difference(x.bend, y.bend)
     leading = jnp.where(slope != 0, slope, bend)
     decided, apart = abs(leading) > 0, differ(x.far, y.far)
     unknown = jnp.isnan(slope) | (apart if signed else jnp.isnan(x.far - y.far) & apart)
     walker.doubt(tied & ~decided & unknown)
+    walker.jump(tied & (decided | apart))
     return jnp.where(decided, jnp.sign(leading), apart.astype(leading.dtype))
 
 

@@ -17,8 +17,8 @@ def identity(x):
 
 
 def bent(p):
-    """p / 2 above zero, and p below."""
-    return fdiff.root(lambda x: x + relu(x) - p, 0.0)
+    """p / 2 above zero, and p below. Left to itself, the solver may refuse a root at a kink."""
+    return fdiff.root(lambda x: x + relu(x) - p, 0.0, check=False)
 
 
 def walk(x):
@@ -91,6 +91,12 @@ def test_an_equilibrium_shares_the_nearby_point():
 def test_one_sided_through_a_solve():
     _, slopes = jax.jit(jax.vmap(one_sided(bent), (None, 0)))(0.0, np.array([1.0, -1.0]))
     close(slopes, [0.5, -1])
+
+
+def test_a_linear_solve_of_the_users_is_loud_at_a_tie():
+    divide = lambda matvec, b: b / matvec(jnp.ones_like(b))
+    f = lambda p: fdiff.root(lambda x: x + relu(x) - p, 0.0, linear_solve=divide)
+    close(jax.jit(jax.vmap(jax.grad(resolve(f))))(np.array([0.0, 1.0])), [np.nan, 0.5])
 
 
 def test_taylor_mode():

@@ -115,6 +115,11 @@ def test_one_nearby_point_serves_all_control_flow(f):
     close(jax.jit(lambda x: [derivative(g, modes)(x) for modes in ("r", "fr")])(0.0), 1)
 
 
+def test_rounding_in_a_chaotic_scan_is_no_jump(float32):
+    step = lambda x, _: (jnp.where(x < 2, 3.9 * x - 3.9 * x * x, 0), None)
+    assert np.isfinite(slopes(lambda x: lax.scan(step, x, length=60)[0], 0.3))
+
+
 def test_lax_while_loop():
     f = lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, -identity(c[1])), (0, x))
     assert jax.jacfwd(resolve(lambda x: f(x)[1]))(0.0) == 1

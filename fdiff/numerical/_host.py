@@ -100,8 +100,8 @@ class Box:
     def call(self, operands: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
         """`(args, kwargs)`, with copies of all that the function might modify."""
         frame = Frame(self.tree, self.taken, [fresh(c.value) for c in self.constants])
-        is_key = lambda x: jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-        return frame.fill([x if is_key(x) else np.array(x)[()] for x in operands])
+        copied = lambda x, t: x if jnp.issubdtype(t, jax.dtypes.prng_key) else np.array(x, t)[()]
+        return frame.fill([copied(x, dtype) for x, (_, dtype) in zip(operands, self.inputs)])
 
     def clipped(self, operands: Sequence[Any]) -> list[Any]:
         """The nearest operands that are within the bounds."""
@@ -109,8 +109,8 @@ class Box:
         bounds = dict(enumerate(options.limits(self.call(operands)[0])))
         sides = [bounds.get(i, (None, None)) for i in np.flatnonzero(self.taken)]
         return [
-            np.clip(x, *options.fitted(x, *pair)).astype(x.dtype) if _is_real(x.dtype) else x
-            for x, pair in zip(operands, sides)
+            np.clip(x, *options.fitted(x, *pair)) if _is_real(dtype) else x
+            for x, pair, (_, dtype) in zip(operands, sides, self.inputs)
         ]
 
     def attempt(self, operands: Sequence[Any]) -> Any:

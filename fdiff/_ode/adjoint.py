@@ -22,7 +22,7 @@ from fdiff._ode.problem import RUNNING, Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks, unit
 from fdiff._ode.replay import backwards
 from fdiff._ode.steps import Arc, Equation, shortest
-from fdiff._ode.switches import decisions
+from fdiff._ode.switches import watch_for
 from fdiff._tracing.trees import perturbed
 
 
@@ -47,7 +47,7 @@ def pull_back(
     problem: Problem, settings: Settings, wanted: tuple[bool, ...], cotangent: Array
 ) -> tuple[Array, list[Any], Report]:
     """The cotangents of `y0` and of the `wanted` members of `p`; NaN after a failure."""
-    y0, watch = problem.y0, decisions(problem)
+    y0, watch = problem.y0, watch_for(problem)
     chosen = [x for x, w in zip(problem.p, wanted) if w]
     zeros = pack([jnp.zeros_like(x) for x in (y0, *chosen)], y0.dtype)
     atol = problem.atol.min(initial=1)
@@ -56,7 +56,9 @@ def pull_back(
 
     def integrate(atol: Array, budget: Array) -> tuple[Array, Report, Tally]:
         sweep = _Sweep(problem, settings, wanted, cotangent / scale, atol, budget)
-        place, report = backwards(problem, settings, watch, limit, sweep, sweep.start(zeros))
+        place = sweep.start(zeros)
+        needed = (place.status == RUNNING) & (budget > 0)
+        place, report = backwards(problem, settings, watch, limit, sweep, place, needed)
         own = report._replace(status=place.status, t=place.mark - place.behind)
         report = choose(place.status == RUNNING, report, own)._replace(steps=place.steps)
         return place.z, report, place.tally

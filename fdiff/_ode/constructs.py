@@ -27,7 +27,7 @@ from fdiff._ode.failures import explained
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import unit
 from fdiff._ode.sensitivity import Direction
-from fdiff._ode.switches import decisions
+from fdiff._ode.switches import Watch, watch_for
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
@@ -66,7 +66,7 @@ class Integration(Construct):
         dy0, _, _, *dp = jax.tree.map(lambda d: (d / scale).astype(d.dtype), along)
         with restated(self.settings.who):
             system = sensitivity.augmented(problem, dy0, dp)
-        ys, dys = jnp.split(self.sibling(Flow)(system, decisions(problem))[0], 2, axis=1)
+        ys, dys = jnp.split(self.sibling(Flow)(system, watch_for(problem))[0], 2, axis=1)
         return ys, scale * dys
 
 
@@ -76,12 +76,12 @@ class Flow(Integration):
 
     lenient: bool = False
 
-    def run(self, problem: Problem, watch: Closure | None) -> tuple[Array, Report]:
+    def run(self, problem: Problem, watch: Watch | None) -> tuple[Array, Report]:
         with restated(self.settings.who):
             ys, report = forward.trajectory(problem, self.settings, watch)
         return jnp.where(self.failed((), (ys, report)), jnp.nan, ys), report
 
-    def result(self, problem: Problem, watch: Closure | None) -> tuple:
+    def result(self, problem: Problem, watch: Watch | None) -> tuple:
         return forward.blank(problem)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:

@@ -8,11 +8,10 @@ from fdiff._ode import march
 from fdiff._ode.lanes import read, repeat, write
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks
-from fdiff._ode.switches import watched
-from fdiff._tracing.closures import Closure
+from fdiff._ode.switches import Watch, watched
 
 
-def trajectory(problem: Problem, settings: Settings, watch: Closure | None) -> tuple[Array, Report]:
+def trajectory(problem: Problem, settings: Settings, watch: Watch | None) -> tuple[Array, Report]:
     """A row for each of `problem.ts`, NaN where it was not reached."""
     atol = jnp.tile(problem.atol, problem.rows)
     integrate = lambda atol, budget: _integrate(problem, settings, watch, atol, budget)
@@ -37,7 +36,7 @@ def budget(problem: Problem, settings: Settings) -> int:
 
 
 def _integrate(
-    problem: Problem, settings: Settings, watch: Closure | None, atol: Array, budget: Array | int
+    problem: Problem, settings: Settings, watch: Watch | None, atol: Array, budget: Array | int
 ) -> tuple[Array, Report, Tally]:
     ts = problem.ts
 

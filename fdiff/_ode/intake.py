@@ -14,6 +14,7 @@ from fdiff._ode.march import METHODS
 from fdiff._ode.packing import pack, unpack
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.mesh import varying
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 
@@ -56,12 +57,13 @@ def settings(who: str, method: str | None, max_steps: int | None) -> Settings:
 
 
 def times(who: str, name: str, value: Any, ndim: int) -> Array:
-    """Real times as an array. Integers become weakly typed floats, which yield to the state's."""
+    """Real times as an array: of NumPy's, which will yield to the state's dtype, unless JAX's."""
+    value = list(value) if isinstance(value, range) else value
     leaves = jax.tree.leaves(value)
     if value is None or not all(is_array(x) and not jnp.iscomplexobj(x) for x in leaves):
         raise TypeError(f"{who}: {name} must hold real numbers, not {value!r}")
-    array = jnp.asarray(value) if isinstance(value, jax.Array) or not is_concrete(value) else None
-    array = np.asarray(value) if array is None else array
+    traced = isinstance(value, jax.Array) or not is_concrete(value)
+    array: Any = jnp.asarray(value) if traced else np.asarray(value)
     if array.ndim != ndim:
         expected = "a one-dimensional array" if ndim else "a scalar"
         raise ValueError(f"{who}: {name} must be {expected}, but has shape {array.shape}")
@@ -85,6 +87,11 @@ def posed(
     if not leaves:
         raise TypeError(f"{who}: y0 has no floating-point leaf to integrate")
     rates, like, time = _traced(who, f, frame, leaves, ts)
+    if varying((leaves, rates.result, ts, jumps)):
+        raise ValueError(
+            f"{who} does not support values that vary over a shard_map. Use jax.vmap on arrays "
+            "placed with jax.sharding instead."
+        )
     dtype = jnp.result_type(jnp.float32, time, *(jnp.finfo(x.dtype).dtype for x in like))
     ts, jumps = jnp.asarray(ts, dtype), jnp.asarray(jumps, dtype)
     layout = Layout(frame, like, time, jnp.where(ts[-1] < ts[0], -1, 1).astype(dtype))

@@ -89,6 +89,7 @@ class Problem:
     def margin(self, jump: Array) -> Array:
         """How far from a jump `rate` is surely on one side, given its own rounding of the time."""
         size = jnp.where(jump == 0, jnp.minimum(self.span, 1), jnp.abs(jump))
+        size = jnp.where(jnp.isinf(size), 0, size)
         return lax.stop_gradient(4 * jnp.finfo(jump.dtype).eps * size)
 
     def inside(self, t: Array, piece: Array) -> Array:

@@ -17,8 +17,7 @@ from fdiff._ode import march
 from fdiff._ode.lanes import buffer, read, repeat, write
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.steps import Arc
-from fdiff._ode.switches import watched
-from fdiff._tracing.closures import Closure
+from fdiff._ode.switches import Watch, watched
 
 # The ring holds about this many elements of states, within these numbers of steps.
 _RING_ELEMENTS, _RING_STEPS = 2**13, (32, 512)
@@ -27,15 +26,16 @@ _RING_ELEMENTS, _RING_STEPS = 2**13, (32, 512)
 def backwards(
     problem: Problem,
     settings: Settings,
-    watch: Closure | None,
+    watch: Watch | None,
     budget: int,
     sweep: Callable[[Any, Callable[[Array], Arc], Array], tuple[Any, Array]],
     state: Any,
+    needed: Array,
 ) -> tuple[Any, Report]:
     """Fold `sweep` over runs of steps, the last run first. The report is the forward pass's.
 
     `sweep(state, arc, count)` takes `arc(count - 1)` down to `arc(0)`; it returns the state, and
-    whether to go on.
+    whether to go on. Nothing is integrated unless it is `needed`.
     """
     y, t = problem.y0, problem.ts[0]
     length = min(max(_RING_ELEMENTS // max(y.size, 1), _RING_STEPS[0]), _RING_STEPS[1])
@@ -67,9 +67,9 @@ def backwards(
         return (top, jnp.where(arrived, base, end), at, state), (stack, ring)
 
     first = march.start(problem, settings)
-    depth = (budget // length + 1).bit_length() + 3
+    depth = 2 * (budget // length + 1).bit_length() + 2
     stack = write(buffer(depth, first), 0, first, True)
-    carry = jnp.int32(0), jnp.int32(budget + 1), first, state
+    carry = needed.astype(jnp.int32) - 1, jnp.int32(budget + 1), first, state
     (_, _, at, state), _ = repeat(lambda c: c[0] >= 0, leg, carry, (stack, buffer(length, flat)))
     at = at._replace(status=jnp.where(at.running, Status.CONVERGED.value, at.status))
     return state, at.report(jnp.zeros((), y.dtype))

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._ode.march import Cursor, Trial
 from fdiff._ode.problem import MOVING_JUMP, Problem
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.trees import is_inexact
+from fdiff._tracing.trees import is_inexact, push
 from fdiff._tracing.walker import Value, Walker, bind, equations
 
 _ROUNDINGS = {"sign", "floor", "ceil", "round", "rem"}
@@ -40,7 +41,7 @@ class _Decisions(Walker):
 
     def __init__(self) -> None:
         super().__init__()
-        self.state, self.found = jnp.uint32(0), False
+        self.state, self.found = np.uint32(0), False
 
     def plain(self, value: Value) -> Any:
         return value.array if isinstance(value, _Moving) else value
@@ -73,51 +74,71 @@ class _Decisions(Walker):
             self.found = True
 
 
-def decisions(problem: Problem) -> Closure | None:
-    """`(y, t) -> hash` of the rate's decisions on the state and on moving values, if it has any."""
-    jaxpr, walker = problem.rate.program.jaxpr, None
+class Watch(NamedTuple):
+    """Functions of `(y, t)`: a hash of the rate's moving decisions, and what must not jump."""
+
+    decide: Closure
+    observe: Closure
+
+
+def watch_for(problem: Problem) -> Watch | None:
+    """The watch that a derivative of this problem needs, if its rate has moving decisions."""
+    jaxpr, walker = problem.rate.program.jaxpr, _Decisions()
     if not any(map(_decides, equations(jaxpr))):
         return None
 
-    def hashed(y: Array, t: Array) -> Array:
-        nonlocal walker
-        walker = _Decisions()
+    def decide(y: Array, t: Array) -> Array:
         p = [_Moving(x) if moving else x for x, moving in zip(problem.p, problem.moving)]
         walker.run(jaxpr, [*problem.rate.consts, _Moving(y), t, *p])
         return walker.state
 
-    watch = stage(hashed, problem.y0, problem.ts[0])
-    return watch if walker and walker.found else None
+    def observe(y: Array, t: Array) -> Array:
+        if problem.rows == 1:
+            return problem.rate(y, t, problem.p)
+        # A jump may have no height, as at a zero parameter, and yet grow in the direction that is
+        # being differentiated now. That counts in each row that an earlier level can move.
+        dp = [_generic(x) if moving else None for x, moving in zip(problem.p, problem.moving)]
+        rate, change = push(lambda y, p: problem.rate(y, t, p), (y, problem.p), (_generic(y), dp))
+        return jnp.concatenate([rate, change[: y.size - problem.atol.size]])
+
+    hashed = stage(decide, problem.y0, problem.ts[0])
+    return Watch(hashed, stage(observe, problem.y0, problem.ts[0])) if walker.found else None
 
 
-def watched(problem: Problem, watch: Closure | None, trial: Trial, after: Cursor) -> Cursor:
-    """`after`, failed if the trial stepped over a moving jump in the rows that `watch` covers."""
+def _generic(like: Array) -> Array:
+    """A tangent whose elements are unlikely to cancel those of another."""
+    return 2 + jnp.sin(
+        like + jnp.arange(jnp.size(like)).reshape(jnp.shape(like)).astype(like.dtype)
+    )
+
+
+def watched(problem: Problem, watch: Watch | None, trial: Trial, after: Cursor) -> Cursor:
+    """`after`, failed if the trial stepped over a moving jump."""
     if watch is None:
         return after
-    arc, size = trial.arc, watch.parameters[0].size
+    arc, size, observed = trial.arc, watch.decide.parameters[0].size, watch.observe.result.size
     eps = jnp.finfo(arc.y0.dtype).eps
-    harmless = jnp.tile(problem.atol, size // max(problem.atol.size, 1)) / problem.span
+    harmless = jnp.tile(problem.atol, observed // max(problem.atol.size, 1)) / problem.span
 
     def point(theta: Array) -> tuple[Array, Array]:
-        return arc.part_way(theta), problem.inside(arc.t0 + theta * (arc.t1 - arc.t0), arc.piece)
+        t = problem.inside(arc.t0 + theta * (arc.t1 - arc.t0), arc.piece)
+        return arc.part_way(theta)[:size], t
 
-    def decided(theta: Array) -> Array:
-        y, t = point(theta)
-        return watch(y[:size], t)
+    decided = lambda theta: watch.decide(*point(theta))
 
     def narrow(carry: tuple) -> tuple:
         """The first two rounds find the rate at the step's ends, and the others bisect."""
         count, _, thetas, rates, smooth = carry
         theta = jnp.where(count < 2, count.astype(thetas.dtype), thetas.mean())
         side = (decided(theta) != hashes[0]).astype(jnp.int32)
-        rate = problem.rate(*point(theta), problem.p)[:size]
+        rate = watch.observe(*point(theta))
         thetas, rates = thetas.at[side].set(theta), rates.at[side].set(rate)
         # At a kink the gap between the two sides closes with the bracket; at a jump it does not.
         gap = jnp.abs(rates[1] - rates[0])
         smooth = jnp.where(count == 1, 2 * eps**0.2 * gap + eps**0.5 * jnp.abs(rate), smooth)
         return count + 1, (count == 0) | (gap > smooth + harmless).any(), thetas, rates, smooth
 
-    thetas, rates = jnp.arange(2, dtype=arc.t0.dtype), jnp.zeros((2, size), arc.y0.dtype)
+    thetas, rates = jnp.arange(2, dtype=arc.t0.dtype), jnp.zeros((2, observed), arc.y0.dtype)
     hashes = lax.map(decided, thetas)
     start = jnp.int32(0), trial.accepted & (hashes[0] != hashes[1]), thetas, rates, rates[0]
     _, torn, thetas, _, _ = lax.while_loop(lambda c: c[1] & (c[0] < _HALVINGS), narrow, start)

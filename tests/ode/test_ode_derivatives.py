@@ -87,6 +87,12 @@ def test_a_jump_is_right_if_declared_and_loud_if_it_moves(mode):
     assert np.isnan(slope(0.0, 2.0))
 
 
+def test_a_moving_jump_of_no_height_is_loud_at_second_order():
+    end = lambda s, p: odeint(lambda y, t: jnp.where(t < s, p, 0.0), 0.0, [0, 2])[-1]
+    in_s = lambda p: derivative(lambda s: end(s, p), "f")(1.0)
+    assert np.isnan(compiled(derivative(in_s, "f"))(0.0))
+
+
 def test_an_undeclared_jump_names_the_fix():
     end = lambda s: odeint(lambda y, t: jnp.where(t < s, 1.0, 0.0), 0.0, [0, 2])[-1]
     with pytest.raises(NotDifferentiableError, match=r"(?s)test_ode_deriv.*t = 1,.*in jumps"):

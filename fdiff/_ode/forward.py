@@ -1,5 +1,7 @@
 """The solution at the output times."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
@@ -24,7 +26,7 @@ def trajectory(problem: Problem, settings: Settings, watch: Watch | None) -> tup
 
 def blank(problem: Problem) -> tuple[ShapeDtypeStruct, Report]:
     """The shapes of what `trajectory` returns."""
-    like = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
+    like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
     report = Report(count, count, scalar, like(problem.y0.shape), scalar)
     return like(problem.ts.shape + problem.y0.shape), report

@@ -14,7 +14,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 
 from fdiff._ode.steps import Equation, Method, Step, combined
 
-_NODES = (np.polynomial.legendre.legroots([0, 0, 0, 0, -1, 1]) + 1) / 2
+_NODES = (np.polynomial.legendre.legroots([0, 0, 0, 0, -1, 1]).real + 1) / 2
 _NODES[-1] = 1
 # Where the defect is taken, and the weights that make each an estimate of the largest error.
 _PROBES, _PROBE_WEIGHTS = np.array([0, 0.43]), np.array([0.3, 1.3])

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from fdiff import NotDifferentiableError, odeint
 from tests.ode.helpers import TIGHT, compiled, derivative
-from tests.support import assert_lowers_for_accelerators, mode_mixes
+from tests.support import assert_lowers_for_accelerators
 
 
 @pytest.mark.parametrize("mode", "fr")
@@ -51,7 +51,7 @@ def _switched_exactly(x):
     return (y0 * jnp.exp(p * (s**2 - t0**2) / 2 - (t1 - s))) ** 2
 
 
-@pytest.mark.parametrize("modes", mode_mixes(2))
+@pytest.mark.parametrize("modes", ["fr", "rf", "rr"])  # The events' tests have "ff".
 def test_curvature_in_state_parameter_times_and_jump(modes):
     def curvature(f, x, u, v):
         inner = lambda a: derivative(lambda b: f(x + a * u + b * v), modes[1])(0.0)

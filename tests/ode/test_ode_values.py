@@ -48,7 +48,7 @@ def test_stiff_problems_at_the_ends_of_steps_and_between_them():
 
     solve = compiled(solve)
     ys, info = solve(np.linspace(0, 3000, 50), 1000.0, 0.0)
-    assert ys[0][-1] == pytest.approx(-1.5106069367, rel=1e-7)  # SciPy's Radau at rtol=1e-12
+    assert ys[0][-1] == pytest.approx(-1.510606936, rel=1e-7)  # SciPy's LSODA at rtol=1e-12
     assert info.steps < 2000
     ts = np.linspace(0, 20, 50)
     assert_allclose(solve(ts, 1e6, 1e6)[0][2], np.cos(ts) + 1e-6 * np.sin(ts), atol=5e-8)

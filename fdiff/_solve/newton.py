@@ -187,11 +187,11 @@ def _reach(task: Task, at: Point, probe: Array) -> Vector:
 
 
 def _beside(task: Task, at: Point, probe: Array) -> Vector:
-    """A probe: the first goes on the way that Newton's step points, the second comes back."""
+    """A probe: the first goes back against Newton's step, the second on beyond the answer."""
     onward = at.model.newton.map(
         lambda s, u: jnp.where(s == 0, u, lax.sign(s) * jnp.abs(u)), at.x.scattered()
     )
-    offset = free(at.side, onward * _reach(task, at, probe) * jnp.where(probe == 1, 1, -1), 0)
+    offset = free(at.side, onward * _reach(task, at, probe) * jnp.where(probe == 1, -1, 1), 0)
     ahead = task.box.clip(at.x + offset)
     if task.box.absent:
         return ahead

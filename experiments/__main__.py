@@ -1,0 +1,38 @@
+"""Run the benchmarks named on the command line, or all, and rewrite the manual's page of figures.
+
+With `--page`, only rewrite the page from the stored results.
+"""
+
+import json
+import subprocess
+import sys
+
+from experiments.harness import RESULTS, ROOT, markdown
+
+BENCHMARKS = """leader_chain hypergradients solver_scaling robustness saddle_particle loop_gradient
+    lotka_volterra kinks finite_differences sparse taylor audit"""
+
+HEADER = """# Figures
+
+Every figure here is from a CPU; none has been measured on a GPU or a TPU. A ratio compares two
+libraries in one run, and times vary by 10 to 20% between runs. `make bench` reruns everything on
+whichever device is present and rewrites this page; `python -m experiments NAME` reruns one section.
+"""
+
+
+def section(name):
+    record = json.loads((RESULTS / f"{name}.json").read_text())
+    title, _, method = record["method"].partition("\n")
+    parts = [f"## {title.lstrip('# ').rstrip('.')}", method.strip()]
+    parts.append(f"`python -m experiments {name}` on {record['hardware']}.")
+    parts += [f"**{caption}**\n\n{markdown(rows)}" for caption, rows in record["tables"].items()]
+    parts += [f"![{title}](plots/{plot})" for plot in record["plots"]]
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] != ["--page"]:
+        for name in sys.argv[1:] or BENCHMARKS.split():
+            subprocess.run([sys.executable, "-m", f"experiments.{name}"], cwd=ROOT, check=True)
+    page = "\n".join([HEADER, *map(section, BENCHMARKS.split())])
+    (ROOT / "docs" / "figures.md").write_text(page)

@@ -54,7 +54,8 @@ def propagate(g: Callable) -> Callable[..., Estimate]:
 
         with restated("numerical.propagate"):
             staged = stage(arrays)
-            errors, (values, frame) = jax.jacrev(doubted, has_aux=True)(0.0)
+            errors, (values, frame) = jax.jacrev(doubted, has_aux=True)(jnp.zeros(2))
+        errors = [e[..., 0] / jnp.finfo(e.dtype).eps for e in errors]
         errors = [
             jnp.where(jnp.isnan(e) | jnp.isnan(y), jnp.inf, abs(e)).astype(y.dtype)
             for y, e in zip(values, errors)
@@ -73,7 +74,7 @@ def _holds_box(eqn: JaxprEqn, kinds: Any = _rules.Value | _rules.Derivative) -> 
 
 
 class _Doubter(Rewriter):
-    """Hands every black box `doubt`: a zero whose tangent moves each derivative by its error."""
+    """Hands every black box `doubt`: zeros whose tangent moves each derivative by its error."""
 
     def __init__(self, doubt: Any) -> None:
         super().__init__()

@@ -130,23 +130,27 @@ class Derivative(Construct):
         return NotDifferentiableError(
             f"finite differences found no derivative of order {len(self.slots)} for the black box "
             f"{self.box.name} at {self.site}: it jumps or is singular there, or cannot be "
-            "evaluated on either side.\nLook at it with fdiff.numerical.D, or pass jacobian= or step=."
+            "evaluated on either side.\n"
+            "Look at it with fdiff.numerical.D, or pass jacobian= or step=."
         )
 
 
 @dataclass(frozen=True)
 class Doubt(Construct):
-    """`(error, t) -> error * t`, whose transpose adds absolute values.
+    """`(error, t) -> error * eps * t[0] + t[1]`, whose transpose adds absolute values.
 
     Reverse mode therefore sums |sensitivity| * error over every use: the worst case of the signs.
+    Error bars vary erratically from point to point. Scaled by `eps` beside the smooth sum in
+    `t[1]`, they do not draw an integrator into resolving that.
     """
 
     def run(self, error: Any, t: Any) -> Any:
-        return error * t.astype(error.dtype)
+        return (error * jnp.finfo(t.dtype).eps * t[0] + t[1]).astype(error.dtype)
 
     def transpose(self, args: tuple, cotangent: Any) -> Any:
         error, t = args
-        return jnp.where(cotangent == 0, 0, abs(cotangent) * error).sum().astype(t.dtype)
+        worst = jnp.where(cotangent == 0, 0, abs(cotangent) * error).sum().astype(t.dtype)
+        return jnp.array([worst * jnp.finfo(t.dtype).eps, abs(cotangent).sum()], t.dtype)
 
 
 def _listed(earlier: list[Any], last: Any) -> list[Any]:

@@ -28,7 +28,7 @@ def is_minimum(name, f, gradient, hessian, x):
     curvature = np.asarray(hessian(x))
     if not (np.isfinite(curvature).all() and (np.linalg.eigvalsh(curvature) > 0).all()):
         return False
-    return bool((abs(np.linalg.solve(curvature, gradient(x))) <= 1e-6 * (abs(x) + 1e-3)).all())
+    return bool((abs(np.linalg.lstsq(curvature, gradient(x), 1e-300)[0]) <= 1e-6 * (abs(x) + 1e-3)).all())
 
 
 def solvers(f, gradient, hessian):

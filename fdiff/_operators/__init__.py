@@ -1,10 +1,5 @@
 """The derivative operators: JAX's transforms, over any pytree, with refusals that name the fix."""
 
-from fdiff._operators.arguments import Argnums as Argnums
-from fdiff._operators.arguments import check as _check  # noqa: F401
-from fdiff._operators.arguments import describe as _describe  # noqa: F401
-from fdiff._operators.arguments import like as _like  # noqa: F401
-from fdiff._operators.arguments import select as _select  # noqa: F401
 from fdiff._operators.composable import jvp_J, vjp_J
 from fdiff._operators.gradients import grad, hvp, value_and_grad
 from fdiff._operators.matrices import hessian, jacobian

@@ -29,6 +29,7 @@ _MOVED = 8  # The last trial was better, and is now `x`.
 _FLAT = 16  # The last trial fell onto a floor of zeros, as of a hinge loss.
 _WALLED = 32  # The last trial set the wall.
 _ENDED = 64
+_ONE = 0x3F800000
 
 
 class _State(NamedTuple):
@@ -43,7 +44,7 @@ class _State(NamedTuple):
     steps: Array
 
     def bits(self, mask: int) -> Array:
-        return self.seen.astype(jnp.int32) & mask
+        return self.seen & mask
 
     def has(self, bit: int) -> Array:
         return self.bits(bit) != 0
@@ -149,7 +150,9 @@ def _after(
         )
 
     seen |= bit(_has_ended(rules, box, updated(seen)), _ENDED)
-    return updated(_once(seen.astype(x.dtype), s))
+    # The bits pass through the division as the mantissa of a float.
+    as_float = lax.bitcast_convert_type(seen | _ONE, jnp.float32)
+    return updated(lax.bitcast_convert_type(_once(as_float, s), jnp.int32))
 
 
 def _is_regular(rules: _Rules, s: _State) -> Array:
@@ -230,6 +233,6 @@ def scalar_newton(task: Task, start: Vector) -> Outcome:
 
     nan = lax.full_like(x0, jnp.nan)
     first = _State(
-        x0, nan, nan, nan if task.minimise else None, nan, lax.full_like(x0, 0), jnp.int32(-1)
+        x0, nan, nan, nan if task.minimise else None, nan, jnp.int32(0), jnp.int32(-1)
     )
     return _verdict(rules, box, task.max_steps, iterate(going, advance, first))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 from scipy.sparse import csr_array
 
-from fdiff._operators import Argnums, _check, _describe, _like, _select
+from fdiff._operators.arguments import Argnums, check, describe, like, select
 from fdiff._sparse.plan import Leaves, pattern_for, plan_for
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import restated
@@ -26,11 +26,11 @@ def sparsity(f: Callable, argnums: Argnums = 0) -> Callable[..., csr_array]:
     never too small. It holds for all values of what is traced, and for the present values of
     other constants. The argument's leaves may be `jax.ShapeDtypeStruct`s.
     """
-    _check("sparsity", f)
+    check("sparsity", f)
 
-    @_like(f)
+    @like(f)
     def pattern(*args: Any, **kwargs: Any) -> csr_array:
-        g, x = _select("sparsity", f, argnums, args, kwargs)
+        g, x = select("sparsity", f, argnums, args, kwargs)
         return pattern_for("sparsity", _traced("sparsity", g, x)[0])
 
     return pattern
@@ -45,11 +45,11 @@ def sparse_jacobian(f: Callable, argnums: Argnums = 0) -> Callable[..., BCOO]:
 
     The entries are in row-major order, without repeats. Values must be real.
     """
-    _check("sparse_jacobian", f)
+    check("sparse_jacobian", f)
 
-    @_like(f)
+    @like(f)
     def matrix(*args: Any, **kwargs: Any) -> BCOO:
-        g, x = _select("sparse_jacobian", f, argnums, args, kwargs)
+        g, x = select("sparse_jacobian", f, argnums, args, kwargs)
         return _matrix("sparse_jacobian", g, x)
 
     return matrix
@@ -64,11 +64,11 @@ def sparse_hessian(f: Callable, argnums: Argnums = 0) -> Callable[..., BCOO]:
 
     Both triangles are stored. `f` must allow reverse mode.
     """
-    _check("sparse_hessian", f)
+    check("sparse_hessian", f)
 
-    @_like(f)
+    @like(f)
     def matrix(*args: Any, **kwargs: Any) -> BCOO:
-        g, x = _select("sparse_hessian", f, argnums, args, kwargs)
+        g, x = select("sparse_hessian", f, argnums, args, kwargs)
 
         def gradient(x: PyTree) -> Leaves:
             leaves, frame = split(x)
@@ -83,7 +83,7 @@ def _one_number(y: Any) -> Any:
     y = float(y) if type(y) is int else y
     if not is_inexact(y) or jnp.ndim(y) or jnp.iscomplexobj(y):
         raise TypeError(
-            f"sparse_hessian: f must return one real floating number, not {_describe(y)}"
+            f"sparse_hessian: f must return one real floating number, not {describe(y)}"
         )
     return y
 

@@ -23,4 +23,4 @@ def test_the_hypergradient_through_adam_agrees_with_retraining():
     at = np.log(0.02)
     retrained = (both(at + 0.01)[0] - both(at - 0.01)[0]) / 0.02
     # The example damps its linear solve, which biases the slope by a few percent.
-    assert both(at)[1] == pytest.approx(retrained, rel=0.1)
+    assert both(at)[1] == pytest.approx(float(retrained), rel=0.1)

@@ -13,7 +13,7 @@ from fdiff._loop import while_loop
 from fdiff._loop.lanes import while_by_lane
 from fdiff._rewrite.fallback import Fallback, is_callback
 from fdiff._tracing import compat
-from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, split
 from fdiff._tracing.walker import Rewriter, Value, While, equations, inner_jaxprs, is_entered
@@ -108,5 +108,5 @@ class _Replacer(Rewriter):
     def loop(self, eqn: JaxprEqn, loop: While, while_loop: Callable = while_loop) -> list[Value]:
         cond = lambda carry: self.run(loop.cond, [*loop.cond_consts, *carry])[0]
         body = lambda carry: self.run(loop.body, [*loop.body_consts, *carry])
-        has_lanes = compat.opened(loop.cond)[0].outvars[0].aval.shape
+        has_lanes = struct(compat.opened(loop.cond)[0].outvars[0].aval).shape
         return (while_by_lane if has_lanes else while_loop)(cond, body, list(loop.carry))

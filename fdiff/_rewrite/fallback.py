@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError, NumericalFallbackWarning
+from fdiff._tracing.closures import struct
 from fdiff._tracing.sites import error_site
 from fdiff._tracing.trees import PyTree, is_inexact
 from fdiff.numerical._blackbox import blackbox
@@ -37,7 +37,7 @@ class Fallback:
         def callback(*operands: Any) -> list[Any]:
             return list(host(*map(np.asarray, operands)))
 
-        result = [jax.ShapeDtypeStruct(out.aval.shape, out.aval.dtype) for out in eqn.outvars]
+        result = [struct(out.aval) for out in eqn.outvars]
         return blackbox(callback, result=result)(*values)
 
     def whole(self, refusal: Exception, args: tuple, kwargs: dict[str, Any]) -> PyTree:

@@ -136,7 +136,8 @@ class Evidence:
         descending = truncated & ~noisy & ~vanished & (self.level[0] > lowest)
         wish = np.where(descending, self._descent, self._ascent)
         wish = np.where(np.isnan(wish), self._unswollen, wish)
-        wish = np.where(is_accurate(*self.estimate[:2], self.terrain), np.nan, wish)
+        value, error, *_ = self.estimate
+        wish = np.where(is_accurate(value, error, self.terrain), np.nan, wish)
         return np.where(np.isnan(wish) & self._suspect[-1], self.terrain.home, wish)
 
     @cached_property

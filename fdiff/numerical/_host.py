@@ -61,7 +61,7 @@ class Constant:
     def __init__(self, value: Any) -> None:
         self.value = value
         try:
-            self.key: Hashable = type(value), hash(value), value
+            self.key: Any = type(value), hash(value), value
         except TypeError:
             self.key = id(value)
 
@@ -107,7 +107,7 @@ class Box:
         """The nearest operands that are within the bounds."""
         options = self.settings.options
         bounds = dict(enumerate(options.limits(self.call(operands)[0])))
-        sides = [bounds.get(i, (None, None)) for i in np.flatnonzero(self.taken)]
+        sides = [bounds.get(i, (None, None)) for i, taken in enumerate(self.taken) if taken]
         return [
             np.clip(x, *options.fitted(x, *pair)) if _is_real(dtype) else x
             for x, pair, (_, dtype) in zip(operands, sides, self.inputs)

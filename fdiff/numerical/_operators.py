@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from functools import wraps
+from functools import partial, wraps
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
@@ -97,8 +97,8 @@ def grad(
 
     def gradient(at: _Point) -> Estimate:
         at.require_scalar("Use numerical.jacobian for other outputs.")
-        rows = (_cut(table[0], at.inputs) for table in at.tensor(1))
-        return at.pack(at.frame.fill, *rows, like=at.inputs)
+        values, errors = (_cut(table[0], at.inputs) for table in at.tensor(1))
+        return at.pack(at.frame.fill, values, errors, like=at.inputs)
 
     return _operator(f, argnums, options, gradient)
 
@@ -227,9 +227,9 @@ class _Point:
         """A Jacobian or a Hessian, as one matrix or as pytrees within pytrees."""
         tables = self.tensor(order)
         if flat:
-            matrices = [[table[0] if order == 2 else table] for table in tables]
-            like = np.zeros((), np.result_type(*self.outputs or [float]))
-            return self.pack(lambda one: one[0], *matrices, like=[like])
+            value, error = (table[0] if order == 2 else table for table in tables)
+            widest = np.zeros((), np.result_type(*self.outputs) if self.outputs else float)
+            return self.pack(lambda one: one[0], [value], [error], like=[widest])
 
         def nest(table: np.ndarray, levels: list[tuple[Frame, list]], start: int) -> PyTree:
             if not levels:
@@ -239,9 +239,10 @@ class _Point:
             return frame.fill([nest(block, rest, start + leaf.ndim) for block, leaf in blocks])
 
         levels = [(self.out, self.outputs), *[(self.frame, self.inputs)] * order]
-        (values, tree), (errors, _) = (jax.tree.flatten(nest(t, levels, 0)) for t in tables)
+        values, errors = (nest(table, levels, 0) for table in tables)
+        fill = partial(jax.tree.unflatten, jax.tree.structure(values))
         like = [y for y in self.outputs for _ in range(len(self.inputs) ** order)]
-        return self.pack(tree.unflatten, values, errors, like=like)
+        return self.pack(fill, jax.tree.leaves(values), jax.tree.leaves(errors), like=like)
 
     def pack(self, fill: Callable, values: list, errors: list, like: Any = None) -> Estimate:
         """Round each value and error to the dtype of an output, or of `like`."""

@@ -12,7 +12,7 @@ from fdiff._errors import NotDifferentiableError
 from fdiff._loop import while_loop
 from fdiff._loop.lanes import while_by_lane
 from fdiff._tracing import compat
-from fdiff._tracing.closures import stage
+from fdiff._tracing.closures import stage, struct
 from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_array, split
@@ -100,5 +100,5 @@ class _Doubter(Rewriter):
         """The errors travel backwards, which `lax.while_loop` does not allow."""
         cond = lambda carry: self.run(loop.cond, [*loop.cond_consts, *carry])[0]
         body = lambda carry: self.run(loop.body, [*loop.body_consts, *carry])
-        has_lanes = compat.opened(loop.cond)[0].outvars[0].aval.shape
+        has_lanes = struct(compat.opened(loop.cond)[0].outvars[0].aval).shape
         return (while_by_lane if has_lanes else while_loop)(cond, body, list(loop.carry))

@@ -98,6 +98,7 @@ class Sampler:
     ) -> None:
         self.f, self.moving, self.read, self.options = f, moving, read, options
         self.caught = (*DOMAIN_ERRORS, *caught)
+        self.tree: Any
         self.leaves, self.tree = jax.tree.flatten(call)
         self.inputs = [np.asarray(self.leaves[i]) for i in moving]
         self.point = self._point(call[0])

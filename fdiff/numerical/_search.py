@@ -67,8 +67,8 @@ class Search:
             wishes = self._ranked(evidence.wishes(lowest), min(fits), lowest, shrink)
         if not fits:
             return self._failure()
-        value, error, levels, bend = evidence.estimate
-        return self._slope(value, error, bend, 2.0**levels)
+        value, error, chosen, bend = evidence.estimate
+        return self._slope(value, error, bend, 2.0**chosen)
 
     def five_point(self, step: float | None) -> Sampling:
         """One stencil of spacing `step`, and another only if that one leaves the domain."""

@@ -7,6 +7,7 @@ An answer is *regular* if Newton's step is small and the slope held steady over 
 Singular roots and kinks never show that; they are found when the bracket closes on them.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ _FLAT = 16  # The last trial fell onto a floor of zeros, as of a hinge loss.
 _WALLED = 32  # The last trial set the wall.
 _ENDED = 64
 _ONE = 0x3F800000
+
+_PLAIN_STEPS = 12
 
 
 class _State(NamedTuple):
@@ -214,13 +217,41 @@ def _verdict(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Outcome:
     return Outcome(answer, side, status, s.steps, size, regular, trial)
 
 
+def _plain_steps(rules: _Rules, evaluate: Callable, blank: _State) -> _State:
+    """Plain Newton steps, at a third of the cost: the final state if they converge, else `blank`."""
+
+    def advance(s: _State) -> _State:
+        x = lax.select(s.steps < 0, s.x, s.x - s.r / s.slope)
+        r, slope, value = evaluate(x)
+        usable, size = rules.usable(slope), lax.abs(r)
+        better = (size < lax.abs(s.r) / 2) & (~(value > s.value) | (size < lax.abs(s.r) / 100))
+        sound = (better | (s.steps < 0)) & (size < 100 * (lax.abs(x) + 1) * usable)
+        steady = lax.abs(slope - s.slope) < rules.tolerance.steady * usable
+        done = steady & (size <= rules.tolerance.aim(Vector([x])).leaves[0] * usable)
+        seen = lax.select(done, jnp.int32(_STEADY | _MOVED | _ENDED), jnp.int32(0))
+        seen = lax.select(
+            sound & lax.is_finite(value) & (s.steps < _PLAIN_STEPS), seen, jnp.int32(_BROKEN)
+        )
+        return s._replace(x=x, r=r, slope=slope, value=value, seen=seen, steps=s.steps + 1)
+
+    end = iterate(lambda s: s.seen == 0, advance, blank._replace(wall=None, value=blank.r))
+    again = end.has(_BROKEN)
+    x, steps = lax.select(again, blank.x, end.x), lax.select(again, blank.steps, end.steps)
+    return end._replace(
+        x=x, steps=steps, wall=blank.wall, value=end.value if rules.minimise else None
+    )
+
+
 def scalar_newton(task: Task, start: Vector) -> Outcome:
     rules, box, (x0,) = _Rules(task.tolerance, task.minimise), task.box, start.leaves
 
+    def evaluate(x: Array) -> tuple[Array, Array, Array]:
+        r, matvec, value = task.linearized(Vector([x]))
+        return r.leaves[0], matvec(r.full(1)).leaves[0], value
+
     def advance(s: _State) -> _State:
         x = _trial(rules, box, s)
-        r, matvec, value = task.linearized(Vector([x]))
-        s = _after(rules, box, s, x, r.leaves[0], matvec(r.full(1)).leaves[0], value)
+        s = _after(rules, box, s, x, *evaluate(x))
         if task.report is not None:
             task.report(s.steps, lax.abs(s.r))
         return s
@@ -232,7 +263,7 @@ def scalar_newton(task: Task, start: Vector) -> Outcome:
         return going & (lax.abs(_trial(rules, box, s) - x0) <= task.leash.leaves[0])
 
     nan = lax.full_like(x0, jnp.nan)
-    first = _State(
-        x0, nan, nan, nan if task.minimise else None, nan, jnp.int32(0), jnp.int32(-1)
-    )
+    first = _State(x0, nan, nan, nan if task.minimise else None, nan, jnp.int32(0), jnp.int32(-1))
+    if task.cheap:
+        first = _plain_steps(rules, evaluate, first)
     return _verdict(rules, box, task.max_steps, iterate(going, advance, first))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax
@@ -24,9 +25,10 @@ from fdiff._solve.tolerance import Tolerance
 from fdiff._solve.vector import Vector, choose
 from fdiff._tracing.blame import fails
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.construct import Construct
+from fdiff._tracing.construct import Construct, construct_p
 from fdiff._tracing.linear import compiled
 from fdiff._tracing.trees import is_concrete, perturbed
+from fdiff._tracing.walker import equations
 
 # Methods of fdiff's own that Newton's steps then finish and judge.
 APPROACHES: dict[str, Callable[[Run, Vector], Approach]] = {
@@ -105,7 +107,8 @@ class Solve(Construct):
             finish = replace(task, minimise=False, report=None)
             return constrained(problem, problem.eq, task, start, finish)
         if self.method == "newton":
-            return newton(task, start)
+            plain = problem.box.absent and not tools.progress and self.max_steps >= 100
+            return newton(replace(task, cheap=plain and _is_small(problem.f)), start)
         run = Run(problem, self.tolerance, self.max_steps, report)
         near = self._approach(run, task, start, tools)
         foreign = self.method in ("optax", "given")
@@ -152,6 +155,11 @@ class Solve(Construct):
 
     def error(self, args: tuple, outs: Solution) -> Exception:
         return messages.failure(self, args[0], outs)
+
+
+def _is_small(f: Closure) -> bool:
+    found = list(islice(equations(f.program.jaxpr), 101))
+    return len(found) <= 100 and not any(eqn.primitive is construct_p for eqn in found)
 
 
 def _gauss_newton(problem: Problem, x: Vector) -> tuple[Vector, Callable, Array]:

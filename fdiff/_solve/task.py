@@ -25,6 +25,8 @@ class Task:
     # If given, the run fails rather than move further from its start.
     leash: Vector | None = None
     report: Callable | None = None
+    # Whether the function is small enough to compile a second time, for a quicker first attempt.
+    cheap: bool = False
 
 
 class Outcome(NamedTuple):

@@ -95,7 +95,7 @@ EXACT = {
     "traced index": lambda x: grid(x)[jnp.argmax(x[:3]), 1:],
     "traced update": lambda x: grid(x).at[jnp.argmax(x[:3])].add(x[:4]),
     "half traced": lambda x: grid(x).at[np.arange(3), grid(x).argmax(1)].set(grid(x)[:, 0] ** 2),
-    "determinants": jax.grad(lambda x: jnp.linalg.det(x.reshape(3, 2, 2)).dot(x[::4])),
+    "determinants": jax.grad(lambda x: jnp.exp(jnp.linalg.det(x.reshape(3, 2, 2))).sum()),
     "traced window": lambda x: lax.dynamic_update_slice(
         grid(x), x[None, :2], [jnp.argmax(x[:3]), 1]
     ),

@@ -5,7 +5,8 @@ it, with exact derivatives and up to 5,000 iterations for the peers (SciPy with 
 optimistix with `rtol=atol=1e-10`); fdiff runs at its defaults. An answer is *solved*, whatever the
 library says of it, if its value is a published minimum (to 1e-5 relative, or below 1e-10), or if it
 is another strict local minimum: a positive definite Hessian and a Newton step under 1e-6. A *false
-success* is an answer that the library reports as converged and that is not solved.
+success* is an answer that the library reports as converged and that is not solved. fdiff's first
+trust radius and its step limit were chosen on these problems.
 """
 
 import warnings
@@ -28,7 +29,8 @@ def is_minimum(name, f, gradient, hessian, x):
     curvature = np.asarray(hessian(x))
     if not (np.isfinite(curvature).all() and (np.linalg.eigvalsh(curvature) > 0).all()):
         return False
-    return bool((abs(np.linalg.lstsq(curvature, gradient(x), 1e-300)[0]) <= 1e-6 * (abs(x) + 1e-3)).all())
+    step = np.linalg.lstsq(curvature, gradient(x), rcond=1e-300)[0]
+    return bool((abs(step) <= 1e-6 * (abs(x) + 1e-3)).all())
 
 
 def solvers(f, gradient, hessian):

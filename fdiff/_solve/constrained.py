@@ -28,7 +28,7 @@ class _Round(NamedTuple):
     multipliers: Vector
     penalty: Array
     violation: Array
-    count: Array
+    rounds: Array
 
 
 def constrained(problem: Problem, eq: Closure, task: Task, start: Vector, finish: Task) -> Outcome:
@@ -67,7 +67,7 @@ def constrained(problem: Problem, eq: Closure, task: Task, start: Vector, finish
             solved & (violation <= tolerance.aim(inner.x).largest()),
             inner.status == Status.NON_FINITE,
             steps >= task.max_steps,
-            s.count == _ROUNDS,
+            s.rounds == _ROUNDS,
         ]
         codes = [Status.CONVERGED, Status.NON_FINITE, Status.MAX_STEPS, Status.STALLED]
         endings[1] &= ~ran_away | (inner.steps == 0)
@@ -78,7 +78,7 @@ def constrained(problem: Problem, eq: Closure, task: Task, start: Vector, finish
             choose(solved, updated, s.multipliers),
             jnp.minimum(jnp.where(stiffen, 10, 1) * s.penalty, tolerance.eps**-0.5),
             jnp.where(solved, violation, s.violation),
-            s.count + 1,
+            s.rounds + 1,
         )
 
     number = lambda value: jnp.full((), value, start.dtype)

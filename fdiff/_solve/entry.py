@@ -111,7 +111,7 @@ def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
     if unknown := [key for key in options if key not in Options.__annotations__]:
         raise TypeError(f"{name}: unknown keyword {unknown[0]!r}")
     _check_options(name, {"f": f, "eq": eq, **options})
-    get = options.get
+    get: Callable[..., Any] = options.get
     method, has_aux, full_output = get("method"), get("has_aux"), bool(get("full_output"))
     kind = methods.family(name, method, get("bounds") is not None, eq is not None)
     layout = Layout(name, x0)
@@ -124,8 +124,8 @@ def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
             start = choose(is_ordered(problem.box), start, start.full(jnp.nan))
         named, system = methods.settle(name, kind, problem, start)
         rtol, atol = (None if t is None else float(t) for t in (get("rtol"), get("atol")))
-        default_steps = 1000 if named in ("newton", "levenberg-marquardt") else 20_000
-        max_steps = default_steps if (steps := get("max_steps")) is None else int(steps)
+        steps = get("max_steps")
+        max_steps = methods.default_steps(named, start) if steps is None else int(steps)
         tolerance, check = Tolerance(eps, rtol, atol), bool(get("check", True))
         solve = Solve(name, named, tolerance, max_steps, check, full_output, site=call_site())
 

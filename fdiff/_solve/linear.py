@@ -18,7 +18,7 @@ from fdiff._tracing.trees import push
 
 @dataclass(frozen=True)
 class Undefined(Construct):
-    """NaN if its argument is true and zero if not: added to a derivative, it says whose NaN it is."""
+    """NaN if its argument is true, else zero. In a derivative, it says whose NaN that is."""
 
     name: str
     dtype: Any

@@ -76,6 +76,13 @@ def settle(name: str, kind: str | None, problem: Problem, start: Vector) -> tupl
     return "newton" if kind is None or kind in _NEWTON else kind, system
 
 
+def default_steps(method: str, start: Vector) -> int:
+    if method not in ("newton", "levenberg-marquardt"):
+        return 20_000
+    # Narrow curved valleys take thousands of steps, which only small problems can afford.
+    return 5000 if 1 < start.size <= 100 else 1000
+
+
 def _suits_dense(name: str, problem: Problem, start: Vector) -> bool:
     if any(map(_is_split, start.leaves)) or start.size > _DENSE_UP_TO.get(name, 500):
         return False

@@ -48,7 +48,9 @@ def newton(task: Task, start: Vector) -> Outcome:
     side = None if task.box.absent or not task.minimise else start.full(0, jnp.int8)
     nowhere = Point(start, zero, start, side, task.system.blank(start, task.minimise))
     none, before, running = (jnp.int32(n) for n in (0, -1, RUNNING))
-    first = _State(nowhere, start, Region.around(start), zero, none, no, no, before, running, no)
+    first = _State(
+        nowhere, start, Region.around(task, start), zero, none, no, no, before, running, no
+    )
     end = iterate(lambda s: s.status == RUNNING, lambda s: _turn(task, start, s), first)
     at, regular = end.at, end.regular
     x = choose(end.status == Status.CONVERGED, _answer(task, at), task.box.pin(at.x, at.side))
@@ -68,7 +70,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     moved |= escapes
     stepped = ~first & ~probing
     search = s.search.after(task, s.at, new, finite, moved)
-    search = choose(stepped, search, choose(escapes, Region.around(new.x), s.search))
+    search = choose(stepped, search, choose(escapes, Region.around(task, new.x), s.search))
     at = choose(moved | first, new, s.at)
     steps = s.steps + (~probing | escapes)
 
@@ -179,7 +181,7 @@ def _worth_probing(
 
 
 def _reach(task: Task, at: Point, probe: Array) -> Vector:
-    """How far a probe goes: the first on the scale of the answer, the second on the scale of one."""
+    """How far a probe goes: the first on the answer's scale, the second on a scale of one."""
     loose = task.tolerance.loose
     least = jnp.where(probe == 1, nonzero(at.x.largest() * task.tolerance.steady), 1)
     sizes = abs(at.x).map(lax.max, least.astype(at.x.dtype)) * loose

@@ -9,7 +9,7 @@ Singular roots and kinks never show that; they are found when the bracket closes
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,8 +41,8 @@ class _State(NamedTuple):
     x: Array
     r: Array
     slope: Array
-    value: Array | None
-    wall: Array
+    value: Any  # None for a root.
+    wall: Any
     seen: Array
     steps: Array
 
@@ -54,7 +54,7 @@ class _State(NamedTuple):
 
 
 class _Rules(NamedTuple):
-    """The settings that are the same for every solve of a nest, so that its logic is traced once."""
+    """The settings that the solves of a nest share, so that their logic is traced once."""
 
     tolerance: Tolerance
     minimise: bool
@@ -218,7 +218,7 @@ def _verdict(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Outcome:
 
 
 def _plain_steps(rules: _Rules, evaluate: Callable, blank: _State) -> _State:
-    """Plain Newton steps, at a third of the cost: the final state if they converge, else `blank`."""
+    """Plain Newton steps, which cost less: the final state if they converge, else a new start."""
 
     def advance(s: _State) -> _State:
         x = lax.select(s.steps < 0, s.x, s.x - s.r / s.slope)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._solve.problem import free
 from fdiff._solve.systems import Model
 from fdiff._solve.task import Task
 from fdiff._solve.vector import Vector, choose, nonzero
@@ -44,7 +45,11 @@ class Region(NamedTuple):
     radius: Array
 
     @classmethod
-    def around(cls, start: Vector) -> "Region":
+    def around(cls, task: Task, start: Vector) -> "Region":
+        # A long first step may land a minimisation on a far plateau. A root's residual would show
+        # that, and an iterative linear solve is too costly to cut short.
+        if task.minimise and task.system.exhaustive:
+            return cls(0.01 * start.norm() + 0.2)
         return cls(100 * (start.norm() + start.size**0.5))
 
     def improves(self, task: Task, old: Point, x: Vector, value: Array, r: Vector) -> Array:
@@ -84,7 +89,7 @@ class Region(NamedTuple):
             held = task.box.pin(at.x, at.side) - at.x
             short = jnp.minimum(radius / nonzero(held.norm()), 1)
             onto = choose(short < 1, at.x + held * short, task.box.pin(at.x, at.side))
-            trial = at.side.map(lambda s, a, b: jnp.where(s == 0, a, b), trial, onto)
+            trial = free(at.side, trial, onto)
         grain = (abs(at.x) + task.tolerance.atol) * task.tolerance.eps
         exhausted = ~(grain.map(lax.lt, self.radius)).any() | ~trial.finite()
         return Proposal(trial, exhausted)

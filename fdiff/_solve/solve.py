@@ -134,7 +134,7 @@ class Solve(Construct):
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         z = start if problem.eq is None else Vector(start.leaves + problem.eq.result.leaves)
-        like = lambda dtype, shape=(): jax.ShapeDtypeStruct(shape, dtype)
+        like: Callable = lambda dtype, shape=(): jax.ShapeDtypeStruct(shape, dtype)
         held = problem.minimises and not problem.box.absent
         side = z.map(lambda x: like(jnp.int8, x.shape)) if held else None
         flag, count = like(bool), like(jnp.int32)

@@ -1,4 +1,4 @@
-"""The unknowns as one vector that keeps its leaves, so that scalars stay scalar and shards apart."""
+"""The unknowns as a vector that keeps its leaves, so that scalars stay scalar and shards apart."""
 
 import operator
 from collections.abc import Callable, Iterable

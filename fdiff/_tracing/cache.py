@@ -44,7 +44,7 @@ class _Substitution(Rewriter):
 
 
 def _is_scalar(constant: Any) -> bool:
-    return isinstance(constant, Literal) and not constant.aval.shape
+    return isinstance(constant, Literal) and not np.ndim(constant.val)
 
 
 def _pack(hoisted: Sequence[Any]) -> tuple[dict[str, np.ndarray], list[Any]]:

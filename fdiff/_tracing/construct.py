@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fdiff._tracing.closures import closures_in, stage
-from fdiff._tracing.trees import PyTree, push
+from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
 construct_p.multiple_results = True
@@ -64,8 +64,8 @@ class Construct:
         raise NotImplementedError
 
     def __call__(self, *args: Any) -> PyTree:
-        leaves, in_tree = jax.tree.flatten(args)
-        outs, out_tree = jax.tree.flatten(self.result(*args))
+        leaves, in_tree = flatten(args)
+        outs, out_tree = flatten(self.result(*args))
         shapes = tuple((tuple(out.shape), out.dtype) for out in outs)
         call = Call(self, in_tree, out_tree, shapes)
         return out_tree.unflatten(construct_p.bind(*leaves, call=call))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fdiff._tracing.trees import PyTree, is_array, is_inexact, promote
+from fdiff._tracing.trees import PyTree, flatten, is_array, is_inexact, promote
 
 
 def along(who: str, x: PyTree, dx: PyTree) -> tuple[PyTree, PyTree]:
@@ -13,7 +13,7 @@ def along(who: str, x: PyTree, dx: PyTree) -> tuple[PyTree, PyTree]:
 
     An entry is `None`, or has its leaf's shape and dtype. A `None` in `dx` may cover a subtree.
     """
-    leaves, tree = jax.tree.flatten(x)
+    leaves, tree = flatten(x)
     try:
         spread = lambda d, part: jax.tree.map(lambda _: None, part) if d is None else _leaf(d, part)
         tangents = tree.flatten_up_to(jax.tree.map(spread, dx, x, is_leaf=lambda d: d is None))

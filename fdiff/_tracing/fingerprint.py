@@ -131,4 +131,4 @@ class Fingerprint:
             hash(value)
         except TypeError:
             return _Same(value)
-        return type(value), value
+        return repr(type(value)), value

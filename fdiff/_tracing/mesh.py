@@ -1,4 +1,4 @@
-"""Inside `shard_map`, a value's type says over which mesh axes it varies; loops must agree on it."""
+"""Inside `shard_map` a value's type says over which axes it varies, and loops must agree on it."""
 
 from collections.abc import Callable
 

@@ -32,8 +32,8 @@ _FOREIGN = re.compile(
 _MODES = {
     "Reverse-mode differentiation does not work for lax.while_loop": (
         "reverse mode cannot pass through lax.while_loop or a fori_loop with traced bounds",
-        "Wrap the function in fdiff.differentiable(f), use fdiff.while_loop, or pass "
-        'mode="forward"',
+        "Wrap the function in fdiff.differentiable(f), or use fdiff.while_loop. Operators that "
+        'have a mode also take mode="forward"',
     ),
     "forward-mode autodiff (jvp) to a custom_vjp": (
         "forward mode cannot pass through a custom_vjp function",

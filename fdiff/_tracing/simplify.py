@@ -25,7 +25,7 @@ def simplified(f: Callable, *args: PyTree) -> PyTree:
     closure = stage(f, *args)
     program, jaxpr = closure.program, closure.program.jaxpr
     same: dict[Any, Any] = {}
-    read = lambda atom: atom if isinstance(atom, Literal) else same.get(atom, atom)
+    read: Callable = lambda atom: atom if isinstance(atom, Literal) else same.get(atom, atom)
     seen: dict[Hashable, JaxprEqn] = {}
     kept = []
     for eqn in jaxpr.eqns:
@@ -56,5 +56,5 @@ def _key(eqn: JaxprEqn) -> Hashable:
     name = lambda x: (x.aval.dtype, np.asarray(x.val).tobytes(), x.aval.shape)
     operands = [name(x) if isinstance(x, Literal) else x for x in eqn.invars]
     if eqn.primitive.name in _COMMUTATIVE:
-        return _COMMUTATIVE[eqn.primitive.name], frozenset(operands), eqn.outvars[0].aval.dtype
+        return _COMMUTATIVE[eqn.primitive.name], frozenset(operands), eqn.outvars[0].aval
     return Fingerprint().equation(eqn, depth=math.inf, hoist=False), *operands

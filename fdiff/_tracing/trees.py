@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
+# JAX's annotation of a tree definition does not resolve, which hides its methods from mypy.
+flatten: Callable[[PyTree], tuple[list[Any], Any]] = jax.tree.flatten
 
 
 def is_array(leaf: object) -> bool:
@@ -80,7 +82,7 @@ class Frame:
 
 def split(x: PyTree, take: Callable[[Any], bool] = is_inexact) -> tuple[list[Any], Frame]:
     """Take out the leaves that satisfy `take`; `frame.fill(leaves)` puts them back."""
-    leaves, tree = jax.tree.flatten(x)
+    leaves, tree = flatten(x)
     taken = tuple(map(take, leaves))
     rest = [leaf for leaf, t in zip(leaves, taken) if not t]
     return [leaf for leaf, t in zip(leaves, taken) if t], Frame(tree, taken, rest)
@@ -88,7 +90,7 @@ def split(x: PyTree, take: Callable[[Any], bool] = is_inexact) -> tuple[list[Any
 
 def perturbed(x: PyTree, dx: PyTree) -> tuple[list[Any], list[Any], Frame]:
     """The leaves of `x` whose tangent in `dx` is not `None`, those tangents, and the frame."""
-    leaves, tree = jax.tree.flatten(x)
+    leaves, tree = flatten(x)
     tangents = tree.flatten_up_to(dx)
     taken = tuple(tangent is not None for tangent in tangents)
     frame = Frame(tree, taken, [leaf for leaf, t in zip(leaves, taken) if not t])

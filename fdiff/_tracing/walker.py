@@ -207,7 +207,7 @@ class Walker:
 
         body = lambda carry: self._from(carry[0], loop.body, [*loop.body_consts, *carry[1]])
         start = self.state, [self.settle(v) for v in loop.carry]
-        if compat.opened(loop.cond)[0].outvars[0].aval.shape:
+        if loop.cond.out_avals[0].shape:
             cond, body = self._by_lane(cond, body)
         self.state, outs = while_loop(cond, body, start)
         return outs

@@ -15,6 +15,7 @@ from jax.extend.core import Literal
 
 from fdiff._tracing.construct import Call
 from fdiff._tracing.fingerprint import Fingerprint
+from fdiff._tracing.mesh import mesh_of, placed
 from fdiff._tracing.walker import Rewriter, Value
 
 CAPACITY = 256
@@ -70,7 +71,8 @@ def _compiled(entry: _Entry) -> Callable:
             outs = construct.run(*args)
             return jax.tree.leaves(outs), None if call.lanes else construct.failed(args, outs)
 
-        return call.per_lane(lane, operands)
+        with mesh_of(operands):
+            return call.per_lane(lane, placed(operands))
 
     run.__name__ = type(construct).__name__
     return jax.jit(run)

@@ -14,6 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fdiff._tracing.closures import closures_in, stage
+from fdiff._tracing.mesh import mesh_of, placed
 from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
@@ -94,7 +95,8 @@ class Call:
 
     def run(self, *operands: Any) -> list[Any]:
         run = lambda leaves: self.construct.run(*self.in_tree.unflatten(leaves))
-        return jax.tree.leaves(self.per_lane(run, operands))
+        with mesh_of(operands):
+            return jax.tree.leaves(self.per_lane(run, placed(operands)))
 
     def unflatten(self, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[tuple, PyTree]:
         return self.in_tree.unflatten(operands), self.out_tree.unflatten(outs)

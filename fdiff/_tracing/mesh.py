@@ -1,6 +1,7 @@
-"""Inside `shard_map` a value's type says over which axes it varies, and loops must agree on it."""
+"""On a device mesh a value's type says where it lies, and the state of a loop must agree on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import jax
 from jax import lax
@@ -24,10 +25,30 @@ def vary(tree: PyTree, axes: frozenset) -> PyTree:
     return jax.tree.map(cast, tree) if axes else tree
 
 
+@contextmanager
+def mesh_of(tree: PyTree) -> Iterator[None]:
+    """Trace on the mesh with explicit axes on which some leaf lies, if one does."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree)]
+    current = jax.sharding.get_abstract_mesh()
+    explicit = (mesh for mesh in meshes if mesh.explicit_axes and current.empty)
+    with jax.sharding.use_abstract_mesh(next(explicit, current)):
+        yield
+
+
+def placed(tree: PyTree) -> PyTree:
+    """`tree` with its unplaced leaves on the current explicit mesh, which `vmap` of a loop needs."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    place = lambda x: jax.sharding.reshard(x, jax.P()) if jax.typeof(x).sharding.mesh.empty else x
+    return jax.tree.map(place, tree)
+
+
 def iterate(going: Callable, advance: Callable, start: PyTree) -> PyTree:
     """`lax.while_loop` on a state all of which varies as soon as a part of `start` does."""
     axes = varying(start)
-    return lax.while_loop(going, lambda state: vary(advance(state), axes), vary(start, axes))
+    return lax.while_loop(
+        going, lambda state: vary(advance(state), axes), vary(placed(start), axes)
+    )
 
 
 def either(which: jax.Array, yes: Callable, no: Callable) -> PyTree:

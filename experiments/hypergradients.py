@@ -103,7 +103,7 @@ def equilibrium():
         "fdiff": lambda args, tol: fdiff.fixed_point(
             lambda z: layer(z, args), start, rtol=tol, atol=tol
         ),
-        "optimistix iteration, BiCGStab": by_optimistix(lx.BiCGStab),
+        "optimistix iteration, GMRES": by_optimistix(lx.GMRES),
         "jaxopt iteration, BiCGStab": by_jaxopt(jaxopt.FixedPointIteration),
     }
     loss = lambda solve, tol, weights, x: (solve((weights, x), tol) ** 2).sum()

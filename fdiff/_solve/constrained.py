@@ -108,5 +108,7 @@ def _finished(
     converged = found.status == Status.CONVERGED
     linearized = lambda u: problem.linearized(condition, u)
     end = newton(replace(task, linearized=linearized, box=box, max_steps=10 * converged), start)
-    regular = converged & found.regular & (end.status == Status.CONVERGED) & end.regular
+    regular = converged & (end.status == Status.CONVERGED) & end.regular
+    if found.side is not None:
+        regular &= ~problem.box.touches(found.x, found.side)
     return found._replace(x=choose(regular, end.x * columns, z), side=side, regular=regular)

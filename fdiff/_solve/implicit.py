@@ -31,12 +31,15 @@ def jacobian(problem: Problem, z: Vector, side: Vector | None) -> Callable:
     return restricted(matvec, side, r)
 
 
+def _poison(solve: "Solve", found: "Solution") -> Vector:
+    """Zeros, or NaN if there is no derivative. As a multiple of `z`, its derivatives are NaN too."""
+    undefined = Undefined(solve.name, found.z.dtype, site=solve.site)
+    return found.z * undefined(found.usable & ~found.regular)
+
+
 def inverse(solve: "Solve", problem: Problem, tools: "Tools", found: "Solution") -> Callable:
     """The linear function that undoes `jacobian`: NaN to every order if the solve is unusable."""
-    z, matvec = found.z, jacobian(problem, found.z, found.side)
-    undefined = found.usable & ~found.regular
-    # NaN times `z`, rather than a constant NaN, is still NaN after further derivatives.
-    poison = z * Undefined(solve.name, z.dtype, site=solve.site)(undefined)
+    z, matvec, poison = found.z, jacobian(problem, found.z, found.side), _poison(solve, found)
     wanted = found.usable | (not solve.full_output)
     if tools.linear_solve:
         system: Any = UserSolved(stage(matvec, z), (z, found.side), tools.linear_solve)
@@ -74,5 +77,9 @@ def _tangent(
         problem = frame.fill([jnp.where(found.usable, x, lax.stop_gradient(x)) for x in leaves])
         dproblem = frame.blank().fill([jnp.where(found.usable, d, 0) for d in directions])
     change = problem.pushed(lambda p: -p.condition(found.z, found.side), dproblem)
-    dz = inverse(solve, problem, tools, found)(free(found.side, change, 0))
+    # A value may move the solution without appearing in `change`, by moving a kink. Reverse mode
+    # would give it a gradient of zero unless the NaN is made to depend on it.
+    total = sum(jnp.sum(d).real.astype(found.z.dtype) for d in jax.tree.leaves(dproblem))
+    change = free(found.side, change, 0) + _poison(solve, found) * total
+    dz = inverse(solve, problem, tools, found)(change)
     return jax.tree.map(lambda d: jnp.where(found.usable, d, 0), dz) if solve.full_output else dz

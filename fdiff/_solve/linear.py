@@ -35,8 +35,9 @@ class Undefined(Construct):
     def error(self, args: tuple, outs: Array) -> Exception:
         return NotDifferentiableError(
             f"{self.name} at {self.site}: the solution has no derivative. The Jacobian or Hessian "
-            "is singular there, or it lies at a kink, or just touches a bound.\nMake the solution "
-            "isolated and smooth (add a small regulariser), or pass a damped linear_solve."
+            "is singular there, or it lies at a kink, or just touches a bound, or its constraints "
+            "and bounds repeat each other.\nMake the solution isolated and smooth (add a small "
+            "regulariser, drop a redundant constraint), or pass a damped linear_solve."
         )
 
 
@@ -90,6 +91,7 @@ class LinearSolve(Construct):
         return ConvergenceError(
             f"{self.name} at {self.site}: the linear solve for the derivative found no accurate "
             "answer; the Jacobian or Hessian is singular or too ill-conditioned.\nRescale the "
-            'unknowns, use float64 or method="newton", or pass a preconditioned linear_solve.',
+            'unknowns, drop any redundant constraint, use float64 or method="newton", or pass a '
+            "preconditioned linear_solve.",
             Status.STALLED,
         )

@@ -36,10 +36,13 @@ def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceE
         inner = cause(problem.evaluate, found.trial)
     if inner is not None:
         status = Status.INNER_FAILED
+    advice = inner or _ADVICE[status]
+    if inner is None and not problem.box.absent and problem.box.on(found.trial).any():
+        advice = f"{advice} The search ended on a bound."
     error = ConvergenceError(
         f"{solve.name} at {solve.site}: {_WHAT[status]} after {int(found.steps)} steps "
         f"(residual {float(found.residual):.1e}, rtol {solve.tolerance.rtol:.1e}).\n"
-        f"{_ADVICE[status] if inner is None else inner}",
+        f"{advice}",
         status,
     )
     error.__cause__ = inner

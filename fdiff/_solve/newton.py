@@ -121,10 +121,10 @@ def _evaluate(task: Task, s: _State) -> tuple[Point, Array, Array]:
     gradient, matvec, value = task.linearized(x)
     finite = gradient.finite() & lax.is_finite(value)
     side = None
-    if task.minimise and not task.box.absent:
+    if task.minimise and s.search.shy is not None:
         # Holding what is about to reach a bound keeps it from blocking the others' steps.
         reach = (abs(x) + 1).map(lambda unit: jnp.minimum(1e-3 * unit, (x - old.x).largest() / 10))
-        pressed = task.box.pressed(x, gradient, reach if x.size > 1 else 0.0)
+        pressed = task.box.pressed(x, gradient, s.search.shy.where(0, reach))
         side = choose(probing, old.side, pressed)
         # An infinite slope into a bound is no obstacle.
         finite = free(side, gradient, 0).finite() & lax.is_finite(value)
@@ -197,7 +197,7 @@ def _beside(task: Task, at: Point, probe: Array) -> Vector:
     ahead = task.box.clip(at.x + offset)
     if task.box.absent:
         return ahead
-    return ahead.map(lax.eq, at.x).where(task.box.clip(at.x - offset), ahead)
+    return task.box.on(ahead).where(task.box.clip(at.x - offset), ahead)
 
 
 def _read_probe(task: Task, s: _State, new: Point, finite: Array) -> tuple[Array, ...]:

@@ -53,10 +53,14 @@ class Box(NamedTuple):
                 x = side.map(lax.eq, jnp.int8(sign)).where(bound, x)
         return x
 
+    def on(self, x: Vector) -> Vector:
+        """Which components lie on a bound."""
+        sides = [bound for bound in self if bound is not None]
+        return x.map(lambda x, a, b: (x == a) | (x == b), sides[0], sides[-1])
+
     def touches(self, x: Vector, side: Vector) -> Array:
         """Whether a component lies on a bound that does not hold it: a kink of the solution."""
-        on = lambda x, bound, side: (x == bound) & (side == 0)
-        return jnp.any(jnp.array([x.map(on, b, side).any() for b in self if b is not None]))
+        return free(side, self.on(x), False).any()
 
 
 def _unit(x: Vector) -> Vector:

@@ -103,7 +103,9 @@ def _trial(rules: _Rules, box: Box, s: _State) -> Array:
     step = lax.select(bisect, gap / 2, step)
     trial = s.x + step
     if not box.absent:
-        trial = lax.select(_clip(box, trial) == s.x, _clip(box, s.x - step), _clip(box, trial))
+        # A step that only looks around may as well look the other way.
+        blocked = (_clip(box, trial) == s.x) & (lost | (s.r == 0))
+        trial = _clip(box, lax.select(blocked, s.x - step, trial))
     if scouting := _scouting(rules, box, s):
         trial = jnp.where(*scouting, trial)
     return _once(lax.select(s.steps < 0, s.x, trial), s)

@@ -43,14 +43,17 @@ class Region(NamedTuple):
     """Newton's steps within a radius that grows while the model predicts well."""
 
     radius: Array
+    # Components at whose bound the function is not finite, as `x log x` at 0. They only near it.
+    shy: Vector | None
 
     @classmethod
     def around(cls, task: Task, start: Vector) -> "Region":
         # A long first step may land a minimisation on a far plateau. A root's residual would show
         # that, and an iterative linear solve is too costly to cut short.
+        shy = None if task.box.absent else start.full(False, bool)
         if task.minimise and task.system.exhaustive:
-            return cls(0.01 * start.norm() + 0.2)
-        return cls(100 * (start.norm() + start.size**0.5))
+            return cls(0.01 * start.norm() + 0.2, shy)
+        return cls(100 * (start.norm() + start.size**0.5), shy)
 
     def improves(self, task: Task, old: Point, x: Vector, value: Array, r: Vector) -> Array:
         if task.minimise:
@@ -63,7 +66,7 @@ class Region(NamedTuple):
         # The gain, over what the first-order model promised.
         if task.minimise:
             gain = (old.value - new.value) / jnp.abs(old.r.dot(step))
-            gain = jnp.where(new.r.norm() < old.r.norm() / 4, 1, gain)
+            gain = jnp.where((new.r.norm() < old.r.norm() / 4) | (old.value == new.value), 1, gain)
         else:
             merit = lambda r: task.system.merit(old.model, r)
             share = jnp.minimum(length / nonzero(old.model.newton.norm()), 1)
@@ -73,7 +76,12 @@ class Region(NamedTuple):
         # A bound may have cut the step to nothing; a shorter one turns towards the gradient.
         tried = jnp.where(length > 0, length, jnp.minimum(self.radius, old.model.newton.norm()))
         retreat = jnp.minimum(0.3 * tried, 10 * (old.x.norm() + old.x.size**0.5))
-        return Region(jnp.where(moved, radius, retreat))
+        radius = jnp.where(moved, radius, retreat)
+        if self.shy is None:
+            return Region(radius, None)
+        broken = new.r.map(lambda r, on: on & ~lax.is_finite(r), task.box.on(new.x))
+        learnt = broken.map(lambda now, known: now & ~known, self.shy).any()
+        return Region(jnp.where(learnt, self.radius, radius), broken.map(jnp.logical_or, self.shy))
 
     def propose(self, task: Task, at: Point, steps: Array) -> Proposal:
         model, unit = at.model, at.x.norm() + 1
@@ -90,6 +98,9 @@ class Region(NamedTuple):
             short = jnp.minimum(radius / nonzero(held.norm()), 1)
             onto = choose(short < 1, at.x + held * short, task.box.pin(at.x, at.side))
             trial = free(at.side, trial, onto)
+        if self.shy is not None:
+            wary = self.shy.map(jnp.logical_and, task.box.on(trial))
+            trial = wary.where(trial + (at.x - trial) / 100, trial)
         grain = (abs(at.x) + task.tolerance.atol) * task.tolerance.eps
         exhausted = ~(grain.map(lax.lt, self.radius)).any() | ~trial.finite()
         return Proposal(trial, exhausted)

@@ -100,7 +100,9 @@ class Solve(Construct):
         return Solution(z, side, usable, regular, status, end.steps, end.residual, end.trial)
 
     def _search(self, problem: Problem, start: Vector, tools: Tools, report: Callable) -> Outcome:
-        linearized = partial(problem.linearized, problem.evaluate)
+        linearized: Callable = partial(problem.linearized, problem.evaluate)
+        if self.name == "fixed_point":
+            linearized = partial(_with_rounding, linearized, start)
         settings = problem.box, tools.system, self.tolerance, self.max_steps
         task = Task(linearized, problem.minimises, *settings, report=tools.progress and report)
         if problem.eq is not None:
@@ -141,13 +143,14 @@ class Solve(Construct):
         return Solution(z, side, flag, flag, count, count, like(start.dtype), start)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
-        (problem, _, tools), found = args, self(*args)
+        problem, start, tools = args
+        found = self(problem, start.map(jnp.asarray), tools)
         nothing = jax.tree.map(lambda _: None, found)
         _, directions, frame = perturbed(problem, tangents[0])
         if not directions:
             return found, nothing
         rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
-        eager = is_concrete((args, found))
+        eager = is_concrete((problem, tools, found))
         return found, nothing._replace(z=(compiled(rule) if eager else rule)(directions))
 
     def failed(self, args: tuple, outs: Solution) -> Any:
@@ -155,6 +158,19 @@ class Solve(Construct):
 
     def error(self, args: tuple, outs: Solution) -> Exception:
         return messages.failure(self, args[0], outs)
+
+
+def _with_rounding(
+    linearized: Callable, start: Vector, x: Vector
+) -> tuple[Vector, Callable, Array]:
+    """`x - f(x)` is also zero where `f` moves `x` by less than a rounding, as a slow drift does.
+
+    A sliver of a rounding in its place leaves a true fixed point unmoved, and exposes a drift.
+    """
+    r, matvec, value = linearized(x)
+    sliver = x * (jnp.finfo(x.dtype).eps / 16)
+    lost = r.map(lambda r, x, x0: (r == 0) & (x != x0), x, start)
+    return lost.where(sliver, r), matvec, value
 
 
 def _is_small(f: Closure) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
+import scipy.special
 
 import fdiff
 from fdiff import argmax, argmin, least_squares, root
@@ -90,6 +91,13 @@ def test_bounds_and_a_constraint_together():
 
     np.testing.assert_allclose(onto_simplex(1.0), (0.75, 0.25, 0), atol=1e-12)
     np.testing.assert_allclose(jax.jit(derivative(onto_simplex, "fr"))(1.0), (1, -1, 0), atol=1e-10)
+
+
+def test_entropy_is_not_finite_on_its_bound():
+    v = jnp.array([0.0, 5.0, -20.0])
+    f = lambda x: jnp.sum(x * jnp.log(x) - v * x)
+    x = argmin(f, jnp.ones(3) / 3, bounds=(0, None), eq=lambda x: x.sum() - 1)
+    np.testing.assert_allclose(x, scipy.special.softmax(v), rtol=1e-8)
 
 
 def test_an_infeasible_constraint_is_loud():

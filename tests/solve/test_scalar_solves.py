@@ -49,6 +49,8 @@ def test_argmin_leaves_a_maximum(x0):
         (root, lambda x: jnp.where(x > 1, 1.0, -1.0) + x / 10, 3),
         (root, lambda x: jnp.sqrt(x) + 1, 1),
         (root, jnp.exp, 0),
+        (fixed_point, lambda x: x + jnp.exp(-x), 0),
+        (fixed_point, lambda x: x + 1 / x, jnp.ones(2)),
         (argmin, lambda x: x, 0),
         (argmin, lambda x: -(x**2), 1),
         (argmin, lambda x: x**3, 1),
@@ -81,6 +83,12 @@ def test_a_good_value_without_a_derivative(solve, p, value):
     assert solve(p) == pytest.approx(value, abs=2e-7)
     with pytest.raises(fdiff.NotDifferentiableError, match="no derivative"):
         fdiff.D(solve)(p)
+
+
+@pytest.mark.parametrize("modes", ["r", "rr"])
+def test_reverse_mode_is_nan_in_a_value_that_only_moves_a_kink(modes):
+    solve = lambda p: argmin(lambda x: jnp.abs(x - p) + x * x / 10, p + 1)
+    assert np.isnan(jax.jit(derivative(solve, modes))(1.0))
 
 
 def test_the_floor_of_a_hinge_is_a_minimum():

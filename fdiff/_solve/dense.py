@@ -33,7 +33,7 @@ def _equilibrated(matrix: Array) -> tuple[Array, Array, Array]:
 
 def _has_rank(pivots: Array) -> Array:
     """Whether no pivot of a matrix with entries of size one is lost in rounding."""
-    return (jnp.abs(pivots) > 4 * jnp.finfo(pivots.dtype).eps * len(pivots) ** 0.5).all()
+    return (jnp.abs(pivots) > 16 * jnp.finfo(pivots.dtype).eps * len(pivots) ** 0.5).all()
 
 
 @jax.tree_util.register_dataclass

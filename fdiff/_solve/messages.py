@@ -37,6 +37,8 @@ def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceE
     if inner is not None:
         status = Status.INNER_FAILED
     advice = inner or _ADVICE[status]
+    if solve.method == "given" and status == Status.STALLED:
+        advice = "The method's answer is not a solution. Tighten its tolerance, or loosen rtol."
     if inner is None and not problem.box.absent and problem.box.on(found.trial).any():
         advice = f"{advice} The search ended on a bound."
     error = ConvergenceError(

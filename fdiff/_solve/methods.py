@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from fdiff._solve import implicit
@@ -115,11 +114,9 @@ def call_method(layout: Layout, method: Callable, problem: Problem, start: Vecto
 
         found = method(as_given, layout.floats(start))
         try:
-            if layout.size == 1 and isinstance(found, jax.Array | np.ndarray):
-                return layout.vector([found] * len(layout.shapes))
             return layout.pack(found)
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{name}: method must return a pytree like x0; {error}") from None
+            raise TypeError(f"{name}: method must return a pytree like x0. {error}") from None
 
     args = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (problem.f, start))
     try:

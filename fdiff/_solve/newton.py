@@ -82,11 +82,13 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     sound = model.solved & model.convex & ~probing
     # A step of exactly zero after slow progress is rounding or underflow, not convergence.
     quadratic = (contraction <= tolerance.steady) & ((error > 0) | ~(s.contraction > 0.25))
-    certain = sound & moved & (error <= 1) & quadratic & ~model.singular & task.system.exhaustive
+    quadratic &= moved & (error <= 1) & ~model.singular & task.system.exhaustive
+    # Beside a logarithm's pole one component's steps are tiny, but they grow.
+    allowed = abs(s.at.model.newton) / 10 + abs(at.x) * (4 * tolerance.eps)
+    certain = sound & quadratic & ~abs(step).map(lax.gt, allowed).any()
     doubted = s.doubted | refuted
-    candidate = (
-        sound & ~certain & _worth_probing(task, at, step, contraction, moved, doubted, steps)
-    )
+    small = quadratic | _worth_probing(task, at, step, contraction, moved, doubted, steps)
+    candidate = sound & ~certain & small
 
     proposal = search.propose(task, at, steps)
     probe = jnp.where(candidate, 1, jnp.where(probing & ~(ended | refuted | escapes), 2, 0))
@@ -165,7 +167,7 @@ def _worth_probing(
     """Whether the error looks small enough, though quadratic convergence has not vouched for it."""
     tolerance = task.tolerance
     # Slow convergence below the default `atol` may be to a solution that is itself that small.
-    patient = (rate > 0.25) & (steps < task.max_steps // 2) & (tolerance.given_atol is None)
+    patient = ~(rate <= 0.25) & (steps < task.max_steps // 2) & (tolerance.given_atol is None)
     aim = tolerance.aim(
         at.x, jnp.where(patient, tolerance.atol**2, tolerance.atol).astype(rate.dtype)
     )
@@ -182,9 +184,10 @@ def _worth_probing(
 
 def _reach(task: Task, at: Point, probe: Array) -> Vector:
     """How far a probe goes: the first on the answer's scale, the second on a scale of one."""
-    loose = task.tolerance.loose
-    least = jnp.where(probe == 1, nonzero(at.x.largest() * task.tolerance.steady), 1)
-    sizes = abs(at.x).map(lax.max, least.astype(at.x.dtype)) * loose
+    tolerance = task.tolerance
+    least = nonzero(at.x.largest() * tolerance.steady)
+    relative = abs(at.x).map(lax.max, least) * tolerance.loose
+    sizes = choose(probe == 1, relative, abs(at.x) * (32 * tolerance.eps) + tolerance.loose)
     return sizes.map(lax.max, abs(at.model.newton) * 20)
 
 

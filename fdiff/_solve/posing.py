@@ -76,8 +76,10 @@ class Layout:
 
     def pack(self, tree: PyTree) -> Vector:
         leaves = self.frame.pick(tree)
-        if (shapes := [np.shape(leaf) for leaf in leaves]) != self.shapes:
-            raise ValueError(f"its leaves have shapes {shapes}, and those of x0 {self.shapes}")
+        shapes = [np.shape(leaf) if is_array(leaf) else leaf for leaf in leaves]
+        # SciPy makes one unknown an array of one.
+        if shapes != self.shapes and (self.shapes, shapes) != ([()], [(1,)]):
+            raise ValueError(f"{self.name}: expected the shapes of x0, {self.shapes}, not {shapes}")
         return self.vector(leaves)
 
 
@@ -100,6 +102,11 @@ def _outputs(name: str, what: str, y: PyTree) -> list[Any]:
     return [leaf for leaf in leaves if leaf.size]
 
 
+def _keys(tree: PyTree) -> list[Any]:
+    paths = (path for path, leaf in jax.tree.leaves_with_path(promote(tree)) if is_inexact(leaf))
+    return [key.key for path in paths for key in path if isinstance(key, jax.tree_util.DictKey)]
+
+
 def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
     """What `Problem.f` returns, given what the user's function did; and the latter's leaves."""
     name = layout.name
@@ -116,6 +123,8 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
     shapes = [leaf.shape for leaf in leaves]
     if name == "fixed_point" and shapes != [layout.shapes[i] for i in layout.kept]:
         raise ValueError(f"{name}: f must return the shapes of x0, {layout.shapes}, not {shapes}")
+    if name == "fixed_point" and (keys := _keys(y)) != (wanted := _keys(layout.floats(x))):
+        raise ValueError(f"{name}: f must return the keys of x0, {wanted}, not {keys}")
     if out.size != x.size:
         raise ValueError(
             f"{name}: f returns {out.size} numbers (shapes {shapes}) for {x.size} unknowns. "

@@ -60,10 +60,13 @@ class _Rules(NamedTuple):
     minimise: bool
 
     def grain(self, x: Array) -> Array:
-        """The shortest step: long enough to show a singular slope changing, despite rounding."""
-        eps, rtol, atol = self.tolerance.eps, self.tolerance.rtol, self.tolerance.atol
-        least = max(min(eps, atol / 8), float(jnp.finfo(x.dtype).tiny) / eps)
-        return max(min(eps**0.6, rtol / 4), 2 * eps) * lax.abs(x) + least
+        """The shortest step, and half the width at which a bracket is closed."""
+        eps, tiny = self.tolerance.eps, float(jnp.finfo(x.dtype).tiny)
+        return 4 * eps * lax.abs(x) + max(min(eps**1.25, self.tolerance.atol / 8), tiny / eps)
+
+    def stride(self, x: Array) -> Array:
+        """The first step away from a residual of exactly zero, which rounding may make wide."""
+        return self.tolerance.eps**0.5 * lax.abs(x) + self.grain(x)
 
     def usable(self, slope: Array) -> Array:
         """The size of the slope, or not above zero where Newton's step would lead astray."""
@@ -96,8 +99,9 @@ def _trial(rules: _Rules, box: Box, s: _State) -> Array:
     downhill = lax.select(s.r > 0, -unit, unit)
     step = lax.select(rules.usable(s.slope) > 0, -s.r / s.slope, downhill)
     step = lax.clamp(-100 * unit, step, 100 * unit)
-    lost = lax.abs(step) <= grain * min(rules.tolerance.eps**0.4, 1)
-    step = lax.select(lost | (s.r == 0) & (s.slope == 0), lax.select(step < 0, -grain, grain), step)
+    lost = lax.abs(step) <= grain / 2
+    least = lax.select((s.r == 0) & (s.slope != 0), rules.stride(s.x), grain)
+    step = lax.select(lost | (s.r == 0) & (s.slope == 0), lax.select(step < 0, -least, least), step)
     towards = lax.sign(step) * gap
     bisect = (towards > 0) & (lax.abs(step) > 0.9 * towards) | (towards < 0) & s.has(_CROSSED)
     step = lax.select(bisect, gap / 2, step)
@@ -118,6 +122,11 @@ def _after(
     """The state after a trial at `x`."""
     first, finite = s.steps < 0, lax.is_finite(r)
     steady = lax.abs(slope - s.slope) < rules.tolerance.steady * rules.usable(slope)
+    # Equal slopes may be chance if the trial was far, and mean nothing if it was too near to move a
+    # zero. Then the residual must also have changed as the slope says.
+    span, expected = lax.abs(x - s.x), slope * (x - s.x)
+    telling = lax.select(s.r == 0, span > rules.stride(s.x) / 1.5, span < rules.tolerance.steady)
+    steady &= telling | (lax.abs(r - s.r - expected) < lax.abs(expected) / 2)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))
         crossed = lax.sign(r) * (x - s.x) > 0
@@ -190,7 +199,8 @@ def _has_ended(rules: _Rules, box: Box, s: _State) -> Array:
 def _verdict(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Outcome:
     x, gap, size = Vector([s.x]), s.wall - s.x, lax.abs(s.r)
     regular, closed, side = _is_regular(rules, s), _is_closed(rules, s), _side(rules, box, s)
-    near = size <= 10 * rules.tolerance.aim(x).leaves[0] * rules.usable(s.slope)
+    reach = jnp.minimum(10 * rules.tolerance.aim(x).leaves[0], rules.tolerance.steady)
+    near = size <= reach * rules.usable(s.slope)
     near &= lax.is_finite(s.slope) & ~s.has(_BROKEN)
     # Newton's step leads away from a pole, and into a root.
     inward = lax.sign(s.r) * lax.sign(s.slope) * gap < 0

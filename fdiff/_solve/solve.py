@@ -145,13 +145,17 @@ class Solve(Construct):
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         problem, start, tools = args
         found = self(problem, start.map(jnp.asarray), tools)
-        nothing = jax.tree.map(lambda _: None, found)
         _, directions, frame = perturbed(problem, tangents[0])
-        if not directions:
-            return found, nothing
-        rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
-        eager = is_concrete((problem, tools, found))
-        return found, nothing._replace(z=(compiled(rule) if eager else rule)(directions))
+        dz = None
+        if directions:
+            rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
+            dz = (compiled(rule) if is_concrete((problem, tools, found)) else rule)(directions)
+        if (moves := jax.tree.leaves(tangents[1])) and not self.full_output:
+            # The start changes no solution, but a failure is NaN in every derivative.
+            total = jnp.where(found.usable, 0, sum(map(jnp.sum, moves)))
+            dz = found.z * total if dz is None else dz + found.z * total
+        nothing = jax.tree.map(lambda _: None, found)
+        return found, nothing._replace(z=dz or nothing.z)
 
     def failed(self, args: tuple, outs: Solution) -> Any:
         return not self.full_output and ~outs.usable

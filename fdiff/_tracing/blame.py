@@ -153,6 +153,8 @@ class _Blame(Walker):
 
     def _record(self, call: Call, failed: Any, operands: list[Any], outs: list[Any]) -> np.ndarray:
         lanes = [tuple(map(int, lane)) for lane in np.argwhere(failed)]
+        # They arrive on one device, which need not be that of the caller's mesh.
+        operands, outs = jax.device_get((operands, outs))
         tickets = np.zeros(failed.shape, np.float32)
         for lane in lanes:
             self.failures.append(_Failure(call, operands, outs, lanes, lane))

@@ -24,6 +24,7 @@ square = lambda x: jnp.sum(x * x)
         (lambda: root(lambda x: x * 1j, 1.0), TypeError, "complex"),
         (lambda: root(square, jnp.ones(2)), ValueError, "1 numbers .* for 2 unknowns"),
         (lambda: fixed_point(jnp.transpose, jnp.ones((2, 3))), ValueError, "shapes of x0"),
+        (lambda: fixed_point(lambda x: {"v": x["u"]}, {"u": 0}), ValueError, "keys of x0"),
         (lambda: argmin(jnp.sin, jnp.ones(2)), TypeError, "must return a scalar"),
         (lambda: argmin(square, 1.0, bounds=(2, 1)), ValueError, "crossed"),
         (lambda: argmin(square, 1.0, bounds=(jnp.ones(2), None)), ValueError, "like x0"),

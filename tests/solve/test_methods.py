@@ -117,6 +117,12 @@ def test_an_ill_conditioned_hypergradient_is_right_or_loud(mode):
     assert np.isnan(slope) or slope == pytest.approx(2000, rel=1e-5)
 
 
+@pytest.mark.parametrize("method", ["newton", "newton-krylov"])
+def test_tiny_steps_beside_a_pole_are_not_convergence(method):
+    x = argmin(lambda x: jnp.sum(2 * x - jnp.log(x)), jnp.array([1e-15, 1.0]), method=method)
+    np.testing.assert_allclose(x, 0.5, rtol=1e-9)
+
+
 def test_scipy_as_a_method_runs_on_the_host_under_jit():
     by_scipy = lambda f, x0: scipy.optimize.minimize(f, x0).x
     solve = lambda p: argmin(

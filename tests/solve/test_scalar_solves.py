@@ -52,6 +52,8 @@ def test_argmin_leaves_a_maximum(x0):
         (fixed_point, lambda x: x + jnp.exp(-x), 0),
         (fixed_point, lambda x: x + 1 / x, jnp.ones(2)),
         (argmin, lambda x: x, 0),
+        (argmin, lambda x: x + 0.07 * jnp.sin(x), -0.2),
+        (root, lambda x: jnp.sin(x) + 2.3, 1e9),
         (argmin, lambda x: -(x**2), 1),
         (argmin, lambda x: x**3, 1),
         (argmin, lambda x: x**3, 0),
@@ -89,6 +91,11 @@ def test_a_good_value_without_a_derivative(solve, p, value):
 def test_reverse_mode_is_nan_in_a_value_that_only_moves_a_kink(modes):
     solve = lambda p: argmin(lambda x: jnp.abs(x - p) + x * x / 10, p + 1)
     assert np.isnan(jax.jit(derivative(solve, modes))(1.0))
+
+
+def test_a_triple_root_that_rounding_flattens_has_no_derivative():
+    solve = lambda e, x0: root(lambda x: x**3 - 3 * x * x + 3 * x - 1 - e, x0)
+    assert np.isnan(jax.vmap(jax.grad(solve), (None, 0))(0.0, jnp.linspace(1.5, 9, 50))).all()
 
 
 def test_the_floor_of_a_hinge_is_a_minimum():
@@ -153,6 +160,11 @@ def test_failed_lanes_can_be_masked(modes):
         return jnp.where(info.converged, x, 0).sum()
 
     assert derivative(total, modes)(1.0) == pytest.approx([2.5, -1.25][len(modes) - 1])
+
+
+def test_the_start_has_no_sensitivity_unless_the_solve_fails():
+    slope = jax.jit(jax.grad(lambda x0, p: root(lambda x: x * x - p, x0)))
+    np.testing.assert_equal([slope(1.0, 4.0).item(), slope(1.0, -4.0).item()], [0, np.nan])
 
 
 def test_an_eager_gradient_raises_too():

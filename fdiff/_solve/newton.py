@@ -166,11 +166,9 @@ def _worth_probing(
 ) -> Array:
     """Whether the error looks small enough, though quadratic convergence has not vouched for it."""
     tolerance = task.tolerance
-    # Slow convergence below the default `atol` may be to a solution that is itself that small.
-    patient = ~(rate <= 0.25) & (steps < task.max_steps // 2) & (tolerance.given_atol is None)
-    aim = tolerance.aim(
-        at.x, jnp.where(patient, tolerance.atol**2, tolerance.atol).astype(rate.dtype)
-    )
+    # Convergence may be slow only because the function's features are finer than the tolerance.
+    patient = ~(rate <= 0.25) & (steps < task.max_steps // 2) & (doubted | task.system.exhaustive)
+    aim = choose(patient, tolerance.finest(at.x), tolerance.aim(at.x))
     error = (step / aim).largest()
     # Steps that shrink by `rate` each time add up to 1 / (1 - rate) times the next.
     small = error <= jnp.where(rate > 0.25, (1 - rate) / 2, 1)
@@ -220,5 +218,6 @@ def _read_probe(task: Task, s: _State, new: Point, finite: Array) -> tuple[Array
     flat &= (s.steps > 0) & ~(s.contraction >= 0) if task.minimise else s.steps == 0
     unit = at.model.singular * at.x.largest() / 10
     close = (at.model.newton / task.tolerance.floor(at.x, unit)).largest() <= 1
+    close &= s.doubted | task.system.exhaustive | (at.model.newton.largest() == 0)
     ended = regular | last & ~escapes & close & (dip | flat)
     return ended, last & ~ended & ~escapes, escapes, dip, regular

@@ -38,9 +38,14 @@ class Tolerance:
         """A relative change of the Jacobian that is small enough to call the function linear."""
         return self.loose**0.5
 
-    def aim(self, x: Vector, atol: Array | float | None = None) -> Vector:
+    def aim(self, x: Vector) -> Vector:
         """The error allowed in each component."""
-        return self._band(x, self.rtol, self.atol if atol is None else atol)
+        return self._band(x, self.rtol, self.atol)
+
+    def finest(self, x: Vector) -> Vector:
+        """`aim`, with each default pressed as far as is of any use."""
+        rtol = 8 * self.eps if self.given_rtol is None else self.rtol
+        return self._band(x, rtol, self.atol**2 if self.given_atol is None else self.atol)
 
     def floor(self, x: Vector, unit: Array | float) -> Vector:
         """The error allowed when no step helps. Components below `unit` count as zeros."""

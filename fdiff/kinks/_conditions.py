@@ -49,6 +49,10 @@ def _staircase(step: Step) -> Mask:
     return _at(partial(on_step, step.eqn), step)
 
 
+def _sign_bit(step: Step) -> Mask:
+    return _ZERO(step) if jnp.shape(step.ins[0].value) == jnp.shape(step.outs[0].value) else None
+
+
 def _power(step: Step) -> Mask:
     (base, exponent), (x, y) = step.ins, values(step.ins)
     fractional = y != jnp.floor(y)
@@ -110,6 +114,12 @@ def _remainder(step: Step) -> Mask:
     return _at(lambda x, y: (step.outs[0].value == 0) & (x != 0), step)
 
 
+def _angle(step: Step) -> Mask:
+    (y, x), moves = values(step.ins), step.ins[0].moves
+    cut = both(both(step.read[0], moves), (y == 0) & (x < 0))
+    return union(_pole(lambda y, x: (x == 0) & (y == 0), step), cut)
+
+
 _ZERO = partial(_at, lambda x: x == 0)
 _EDGE = partial(_pole, lambda x: abs(x) >= 1)
 _NOT_POSITIVE = partial(_pole, lambda x: x <= 0)
@@ -129,6 +139,7 @@ CONDITIONS: dict[str, tuple[str, Callable[[Step], Mask]]] = {
     "hypot": ("hypot", partial(_at, lambda x, y: (x == 0) & (y == 0))),
     "rem": ("mod", _remainder),
     "convert_element_type": ("astype", _staircase),
+    "bitcast_convert_type": ("sign", _sign_bit),
     "sqrt": ("sqrt", _NOT_POSITIVE),
     "rsqrt": ("rsqrt", _NOT_POSITIVE),
     "cbrt": ("cbrt", partial(_pole, lambda x: x == 0)),
@@ -142,7 +153,7 @@ CONDITIONS: dict[str, tuple[str, Callable[[Step], Mask]]] = {
     "erf_inv": ("erf_inv", _EDGE),
     "atanh": ("atanh", partial(_pole, lambda x: abs(x) == 1)),
     "acosh": ("acosh", partial(_pole, lambda x: x <= 1)),
-    "atan2": ("atan2", partial(_pole, lambda y, x: (x == 0) & (y == 0))),
+    "atan2": ("atan2", _angle),
     **{name: (name, _staircase) for name in programs.STEPS},
     **{name: ("comparison", _tie) for name in programs.COMPARISONS},
     **{name: (name[-3:], _pool) for name in programs.POOLS},

@@ -13,7 +13,7 @@ from fdiff._tracing.walker import bind
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import flaw, graft
 from fdiff.kinks._nearby import Nearby, Probe, difference
-from fdiff.kinks._programs import frozen
+from fdiff.kinks._programs import frozen, settled
 
 SHARES = {"first": (1.0, 0.0), "second": (0.0, 1.0), "mean": (0.5, 0.5)}
 
@@ -67,7 +67,7 @@ def _nearby_larger(walker: Nearby, sense: int, a: Probe, b: Probe, ahead: Any, t
 def larger(walker: Nearby, sense: int, a: Probe, b: Probe, policy: Any) -> Probe:
     """The maximum if `sense` is 1, and the minimum if it is -1."""
     x, y = keys(a), keys(b)
-    ahead = (x.value > y.value if sense > 0 else x.value < y.value) | jnp.isnan(x.value)
+    ahead = settled(jnp.greater if sense > 0 else jnp.less, a.value, b.value) | jnp.isnan(x.value)
     tied = x.value == y.value
     if policy == "limit":
         out = _nearby_larger(walker, sense, a, b, ahead, tied)
@@ -107,11 +107,17 @@ def _leaders(sense: int, among: Any, key: Any) -> Any:
     return among & ~(key < key.max(-1, keepdims=True))
 
 
-def _winner(walker: Nearby, sense: int, x: Probe) -> Callable:
+def _extremes(sense: int, x: Any) -> Any:
+    """The elements with the largest `sense * x` along the last axis; all, if one is NaN."""
+    best = (jnp.max if sense > 0 else jnp.min)(frozen(x), -1, keepdims=True)
+    return ~settled(jnp.less if sense > 0 else jnp.greater, x, best)
+
+
+def _winner(walker: Nearby, sense: int, p: Probe) -> Callable:
     """A function from whether bends count to the index that wins nearby."""
     first = lambda among, key: jnp.take_along_axis(key, among.argmax(-1, keepdims=True), -1)
     several = lambda among: among.sum(-1, keepdims=True) > 1
-    tied = _leaders(sense, jnp.ones(x.value.shape, bool), x.value)
+    x, tied = keys(p), _extremes(sense, p.value)
     real = tied & jnp.isfinite(x.value)
     level = _leaders(sense, tied, x.slope)
     flat = _leaders(sense, level, x.bend)
@@ -140,9 +146,9 @@ def _reduction(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Prob
     if walker.policy.max == "limit":
         positions = jnp.arange(p.value.shape[-1])
         take = lambda index, x: [jnp.where(positions == index, x, 0).sum(-1)]
-        (out,) = chosen(walker, _winner(walker, sense, keys(p)), take, p)
+        (out,) = chosen(walker, _winner(walker, sense, p), take, p)
     else:
-        tied = _leaders(sense, jnp.ones(p.value.shape, bool), frozen(p.value))
+        tied = _extremes(sense, p.value)
         weights = _weights(walker.policy.max, tied, value[..., None])
         (out,) = walker.linear(lambda x: [(weights * jnp.where(weights != 0, x, 0)).sum(-1)], p)
     return [_with_value(value, out)]
@@ -150,7 +156,7 @@ def _reduction(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Prob
 
 def _position(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     """`argmax` and `argmin`, whose values jump."""
-    (index,) = bind(eqn, [frozen(p.value)])
+    (index,) = settled(bind, eqn, [p.value])
     if walker.policy.where != "limit" or not programs.is_real(p.value):
         return [Probe(index)]
     x = Probe(*(_flattened(x, eqn.params["axes"]) for x in keys(p)))

@@ -246,7 +246,8 @@ def sits_on_kink(f: Closure, *args: PyTree) -> Any:
 
 
 def _is_ignored(step: Step) -> bool:
-    return any(_IGNORED in str(eqn.source_info.name_stack) for eqn in step.stack)
+    is_marked = lambda eqn: _IGNORED in str(eqn.source_info.name_stack) or programs.is_settled(eqn)
+    return any(map(is_marked, step.stack))
 
 
 def _total(marked: Any) -> Any:

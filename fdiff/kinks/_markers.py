@@ -1,4 +1,4 @@
-"""Three operations that cost nothing to evaluate, and matter only to derivatives."""
+"""Four operations that cost nothing to evaluate, and matter only to derivatives."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
 
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
 from fdiff._taylor.series import Series, Value, head, moves
-from fdiff._tracing.construct import Construct
+from fdiff._tracing.construct import Construct, construct_p
 from fdiff.kinks._programs import frozen
 
 
@@ -39,6 +40,20 @@ class Differentiated(Construct):
     def after(self, times: int, *xs: Any) -> Any:
         left = self.times - times
         return Differentiated(left)(*xs) if left > 0 else jnp.ones((), jnp.float32)
+
+
+@dataclass(frozen=True)
+class Heading(Construct):
+    """The slope, bend and far value that are given for `x`. An enclosing pass puts in its own."""
+
+    def run(self, x: Any, *channels: Any) -> Any:
+        return channels
+
+    def result(self, x: Any, *channels: Any) -> Any:
+        return tuple(map(_like, channels))
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[Any, Any]:
+        return args[1:], (None,) * len(args[1:])
 
 
 @dataclass(frozen=True)
@@ -76,6 +91,10 @@ def differentiated(times: int, *xs: Any) -> Any:
     return frozen(Differentiated(times)(*xs)) > 0
 
 
+def is_heading(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, Heading)
+
+
 def graft(value: Any, carrier: Any) -> Any:
     return Graft()(frozen(value), carrier)
 
@@ -89,6 +108,10 @@ def _differentiated_series(walker: Expansion, marker: Differentiated, *xs: Value
     return marker.after(walker.order, *heads(xs))
 
 
+def _heading_series(walker: Expansion, marker: Heading, x: Value, *channels: Value) -> Any:
+    return tuple(heads(channels))
+
+
 def _graft_series(walker: Expansion, marker: Graft, value: Value, carrier: Value) -> Value:
     first = marker(head(value), head(carrier))
     return Series(first, carrier.tail) if moves(carrier) else first
@@ -100,5 +123,6 @@ def _flaw_series(walker: Expansion, marker: Flaw, x: Value, *masks: Any) -> Valu
 
 
 CONSTRUCTS[Differentiated] = _differentiated_series
+CONSTRUCTS[Heading] = _heading_series
 CONSTRUCTS[Graft] = _graft_series
 CONSTRUCTS[Flaw] = _flaw_series

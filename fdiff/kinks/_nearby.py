@@ -7,15 +7,18 @@ emit the smooth piece that they chose; the choice itself has no sensitivity.
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._tracing import compat
+from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import construct_p
 from fdiff._tracing.trees import is_inexact, push
 from fdiff._tracing.walker import Walker, bind, equations, inner_jaxprs
 from fdiff.kinks import _programs as programs
+from fdiff.kinks._markers import is_heading
 from fdiff.kinks._programs import frozen
 
 # A point at a finite distance could send these astray, or make them raise.
@@ -96,6 +99,8 @@ class Nearby(Walker):
         self.may_doubt = self.may_jump = False
         self._differentiated: set[int] = set()
         self._probed: set[int] = set()
+        # Kept alive, so that the ids of their equations stay theirs.
+        self._searches: list[Closure] = []
 
     def doubt(self, first: Any, second: Any = False, third: Any = False) -> None:
         self.may_doubt = True
@@ -124,15 +129,24 @@ class Nearby(Walker):
 
     def _decides(self, eqn: JaxprEqn) -> bool:
         inner = (e for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
-        return any(e.primitive.name in self.deciding for e in (eqn, *inner))
+        decides = lambda e: e.primitive.name in self.deciding or is_heading(e)
+        return any(map(decides, (eqn, *inner)))
 
     def equation(self, eqn: JaxprEqn, values: list[Probe]) -> list[Probe]:
-        if id(eqn) not in self._differentiated or eqn.primitive.name == "stop_gradient":
+        if is_heading(eqn) and values[0].moves:
+            # One nearby point serves this pass and those inside it, or their pieces would not fit.
+            adopt = lambda probes: [frozen(channel) for channel in probes[0][1:]]
+            return list(map(Probe, eqn.params["call"].per_lane(adopt, values)))
+        is_constant = eqn.primitive.name == "stop_gradient" or programs.is_settled(eqn)
+        if is_constant or id(eqn) not in self._differentiated:
             # As in `x + stop_gradient(round(x) - x)`: no derivative sees these ties.
             return [Probe(out) for out in bind(eqn, [v.value for v in values])]
         is_selection = eqn.primitive.name == "select_n"
         if not is_selection and not any(v.moves for v in values) and not inner_jaxprs(eqn):
             return [Probe(out) for out in bind(eqn, [v.value for v in values])]
+        if search := programs.hidden_search(eqn):
+            self._searches.append(search)
+            return self.run(search.program.jaxpr, [*map(Probe, search.consts), *values])
         if programs.is_smooth_call(eqn):
             return self.default(eqn, values)
         return super().equation(eqn, values)
@@ -178,8 +192,9 @@ class Nearby(Walker):
         point = tuple(self.hold(v.value) for v in values)
         slopes, bends = tuple(v.slope for v in values), tuple(v.bend for v in values)
         along = lambda point, direction: push(model or f, point, direction)[1]
+        both = lambda: push(along, (point, slopes), (slopes, bends))
         try:
-            first, second = push(along, (point, slopes), (slopes, bends))
+            first, second = _without_raising(both) if fragile else both()
         except (NotImplementedError, TypeError, ValueError):  # No rule, as for a callback.
             if self.directional:
                 raise
@@ -190,6 +205,11 @@ class Nearby(Walker):
             far = f(*(v.far if v.moves else x for v, x in zip(values, point)))
         probes = map(Probe, outs, first, second, far)
         return [p if is_inexact(p.value) else Probe(p.value) for p in probes]
+
+
+def _without_raising(f: Callable[[], Any]) -> Any:
+    """`f()` in a loop of one turn, where a derivative that nobody asked for is NaN if it fails."""
+    return jax.tree.map(lambda x: x[0], jax.lax.scan(lambda *_: (None, f()), None, length=1)[1])
 
 
 def _extrapolated(along: Callable, values: Sequence[Probe], outs: list[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import partial_eval
 
 from fdiff._tracing import compat
-from fdiff._tracing.closures import Closure, Program, stage
+from fdiff._tracing.closures import Closure, Program, stage, struct
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import equations, has_custom_rule
 
@@ -20,7 +20,7 @@ def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-COMPARISONS = _names("eq ne lt le gt ge")
+COMPARISONS = _names("eq ne lt le gt ge eq_to lt_to le_to")
 STEPS = _names("sign floor ceil round")
 # The slope, or the value, is not finite somewhere.
 STEEP = _names(
@@ -42,6 +42,7 @@ ELEMENTWISE = (COMPARISONS | STEPS | STEEP | ADDITIVE) | _names(
 # Each element of the result is a copy of one element of the operands, chosen by size.
 POOLS = _names("cummax cummin reduce_window_max reduce_window_min scatter-max scatter-min")
 
+_SETTLED = "fdiff.kinks.settled"
 _JAX = os.path.dirname(jax.__file__) + os.sep
 # JAX gives these a custom rule, but they are plain maxima and minima.
 _RECTIFIERS = _names("relu relu6")
@@ -83,6 +84,28 @@ def is_real(x: Any) -> bool:
 def frozen(x: Any) -> Any:
     """`x` without sensitivity. An enclosing pass sees no kink in what is computed from it."""
     return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) and is_inexact(x) else x
+
+
+def settled(decide: Callable, *xs: Any) -> Any:
+    """`decide(*xs)`, which has no sensitivity, and in which an enclosing pass sees no kink.
+
+    The operands are not frozen: an integrator must see that the decision moves with them, or it
+    would step over a moving jump without a word.
+    """
+    with jax.named_scope(_SETTLED):
+        return jax.tree.map(frozen, decide(*xs))
+
+
+def is_settled(eqn: JaxprEqn) -> bool:
+    return _SETTLED in str(eqn.source_info.name_stack)
+
+
+def hidden_search(eqn: JaxprEqn) -> Closure | None:
+    """The comparisons of a `searchsorted` that JAX traced as one operation; else `None`."""
+    hidden = eqn.params.get("_prim")
+    if type(hidden).__name__ != "SearchSorted":
+        return None
+    return stage(eqn.params["_prim"].expand, *(struct(x.aval) for x in eqn.invars))
 
 
 def contains(jaxpr: Jaxpr, names: frozenset[str]) -> bool:

@@ -12,7 +12,7 @@ from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
 from fdiff._tracing.walker import Walker, While
 from fdiff.kinks import _extrema, _steps
-from fdiff.kinks._markers import Graft, differentiated, flaw, graft
+from fdiff.kinks._markers import Graft, Heading, differentiated, flaw, graft
 from fdiff.kinks._masking import masked
 from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, is_probe, scattered
 from fdiff.kinks._programs import contains, frozen, library_name, pruned
@@ -21,7 +21,7 @@ from fdiff.kinks._programs import contains, frozen, library_name, pruned
 # whose leaves are `Probe`s, and returns `Probe`s. Others have their closures resolved one by one.
 PROBING: dict[type, Callable[..., PyTree]] = {}
 # How far along the ray the far values lie, relative to the point. No simple fraction.
-_REACH = 0.0613548
+REACH = 0.0613548
 
 
 def seeded(x: Any, index: int) -> Probe:
@@ -29,7 +29,8 @@ def seeded(x: Any, index: int) -> Probe:
     if is_concrete(x) or not is_inexact(x):
         return Probe(x)
     slope, at = jnp.where(differentiated(1, x), scattered(x, index), 0), frozen(x)
-    return Probe(x, slope, jnp.zeros_like(x), at + _REACH * slope * jnp.where(at == 0, 1, abs(at)))
+    far = at + REACH * slope * jnp.where(at == 0, 1, abs(at))
+    return Probe(x, *map(frozen, Heading()(x, slope, jnp.zeros_like(x), far)))
 
 
 def unknown(x: Any, index: int) -> Probe:
@@ -41,7 +42,7 @@ def unknown(x: Any, index: int) -> Probe:
 def ray(xs: Sequence[Any], dxs: Sequence[Any]) -> list[Probe]:
     size = lambda xs: jnp.max(jnp.array([0.0, *(jnp.max(abs(frozen(x)), initial=0) for x in xs)]))
     nonzero = lambda s: jnp.where((s > 0) & jnp.isfinite(s), s, 1)
-    reach = _REACH * nonzero(size(xs)) / nonzero(size(dxs))
+    reach = REACH * nonzero(size(xs)) / nonzero(size(dxs))
     far = lambda x, dx: frozen(x + reach.astype(jnp.result_type(x)) * dx)
     return [Probe(x, dx, jnp.zeros_like(x), far(x, dx)) for x, dx in zip(xs, dxs)]
 
@@ -56,7 +57,7 @@ def lost(walker: Nearby, value: Any, nearby: Probe) -> Any:
 def _differs(value: Any, nearby: Probe) -> Any:
     """Whether the nearby point has another value, by more than rounding the inputs would give."""
     value, p = frozen(value), _extrema.keys(nearby)
-    size = abs(value) + abs(p.far - p.value) / _REACH
+    size = abs(value) + abs(p.far - p.value) / REACH
     size = jnp.where(jnp.isfinite(size), size, abs(value))
     close = abs(value - p.value) < 16 * jnp.finfo(jnp.result_type(value)).eps * size
     return ~(close | (value == p.value) | jnp.isnan(value))
@@ -104,7 +105,7 @@ class Resolving(Nearby):
     """The whole pass."""
 
     rules: ClassVar[dict[str, Callable]] = _extrema.RULES | _steps.RULES
-    deciding = frozenset(_extrema.RULES) | _steps.DECIDING
+    deciding = frozenset(_extrema.RULES) | _steps.DECIDING | {"call_hi_primitive"}
 
     def loop(self, eqn: JaxprEqn, loop: While, while_loop: Callable = jax.lax.while_loop) -> list:
         # A test such as `x != previous` may never end a loop at the nearby point.

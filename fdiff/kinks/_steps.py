@@ -15,7 +15,7 @@ from fdiff.kinks import _programs as programs
 from fdiff.kinks._extrema import differ, keys, larger
 from fdiff.kinks._markers import flaw, graft
 from fdiff.kinks._nearby import Nearby, Probe, difference
-from fdiff.kinks._programs import frozen
+from fdiff.kinks._programs import frozen, settled
 
 # Tells the masking pass that a selection is the user's.
 WHERE = "fdiff.kinks.where"
@@ -32,7 +32,7 @@ def _abs(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     if walker.policy.abs == "limit":
         out = larger(walker, 1, p, Probe(*(-c for c in p)), "limit")
     else:
-        slope = jnp.where(x == 0, _slope(walker.policy.abs, x), jnp.sign(x))
+        slope = jnp.where(x == 0, _slope(walker.policy.abs, x), settled(jnp.sign, p.value))
         (out,) = walker.linear(lambda x: [slope * x], p)
     return [out._replace(value=graft(jnp.abs(x), out.value))]
 
@@ -105,11 +105,11 @@ def _is_decided_here(walker: Nearby, p: Probe) -> bool:
 
 def _compare(walker: Nearby, eqn: JaxprEqn, a: Probe, b: Probe) -> list[Probe]:
     x, y = frozen(a.value), frozen(b.value)
-    (exact,) = bind(eqn, [x, y])
+    (exact,) = settled(bind, eqn, [a.value, b.value])
     if not _is_decided_here(walker, a) or eqn.invars[0] is eqn.invars[1]:
         return [Probe(exact)]
     tied = (x == y) & jnp.isfinite(x)
-    side = _side(walker, tied, a, b, signed=eqn.primitive.name not in ("eq", "ne"))
+    side = _side(walker, tied, a, b, signed=eqn.primitive.name not in ("eq", "ne", "eq_to"))
     return [Probe(jnp.where(tied, bind(eqn, [side, jnp.zeros_like(side)])[0], exact))]
 
 
@@ -117,11 +117,12 @@ def _step(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     """`sign`, rounding, and conversion to an integer: step off the edge, then apply it."""
     if not programs.is_real(p.value):
         return walker.default(eqn, [p])
-    x = frozen(p.value)
-    if _is_decided_here(walker, p):
-        edge = on_step(eqn, x)
-        x = jnp.where(edge, x + _side(walker, edge, p, Probe(x)) / 4, x)
-    return [Probe(out) for out in bind(eqn, [x])]
+    x, (exact,) = frozen(p.value), settled(bind, eqn, [p.value])
+    if not _is_decided_here(walker, p):
+        return [Probe(exact)]
+    edge = on_step(eqn, x)
+    (beside,) = bind(eqn, [x + _side(walker, edge, p, Probe(x)) / 4])
+    return [Probe(jnp.where(edge, beside, exact))]
 
 
 def on_step(eqn: JaxprEqn, x: Any) -> Any:
@@ -151,11 +152,23 @@ def _bits(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     return [Probe(out) for out in bind(eqn, [jnp.copysign(x, signed)])]
 
 
+def _angle(walker: Nearby, eqn: JaxprEqn, y: Probe, x: Probe) -> list[Probe]:
+    """`atan2` jumps across the negative axis."""
+    (out,) = walker.default(eqn, [y, x])
+    if not (_is_decided_here(walker, y) and y.moves):
+        return [out]
+    height, angle = frozen(y.value), frozen(out.value)
+    cut = (height == 0) & (frozen(x.value) < 0)
+    side = _side(walker, cut, y, Probe(height))
+    angle = jnp.where(cut & (side * angle < 0), -angle, angle)
+    return [out._replace(value=graft(angle, out.value))]
+
+
 def _remainder(walker: Nearby, eqn: JaxprEqn, a: Probe, b: Probe) -> list[Probe]:
     if not _is_decided_here(walker, a):
         return walker.default(eqn, [a, b])
     x, y = frozen(a.value), frozen(b.value)
-    (exact,) = bind(eqn, [x, y])
+    (exact,) = settled(bind, eqn, [a.value, b.value])
     turns = jnp.round((x - exact) / y)
     edge = (exact == 0) & (x != 0)
     (multiple,) = walker.linear(lambda y: [turns * y], b)
@@ -189,6 +202,7 @@ RULES: dict[str, Callable[..., list[Probe]]] = {
     "sqrt": _sqrt,
     "pow": _pow,
     "rem": _remainder,
+    "atan2": _angle,
     "convert_element_type": _convert,
     "bitcast_convert_type": _bits,
     "select_n": _select,

@@ -103,6 +103,8 @@ class Tape(Walker):
         return Node(x, flow.spelled(value.moves, x) if is_inexact(x) else None)
 
     def equation(self, eqn: JaxprEqn, ins: list[Node]) -> list[Node]:
+        if search := programs.hidden_search(eqn):
+            return self.run(search.program.jaxpr, [*map(Node, search.consts), *ins])
         if self._current or (eqn.primitive.name == "jit" and not programs.is_atomic(eqn)):
             return super().equation(eqn, ins)
         self._current = step = Step(tuple(self.stack), ins)

@@ -84,8 +84,21 @@ def test_a_loop_shares_the_nearby_point():
     assert jax.jit(jax.grad(resolve(lambda x: jax.vmap(walk)(-x[None])[0])))(-1.0) == -1
 
 
-def test_an_equilibrium_shares_the_nearby_point():
-    close(jax.jit(jax.grad(resolve(lambda p: decay(-p))))(0.0), -np.e, rtol=1e-5)
+def test_a_lasting_tie_is_right_or_loud():
+    def pushed(p, end):
+        """From rest, nearby `y = -p sin t`, until that changes sign at pi."""
+        rate = lambda y, t: (y[1], -y[0] - 3 * relu(y[0]) - relu(y[2]), -p)
+        return fdiff.odeint(rate, (0.0, -p, 0.0), jnp.stack([0.0, end]))[0][1]
+
+    slope = jax.jit(fdiff.D(resolve(pushed)))
+    close([slope(0.0, 2.0), slope(0.0, 4.0)], [-np.sin(2), np.nan], rtol=1e-5)
+
+
+def test_an_integration_still_sees_a_moving_jump():
+    rate = resolve(lambda y, t: jnp.where(y > 0.5, 2.0, 1.0))
+    end = lambda y0: fdiff.odeint(rate, y0, np.array([0.0, 1.0]))[1]
+    slope = jax.jit(fdiff.D(end))
+    close([slope(0.0), slope(0.75)], [np.nan, 1])
 
 
 def test_one_sided_through_a_solve():
@@ -107,3 +120,26 @@ def test_taylor_mode():
 
 def test_nested_limits():
     assert jax.jit(jax.grad(resolve(lambda x: identity(resolve(identity)(x)))))(0.0) == 1
+
+
+def test_nested_limits_share_the_nearby_point():
+    ramp = jax.vmap(resolve(relu))
+    close(jax.jit(jax.grad(resolve(lambda x: (ramp(x) - ramp(-x)).sum())))(np.zeros(2)), [1, 1])
+    assert jax.jit(one_sided(resolve(jnp.abs)))(0.0, -1.0)[1] == 1
+
+
+def test_a_table_is_searched_from_the_nearby_point():
+    table = lambda x: jnp.interp(x, np.array([0.0, 1.0, 2.0]), np.array([0.0, 1.0, 4.0]))
+    close(jax.jit(jax.vmap(one_sided(table), (None, 0)))(1.0, np.array([-1.0, 1.0]))[1], [-1, 3])
+    found = find(table)
+    assert found(1.0) and not found(0.5)
+
+
+def test_the_sign_of_a_zero_is_a_jump():
+    angle = lambda y: jnp.arctan2(y, -1.0)
+    slopes = jax.jit(jax.vmap(one_sided(angle), (None, 0)))(0.0, np.array([-1.0, 1.0]))[1]
+    close(slopes, [np.nan, -1])
+    assert summary(lambda y: angle(y) + jnp.copysign(1.0, y), 0.0) == [
+        ("atan2", 1),
+        ("copysign", 1),
+    ]

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
 from fdiff._errors import Status
 from fdiff._solve import argmax, argmin, root, stationary
+from fdiff._solve.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.info import Info
@@ -52,7 +52,7 @@ def _edge(side: PyTree, pair: PyTree, absent: float) -> list[list[jax.Array]]:
     """One side of the bounds, as an array for each floating leaf of each player."""
     spread = lambda bound, part: jax.tree.map(lambda _: absent if bound is None else bound, part)
     full = jax.tree.map(spread, side, pair, is_leaf=lambda bound: bound is None)
-    like = lambda bound, leaf: jnp.broadcast_to(jnp.asarray(bound, leaf.dtype), leaf.shape)
+    like = lambda bound, leaf: jnp.zeros_like(leaf) + jnp.asarray(bound, jnp.result_type(leaf))
     parts = [(split(part), bounds) for part, bounds in zip(pair, full)]
     return [list(map(like, frame.pick(bounds), leaves)) for (leaves, frame), bounds in parts]
 
@@ -74,35 +74,45 @@ class NoSaddle(Construct):
 
 def _bends(f: Callable, leaves: list, lower: list, upper: list) -> tuple[jax.Array, jax.Array]:
     """Whether `f` curves up, and whether down, on either side of a point; at 0, x⁴ looks flat."""
-    x, unravel = ravel_pytree(leaves)
-    if not x.size:
+    if not sum(map(jnp.size, leaves)):
         return jnp.array(False), jnp.array(False)
-    small = jnp.finfo(x.dtype).eps ** 0.5
-    sides = x + jnp.array([[small], [-small]], x.dtype) * (1 + abs(x))
-    sides = jnp.clip(sides, ravel_pytree(lower)[0], ravel_pytree(upper)[0])
-    gradient = jax.grad(lambda x: f(unravel(x)))
-    curvatures = lax.map(lambda side: _eigenvalues(gradient, side), sides)
-    noise = small * abs(curvatures).max()
-    return curvatures.max() > noise, curvatures.min() < -noise
+    dtypes = [jnp.result_type(leaf) for leaf in leaves]
+    x = Vector(jnp.asarray(leaf, jnp.result_type(*dtypes)) for leaf in leaves)
+    small = max(float(jnp.finfo(dtype).eps) for dtype in dtypes) ** 0.5
+    gradient = jax.grad(lambda x: f(list(map(jnp.astype, x.leaves, dtypes))))
+
+    def beside(step: jax.Array) -> jax.Array:
+        side = (x + (abs(x) + 1) * step).map(jnp.clip, Vector(lower), Vector(upper))
+        return _eigenvalues(gradient, side)
+
+    curvatures = lax.map(beside, jnp.array([small, -small], x.dtype))
+    scale = abs(curvatures).max()
+
+    def is_positive(pair: jax.Array) -> jax.Array:
+        # Stepping aside bends a flat direction a little, but not alike on the two sides.
+        agreed = pair.min() > jnp.ptp(pair) + 100 * small**2 * scale
+        return agreed | (pair.max() > small * scale)
+
+    return is_positive(curvatures.max(axis=1)), is_positive(-curvatures.min(axis=1))
 
 
-def _eigenvalues(gradient: Callable, x: jax.Array) -> jax.Array:
-    """Those of the Hessian; for many unknowns, Lanczos's estimates, which lie within them."""
-    if x.size <= _DIRECTIONS:
-        matrix = jax.jacfwd(gradient)(x)
+def _eigenvalues(gradient: Callable, x: Vector) -> jax.Array:
+    """The Hessian's; for many or sharded unknowns, Lanczos's estimates, which lie within them."""
+    if x.size <= _DIRECTIONS and not any(any(jax.typeof(a).sharding.spec) for a in x.leaves):
+        matrix = jax.jacfwd(lambda flat: gradient(x.unravel(flat)).ravel())(x.ravel())
         return matrix[0] if x.size == 1 else jnp.linalg.eigvalsh(matrix)
-    dot = lambda u, v: jnp.sum(u * v)
 
     def step(state: tuple, _: None) -> tuple[tuple, tuple]:
         previous, v, beta = state
-        w = jax.jvp(gradient, (x,), (v,))[1] - beta * previous
-        alpha = dot(w, v)
-        w -= alpha * v
-        beta = jnp.sqrt(dot(w, w))
-        return (v, w / jnp.where(beta > 0, beta, 1), beta), (alpha, beta)
+        w = jax.jvp(gradient, (x,), (v,))[1] - previous * beta
+        alpha = w.dot(v)
+        w -= v * alpha
+        beta = jnp.sqrt(w.dot(w))
+        return (v, w / nonzero(beta), beta), (alpha, beta)
 
-    start = jax.random.normal(jax.random.key(0), x.shape, x.dtype) + 0 * x
-    state = (0 * x, start / jnp.sqrt(dot(start, start)), 0 * x[0])
+    zero = x * 0
+    start = zero + x.scattered()
+    state = (zero, start / start.norm(), zero.dot(zero))
     _, (alphas, betas) = lax.scan(step, state, length=_DIRECTIONS)
     tridiagonal = jnp.diag(alphas) + jnp.diag(betas[:-1], 1) + jnp.diag(betas[:-1], -1)
     return jnp.linalg.eigvalsh(tridiagonal)

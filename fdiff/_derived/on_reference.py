@@ -5,7 +5,7 @@ from functools import partial
 
 from fdiff._errors import Status
 from fdiff.reference import argmax, argmin, hessian, root, stationary
-from fdiff.reference._linear import eigenpairs
+from fdiff.reference._linear import eigenpairs, largest
 from fdiff.reference._solvers import Info, call_site
 from fdiff.reference._tags import plain
 from fdiff.reference._trees import Tree, counterparts, map_numbers, numbers
@@ -28,13 +28,18 @@ def is_no_saddle(f: Callable, pair: Tree, bounds: None) -> bool:
 
 def _curvature(f: Callable, x: Tree) -> tuple[bool, bool]:
     """Whether `f` is convex, and whether concave, on both sides of `x`; at 0, x⁴ looks flat."""
-    curvatures = [0.0]
+    sides = []
     for step in (_SMALL, -_SMALL):
         beside = map_numbers(lambda a, step=step: a + step * (1 + abs(a)), x)
         matrix = map_numbers(plain, hessian(f, flat=True)(beside))
-        curvatures += [curvature for curvature, _ in eigenpairs(matrix)]
-    least, greatest = min(curvatures), max(curvatures)
-    return -least <= _SMALL * greatest, greatest <= _SMALL * -least
+        sides.append([0.0, *(curvature for curvature, _ in eigenpairs(matrix))])
+    scale = max(map(largest, sides))
+
+    def is_positive(a: float, b: float) -> bool:
+        # Stepping aside bends a flat direction a little, but not alike on the two sides.
+        return min(a, b) > abs(a - b) + 100 * _SMALL**2 * scale or max(a, b) > _SMALL * scale
+
+    return not is_positive(*(-min(side) for side in sides)), not is_positive(*map(max, sides))
 
 
 def fail_if(wrong: bool, answer: Tree, error: Callable[[str], Exception]) -> Tree:

@@ -73,7 +73,7 @@ class RootSearch:
         for steps in range(max_steps + 1):
             self.inner_failure = None
             there = self.move(here, here.newton_step()) if here.inverse is not None else None
-            if there and self.has_settled(here, there):
+            if there and self.has_settled(here, there) and self.is_resolved(there):
                 residual = largest(there.residual)
                 return Outcome(Status.CONVERGED, steps, there.x, residual, there.inverse)
             if steps == max_steps:
@@ -88,6 +88,27 @@ class RootSearch:
         """Whether the step barely moves `x`, or the Jacobian, on which the derivatives rest."""
         steady = _bend(here, there) < min(_LINEAR, self.relative_tolerance**0.5)
         return steady and self.is_small(here, here.newton_step())
+
+    def is_resolved(self, here: Point) -> bool:
+        """Whether, at some distance on both sides, the residual moves as the Jacobian predicts.
+
+        If not, the step was small only by rounding: near a triple root the residual cancels to
+        zero, and far from the origin no float lies between `x` and the next bend of `f`.
+        """
+        # The inverse stretches most along the weakest direction. Uneven weights cannot cancel.
+        weights = [largest(row) / math.sqrt(i + 1) for i, row in enumerate(here.jacobian)]
+        weakest = here.newton_step(weights)
+        size = lambda v: largest([d / (self.tolerance(a) or 1) for a, d in zip(here.x, v)])
+
+        def is_predicted(step: Vector) -> bool:
+            there = self.move(here, step)
+            if there is None or _bend(here, there) >= _LINEAR:
+                return False
+            back = here.newton_step([b - a for a, b in zip(here.residual, there.residual)])
+            return size([a + b for a, b in zip(step, back)]) < _LINEAR * size(step)
+
+        steps = (scaled(16**k / size(weakest), weakest) for k in sorted(range(-6, 9), key=abs))
+        return any(is_predicted(step) and is_predicted(scaled(-1, step)) for step in steps)
 
     def accepts(self, here: Point, there: Point) -> bool:
         """Whether to take the full Newton step."""
@@ -115,15 +136,34 @@ class RootSearch:
         if not any(here.residual):
             return
         if here.inverse is not None:
+            if self.is_small(here, here.newton_step()):
+                return
             yield scaled(self.one / 2, here.newton_step())
         yield _stretched(here, scaled(-1, apply(transposed(here.jacobian), here.residual)))
         yield from _both_ways(here, _linear.identity(len(here.x)))
 
     def verdict(self, here: Point, there: Point | None) -> Status:
         """The status of a point that nothing improves on, and where the Jacobian is degenerate."""
-        if not any(here.residual) or (there and self.is_small(here, here.newton_step())):
+        if not any(here.residual):
+            # x + exp(-x) - x has a slope, and yet is zero nearby and far beyond: it rounded away.
+            lost = here.inverse is not None and not any(self.around(here, self.nearby(here)))
+            if lost and not all(self.around(here, math.sqrt(0.5) * _reach(here))):
+                return Status.STALLED
+            return Status.CONVERGED
+        small = there and self.is_small(here, here.newton_step())
+        # Far from the origin any step is small, so the residual must also be in a deep trough.
+        if small and largest(self.around(here, self.nearby(here))) > 10 * largest(here.residual):
             return Status.CONVERGED
         return Status.INNER_FAILED if self.inner_failure else Status.STALLED
+
+    def around(self, here: Point, distance: Number) -> Vector:
+        """The size of the residual at this distance along each axis, where it is finite."""
+        axes = _linear.identity(len(here.x))
+        points = (self.move(here, scaled(d, axis)) for axis in axes for d in (distance, -distance))
+        return [largest(point.residual) for point in points if point]
+
+    def nearby(self, here: Point) -> Number:
+        return 16 * self.tolerance(largest(here.x))
 
     def invert(self, jacobian: Matrix) -> Matrix | None:
         return _linear.inverse(jacobian, self.eps)

@@ -8,6 +8,7 @@ import pytest
 import fdiff
 from fdiff import AgentModel, Status, reference
 from fdiff._derived import on_jax
+from fdiff._derived.backend import adapter
 from fdiff.testing import cross_check
 from tests.support import assert_lowers_for_accelerators
 
@@ -50,6 +51,19 @@ def test_a_minimum_in_both_arguments_is_no_saddle(curvature, ad):
     with pytest.raises(fdiff.ConvergenceError, match="test_derived") as caught:
         fdiff.saddle_point(f, backend=ad)
     assert caught.value.status == Status.WRONG_CURVATURE
+
+
+@BACKENDS
+def test_a_stiff_direction_does_not_hide_a_wrong_one(ad):
+    f = lambda x, y: 1e10 * x[0] ** 2 - x[1] ** 2 - y * y
+    assert adapter("saddle_point", ad).is_no_saddle(f, ((0.0, 0.0), 0.0), None)
+
+
+def test_the_curvature_test_keeps_players_sharded():
+    mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        c = jax.device_put(np.array([1.0, -1.0]), jax.sharding.PartitionSpec("i"))
+        assert on_jax.is_no_saddle(lambda x, y: jnp.sum(c * x * x), (0 * c, ()), None)
 
 
 def bowl_or_saddle(p, **options):

@@ -84,6 +84,7 @@ def test_it_leaves_a_saddle_that_is_flat_along_both_axes():
     [
         lambda p, **options: ad.root(lambda x: (x - 1) ** 3 - (p - 1), 1, **options),
         lambda p, **options: ad.root(lambda x: (x - 1) ** 3 - (p - 1), 2, **options),
+        lambda p, **options: ad.root(lambda x: m.maximum(x - p, 0), 2, **options),
         lambda p, **options: ad.argmin(lambda x: (x - p) ** 4, 1, **options),
         lambda p, **options: ad.argmin(lambda x: abs(x - p) + x * x / 4, 0, **options),
     ],
@@ -96,6 +97,30 @@ def test_a_good_value_without_a_derivative(solve):
         assert math.isnan(derivative(lambda p: solve(p, full_output=True)[0], modes)(1.0))
 
 
+@pytest.mark.parametrize(
+    "f", [lambda x: x**3 - 3 * x * x + 3 * x - 1, lambda x: m.sin(x - 1) + 1 - x]
+)
+def test_a_multiple_root_that_rounding_hides_has_no_derivative(f):
+    solve = lambda p: ad.root(lambda x: f(x) - p, 0.1)
+    assert solve(0.0) == pytest.approx(1, abs=1e-4)
+    with pytest.raises(fdiff.NotDifferentiableError):
+        ad.D(solve)(0.0)
+
+
+def test_a_root_below_the_absolute_tolerance():
+    assert ad.root(lambda x: x * x - 1e-26, 1.0) == pytest.approx(1e-13, abs=4e-12)
+
+
+def test_a_shallow_root_keeps_its_derivative():
+    solve = lambda p: ad.fixed_point(lambda x: (1 - 2**-30) * x + p, 0.0)
+    assert ad.D(solve)(1.0) == pytest.approx(2**30)
+
+
+def test_an_endless_wavy_slope_has_no_minimum():
+    _, info = ad.argmin(lambda x: x + 0.07 * m.sin(x), -0.2, full_output=True)
+    assert not info.converged
+
+
 def test_a_valley_has_minima():
     x, y = ad.argmin(lambda v: (v[0] + 3 * v[1] - 1) ** 2, (0, 0))
     assert x + 3 * y == pytest.approx(1)
@@ -105,6 +130,8 @@ def test_a_valley_has_minima():
     ("solver", "f", "x0", "status"),
     [
         (ad.root, lambda x: x * x + 1, 1, Status.STALLED),
+        (ad.fixed_point, lambda x: x + m.exp(-x), 0, Status.STALLED),
+        (ad.root, lambda x: m.sin(x) + 2.3, 1e9, Status.STALLED),
         (ad.root, m.exp, 0, Status.MAX_STEPS),
         (ad.root, m.log, -1, Status.NON_FINITE),
         (ad.argmin, lambda x: x**3, 1, Status.MAX_STEPS),

@@ -41,12 +41,12 @@ def logistic():
         w -= np.linalg.solve(hessian, np.exp(penalties) * w - miss @ train)
     exact = np.linalg.solve(hessian, expit(-test @ w) @ test / 5000) * np.exp(penalties) * w
 
-    inner = lambda w, args: jax.nn.softplus(-args[1] @ w).sum() + jnp.exp(args[0]) @ w**2 / 2
+    inner = lambda w, args: jax.nn.softplus(-(args[1] @ w)).sum() + jnp.exp(args[0]) @ w**2 / 2
     start = jnp.zeros(2000)
 
     def by_optimistix(method):
         def solve(args, tol):
-            adjoint = optx.ImplicitAdjoint(lx.CG(tol, 0.0))
+            adjoint = optx.ImplicitAdjoint(lx.CG(tol, tol * 1e-3))
             tags = frozenset({lx.positive_semidefinite_tag})
             options = {"adjoint": adjoint, "tags": tags, "max_steps": 2000, "throw": False}
             return optx.minimise(inner, method(tol, tol), start, args, **options).value
@@ -65,7 +65,9 @@ def logistic():
         "optimistix L-BFGS, CG": by_optimistix(optx.LBFGS),
         "jaxopt L-BFGS, CG": by_jaxopt,
     }
-    loss = lambda solve, tol, p, train, test: jax.nn.softplus(-test @ solve((p, train), tol)).mean()
+    loss = lambda solve, tol, p, train, test: jax.nn.softplus(
+        -(test @ solve((p, train), tol))
+    ).mean()
     return solvers, loss, (penalties, train, test), exact
 
 

@@ -23,3 +23,5 @@ class Approach(NamedTuple):
     steps: Array
     # Whether the method stopped by its own test rather than for lack of steps.
     settled: Array
+    # Whether it converged at a rate that a singular solution would not allow.
+    contracted: Array | bool = False

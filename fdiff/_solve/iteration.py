@@ -20,6 +20,7 @@ class _State(NamedTuple):
     residuals: list[Vector]
     steps: Array
     settled: Array
+    contracted: Array
 
 
 def iterate_map(run: Run, start: Vector, memory: int, slowest: float = float("inf")) -> Approach:
@@ -41,13 +42,17 @@ def iterate_map(run: Run, start: Vector, memory: int, slowest: float = float("in
         close = ~(abs(r) - room).map(lambda excess: excess > 0).any()
         worse = ~jnp.isfinite(size) | (rate > max(slowest, 1))
         settled = close | worse | (rate > slowest)
+        contracted = close & (rate <= 0.9) & (s.steps > 2) & (memory == 0)
+        s = s._replace(settled=settled, contracted=contracted)
         x, trial = choose(worse, s.x, x), run.problem.box.clip(image)
-        return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1, settled=settled)
+        return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1)
 
     zeros, zero, no = start.full(0), jnp.zeros((), start.dtype), jnp.zeros((), bool)
-    first = _State(start, start, zeros, zero, [zeros] * memory, [zeros] * memory, jnp.int32(-1), no)
+    first = _State(
+        start, start, zeros, zero, [zeros] * memory, [zeros] * memory, jnp.int32(-1), no, no
+    )
     end = iterate(lambda s: ~s.settled & (s.steps < run.max_steps), advance, first)
-    return Approach(end.x, end.steps, end.settled)
+    return Approach(end.x, end.steps, end.settled, end.contracted)
 
 
 def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vector]) -> Vector:

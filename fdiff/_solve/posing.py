@@ -154,19 +154,15 @@ def pose(
 
     # The first trace keeps Python scalars weakly typed, to see what dtype `f` makes of them. Most
     # often it is also the last: a second would double the work at each level of a nest.
-    start = layout.vector(layout.given)
-    weak = lambda leaf, w: (
-        jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=True) if w else leaf
-    )
-    placed = start.map(
-        weak, Vector(layout.weak[i] and not varying(layout.given[i]) for i in layout.kept)
-    )
+    weak = Vector(layout.weak[i] for i in layout.kept)
+    placed = layout.vector(layout.given).map(_weakened, weak)
     closure = stage(posed, placed)
     strong = [t.dtype for t in outputs if not t.weak_type]
     retyped = layout.adopt(jnp.result_type(*strong) if strong else layout.dtype)
     constraints = eq and stage(constraint, placed)
     box = _box(layout, bounds)
     start = _spread(layout, layout.vector(layout.given), closure, constraints, box)
+    box = Box(*(side and side.map(_sharded_like, start) for side in box))
     if retyped or _placement(start) != _placement(placed):
         closure, constraints = stage(posed, start), eq and stage(constraint, start)
     if constraints and constraints.result.size > start.size:
@@ -174,6 +170,12 @@ def pose(
     eps = max(float(jnp.finfo(t).eps) for t in [*layout.dtypes, *(t.dtype for t in outputs)])
     modes = _modes([closure, constraints] if constraints else [closure])
     return Problem(closure, constraints, box, KINDS[layout.name], modes), start, eps
+
+
+def _weakened(leaf: Any, weak: bool) -> Any:
+    if weak and not varying(leaf) and not any(jax.typeof(leaf).sharding.spec):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=True)
+    return leaf
 
 
 def _placement(x: Vector) -> list[Any]:
@@ -188,12 +190,15 @@ def _spread(layout: Layout, start: Vector, f: Closure, eq: Closure | None, box: 
             f"{layout.name}: inside shard_map, x0 differs between devices while f sums over them. "
             "Shard the unknowns with jax.sharding outside shard_map instead."
         )
-    if KINDS[layout.name] == "root":
-        follow = lambda x, r: (
-            jax.sharding.reshard(x, r.sharding) if r.sharding and any(r.sharding.spec) else x
-        )
-        start = start.map(follow, f.result)
+    for other in (f.result if KINDS[layout.name] == "root" else None, *box):
+        start = start if other is None else start.map(_sharded_like, other)
     return vary(start, axes)
+
+
+def _sharded_like(x: Any, other: Any) -> Any:
+    """On a mesh with explicit axes, arrays that meet in a loop must be split alike."""
+    sharding = jax.typeof(other).sharding
+    return jax.sharding.reshard(x, sharding) if any(sharding.spec) else x
 
 
 def _modes(closures: list[Closure]) -> str:

@@ -118,7 +118,8 @@ class Solve(Construct):
             return _unchecked(task, near, judged=self.full_output)
         leash = self.tolerance.leash(near.x) if foreign else None
         budget = jnp.where(near.settled | foreign, _FINISHING_STEPS, 0)
-        end = newton(replace(task, max_steps=budget, leash=leash, report=None), near.x)
+        task = replace(task, max_steps=budget, leash=leash, report=None, vouched=near.contracted)
+        end = newton(task, near.x)
         unconfirmed = (end.status == Status.STALLED) & ~near.settled
         status = jnp.where(unconfirmed, Status.MAX_STEPS, end.status).astype(jnp.int32)
         x = choose(foreign & (status != Status.CONVERGED), near.x, end.x)

@@ -101,22 +101,24 @@ class MatrixFree(System):
         # A small residual hides a large error if the operator is ill-conditioned. Solving again
         # for the residual brings the error out, as the size of the correction.
         def refine(state: tuple) -> tuple:
-            x, change, _, rounds = state
+            x, before, _, _, rounds = state
             aim = jnp.where(rounds == 0, min(tolerance.rtol, 1e-3) + 10 * tolerance.eps, 1e-3)
             enough = lambda _, residual: residual <= aim
-            r = either((rounds > 0) | ~b.finite(), lambda: b - self(x), lambda: b)
+            r = either(rounds > 0, lambda: b - self(x), lambda: b)
             if definite:
                 end = krylov.conjugate_gradients(self, r, enough)
                 step, done = end.x, end.done
             else:
                 step, done = krylov.general(self, r, enough)
             size = step.largest() / nonzero((x + step).largest())
-            size = jnp.where(done, size, jnp.inf)
-            return x + step, size, (size > tolerance.loose) & (size < change / 2), rounds + 1
+            # The next correction would be smaller again, by about as much as this one was.
+            error = jnp.where(done, size * jnp.clip(10 * size / before, 1e-2, 1), jnp.inf)
+            going = done & (error > tolerance.loose) & ((size < before / 2) | (rounds == 0))
+            return x + step, size, error, going, rounds + 1
 
-        start = b.full(0), jnp.array(jnp.inf, b.dtype), True, 0
-        x, change, _, _ = iterate(lambda state: state[2], refine, start)
-        return x, change <= accuracy(tolerance)
+        one = jnp.ones((), b.dtype)
+        x, _, error, _, _ = iterate(lambda state: state[3], refine, (b.full(0), one, one, True, 0))
+        return x, error <= accuracy(tolerance)
 
     def model(self, r: Vector, minimise: bool, enough: krylov.Enough) -> Model:
         yes = jnp.ones((), bool)

@@ -64,7 +64,7 @@ def by_root(c, x0):
 
 
 def by_argmin(c, x0, method=None):
-    return fdiff.argmin(lambda x: (jnp.exp(x) - c * x).sum(), x0, method=method)
+    return fdiff.argmin(lambda x: (jnp.exp(x) - c * x).sum(), x0, method=method, bounds=(-1, 9))
 
 
 if __name__ == "__main__":

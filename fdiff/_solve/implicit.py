@@ -32,7 +32,7 @@ def jacobian(problem: Problem, z: Vector, side: Vector | None) -> Callable:
 
 
 def _poison(solve: "Solve", found: "Solution") -> Vector:
-    """Zeros, or NaN if there is no derivative. As a multiple of `z`, its derivatives are NaN too."""
+    """Zeros, or NaN if there is no derivative; a multiple of `z`, so NaN at every order."""
     undefined = Undefined(solve.name, found.z.dtype, site=solve.site)
     return found.z * undefined(found.usable & ~found.regular)
 

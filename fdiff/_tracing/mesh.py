@@ -36,7 +36,7 @@ def mesh_of(tree: PyTree) -> Iterator[None]:
 
 
 def placed(tree: PyTree) -> PyTree:
-    """`tree` with its unplaced leaves on the current explicit mesh, which `vmap` of a loop needs."""
+    """`tree` with its unplaced leaves on the current explicit mesh, as `vmap` of a loop needs."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return tree
     place = lambda x: jax.sharding.reshard(x, jax.P()) if jax.typeof(x).sharding.mesh.empty else x

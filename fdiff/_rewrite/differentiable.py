@@ -9,14 +9,12 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import FdiffError
-from fdiff._loop import while_loop
-from fdiff._loop.lanes import while_by_lane
 from fdiff._rewrite.fallback import Fallback, is_callback
-from fdiff._tracing import compat
-from fdiff._tracing.closures import Closure, stage, struct
+from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, split
-from fdiff._tracing.walker import Rewriter, Value, While, equations, inner_jaxprs, is_entered
+from fdiff._tracing.walker import Value, equations, inner_jaxprs, is_entered
+from fdiff.numerical._reversible import ReversibleRewriter
 
 
 def differentiable(f: Callable, *, numerical: bool = True) -> Callable:
@@ -84,7 +82,7 @@ def _traced(f: Callable, tracers: list[Any], rest: Frame) -> tuple[Closure, Fram
     return staged, frames[-1]
 
 
-class _Replacer(Rewriter):
+class _Replacer(ReversibleRewriter):
     def __init__(self, fallback: Fallback) -> None:
         super().__init__()
         self.fallback = fallback
@@ -104,9 +102,3 @@ class _Replacer(Rewriter):
         if self.replaces(eqn) or (is_entered(eqn) and any(map(self.replaces, inside))):
             return super().equation(eqn, values)
         return self.default(eqn, values)
-
-    def loop(self, eqn: JaxprEqn, loop: While, while_loop: Callable = while_loop) -> list[Value]:
-        cond = lambda carry: self.run(loop.cond, [*loop.cond_consts, *carry])[0]
-        body = lambda carry: self.run(loop.body, [*loop.body_consts, *carry])
-        has_lanes = struct(compat.opened(loop.cond)[0].outvars[0].aval).shape
-        return (while_by_lane if has_lanes else while_loop)(cond, body, list(loop.carry))

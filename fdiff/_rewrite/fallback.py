@@ -1,25 +1,30 @@
 """The numerical half of `differentiable`: black boxes in place of what has no derivative rule."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError, NumericalFallbackWarning
 from fdiff._tracing.closures import struct
 from fdiff._tracing.sites import error_site
 from fdiff._tracing.trees import PyTree, is_inexact
+from fdiff._tracing.walker import bind
 from fdiff.numerical._blackbox import blackbox
 
 _CALLBACKS = {"pure_callback", "io_callback"}
 
 
 def is_callback(eqn: JaxprEqn) -> bool:
-    """Whether this is a call to the host that a derivative could have to pass through."""
-    floating = lambda atoms: any(is_inexact(atom.aval) for atom in atoms)
-    return eqn.primitive.name in _CALLBACKS and floating(eqn.invars) and floating(eqn.outvars)
+    """Whether this is a call to the host that a derivative could reach."""
+    return eqn.primitive.name in _CALLBACKS and _any_floating(eqn.invars)
+
+
+def _any_floating(atoms: Sequence[Any]) -> bool:
+    return any(is_inexact(atom.aval) for atom in atoms)
 
 
 class Fallback:
@@ -31,6 +36,9 @@ class Fallback:
 
     def callback(self, eqn: JaxprEqn, site: str, values: list[Any]) -> list[Any]:
         """The outputs of a callback's equation, with numerical derivatives."""
+        if not _any_floating(eqn.outvars):
+            # A log or an index passes no derivative on, but JAX refuses to hand it one.
+            return bind(eqn, lax.stop_gradient(values))
         self._report(site, "a host callback has no derivative rule")
         host = eqn.params["callback"]
 

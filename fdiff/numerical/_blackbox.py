@@ -13,10 +13,11 @@ import numpy as np
 from fdiff._errors import FdiffError
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact, split
+from fdiff.numerical._captured import holds_tracer, unwraps_tracer
 from fdiff.numerical._host import Box, Constant, Layout, Settings
 from fdiff.numerical._options import Options
 from fdiff.numerical._rules import Value
-from fdiff.numerical._sampler import as_numbers
+from fdiff.numerical._sampler import as_numbers, closure_error
 
 # How many kinds of call one box remembers the result's shapes for.
 REMEMBERED = 64
@@ -64,12 +65,14 @@ def blackbox(
     def box(*args: Any, **kwargs: Any) -> PyTree:
         options.limits(args)
         call, operands = _sort(settings, args, kwargs)
-        # A concrete call is its own probe.
-        known = declared or (None if is_concrete(operands) else layouts.get(call))
-        if known is None:
+        if unwraps_tracer(f):
+            raise closure_error(f, call_site())
+        known = declared or layouts.get(call)
+        # A concrete call is its own probe. A probe also shows whether f uses a tracer it holds.
+        if known is None or (not declared and is_concrete(operands)) or holds_tracer(f):
             # Under jit, a jax.numpy call inside f would be staged even on concrete arguments.
             with jax.ensure_compile_time_eval():
-                known, outs = _probe(call, operands, layouts.get(call))
+                known, outs = _probe(call, operands, known, declared)
             if len(layouts) >= REMEMBERED:
                 layouts.clear()
             layouts[call] = known
@@ -98,18 +101,28 @@ def _declared(result: PyTree) -> Layout:
     return Layout(tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
 
-def _probe(box: Box, operands: list[Any], known: Layout | None) -> tuple[Layout, list | None]:
+def _probe(
+    box: Box, operands: list[Any], known: Layout | None, declared: Layout | None
+) -> tuple[Layout, list | None]:
     """The result's layout, and the outputs too if the call that found it was at the real point."""
     values = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in operands]
     if all(value is not None for value in values):
         result = box.attempt(values)
         if not isinstance(result, Exception):
-            layout = _layout(box, result)
+            layout = declared or _layout(box, result)
             return layout, replace(box, layout=layout).conform(result)
         if known is None:
             known = _layout(box, _somewhere(box, values))
         return known, replace(box, layout=known).conform(result)
-    return _layout(box, _somewhere(box, values, keep=True)), None
+    if declared is None:
+        return _layout(box, _somewhere(box, values, keep=True)), None
+    try:
+        _somewhere(box, values, keep=True)
+    except FdiffError:
+        raise
+    except Exception:  # With result= given, f need not work at made-up points.
+        pass
+    return declared, None
 
 
 def _somewhere(box: Box, values: list[Any], keep: bool = False) -> PyTree:

@@ -101,6 +101,10 @@ class Evidence:
         blind |= (self.finer & self._sharp).any(1) & self.rough & (self.clarity < 1e3)
         best = np.where(overruled | blind, np.inf, np.minimum(error, 1e308)).argmin(0)
         widened = np.maximum(error, np.where(clash, distance, 0).max(1))
+        # A jump in a higher derivative leaves a fainter tail than one in the first. A stencil that
+        # does little better than those which show the jump has only lost it in rounding.
+        at_kink = np.where(self.similar.any(1), error, np.inf).min(0)
+        widened = widened * np.where(widened > at_kink / 4, 2 * self.terrain.order - 1, 1)
         error = np.where(self._diverges | self._unresolved, np.inf, _at(widened, best))
         return _at(value, best), error, self.level[best, 0], _at(self.fit.bend, best)
 

@@ -89,6 +89,7 @@ class Box:
     constants: tuple[Constant, ...]
     inputs: Shapes
     layout: Layout = Layout(None, ())
+    unused: frozenset[int] = frozenset()  # Leaves of the result whose derivatives nothing reads.
 
     @property
     def name(self) -> str:
@@ -155,12 +156,23 @@ class Box:
         )
 
     def floats(self, result: PyTree) -> list[np.ndarray]:
-        """The floating leaves of a result, in the precision that the function gave them."""
-        return [y for y, (_, t) in zip(self._leaves(result), self.layout.shapes) if _is_real(t)]
+        """The leaves to differentiate, in the precision that the function gave them."""
+        leaves = self._leaves(result)
+        return [leaves[k] for k in self.widths]
+
+    @cached_property
+    def widths(self) -> dict[int, int]:
+        """The size of each leaf of the result that is differentiated, by its position."""
+        return {k: size for k, size in self._sizes.items() if k not in self.unused}
+
+    @property
+    def _sizes(self) -> dict[int, int]:
+        shapes = enumerate(self.layout.shapes)
+        return {k: math.prod(shape) for k, (shape, dtype) in shapes if _is_real(dtype)}
 
     @property
     def outputs(self) -> int:
-        return sum(math.prod(shape) for shape, dtype in self.layout.shapes if _is_real(dtype))
+        return sum(self.widths.values())
 
     def derivative(
         self, slots: Sequence[Slot], operands: Sequence[Any], lanes: Sequence[Sequence[np.ndarray]]
@@ -226,7 +238,9 @@ class Box:
         """The known Jacobian serves one slot: the last open one, which would cost the most."""
         known = max(range(len(slots)), key=lambda k: (slots[k].open, k))
         slot, others = slots[known], [*slots[:known], *slots[known + 1 :]]
-        read = lambda result: [self._matrix(result)[:, self._positions(slot.operands, self._real)]]
+        rows = np.repeat([k in self.widths for k in self._sizes], list(self._sizes.values()))
+        columns = self._positions(slot.operands, self._real)
+        read = lambda result: [self._matrix(result)[rows][:, columns]]
         rest = lanes if slot.open else [lane[:-1] for lane in lanes]
         assert self.settings.jacobian is not None
         tables = self._differences(self.settings.jacobian, read, others, operands, rest)
@@ -254,7 +268,7 @@ class Box:
         blocks = [np.asarray(block) for block in jax.tree.leaves(as_numbers(result))]
         ins = [self.inputs[i][0] for i in self._real]
         outs = [shape for shape, dtype in self.layout.shapes if _is_real(dtype)]
-        matrix = (self.outputs, self.size(self._real))
+        matrix = (sum(self._sizes.values()), self.size(self._real))
         squeezed = lambda shape: [n for n in shape if n != 1]
         found = [squeezed(block.shape) for block in blocks]
         if found == [squeezed((*y, *x)) for y in outs for x in ins]:

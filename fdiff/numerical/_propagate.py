@@ -9,16 +9,14 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
-from fdiff._loop import while_loop
-from fdiff._loop.lanes import while_by_lane
-from fdiff._tracing import compat
-from fdiff._tracing.closures import stage, struct
+from fdiff._tracing.closures import stage
 from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_array, split
-from fdiff._tracing.walker import Rewriter, While, equations, inner_jaxprs
+from fdiff._tracing.walker import equations, inner_jaxprs
 from fdiff.numerical import _rules
 from fdiff.numerical._operators import Estimate
+from fdiff.numerical._reversible import ReversibleRewriter
 
 
 def propagate(g: Callable) -> Callable[..., Estimate]:
@@ -73,7 +71,7 @@ def _holds_box(eqn: JaxprEqn, kinds: Any = _rules.Value | _rules.Derivative) -> 
     return any(_is_box(e, kinds) for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
 
 
-class _Doubter(Rewriter):
+class _Doubter(ReversibleRewriter):
     """Hands every black box `doubt`: zeros whose tangent moves each derivative by its error."""
 
     def __init__(self, doubt: Any) -> None:
@@ -95,10 +93,3 @@ class _Doubter(Rewriter):
                 f"{eqn.primitive.name} at {self.site}.\nTake that derivative outside it."
             )
         return super().default(eqn, values)
-
-    def loop(self, eqn: JaxprEqn, loop: While, while_loop: Callable = while_loop) -> list[Any]:
-        """The errors travel backwards, which `lax.while_loop` does not allow."""
-        cond = lambda carry: self.run(loop.cond, [*loop.cond_consts, *carry])[0]
-        body = lambda carry: self.run(loop.body, [*loop.body_consts, *carry])
-        has_lanes = struct(compat.opened(loop.cond)[0].outvars[0].aval).shape
-        return (while_by_lane if has_lanes else while_loop)(cond, body, list(loop.carry))

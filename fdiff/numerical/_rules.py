@@ -47,32 +47,39 @@ class Value(Construct):
         if any(map(jnp.iscomplexobj, outs)):
             raise _no_complex(self.box)
         slopes, _ = Derivative(self.box, (Slot(moved),), site=self.site)(*args, [], tangent)
-        sizes = np.cumsum([out.size for out in outs if is_inexact(out)])
-        pieces = iter(jnp.split(slopes, sizes[:-1]))
+        pieces = iter(slopes)
         shaped = lambda out: next(pieces).reshape(out.shape).astype(out.dtype)
         return outs, [shaped(out) if is_inexact(out) else None for out in outs]
 
 
 @dataclass(frozen=True)
 class Derivative(Construct):
-    """`(doubt, operands, earlier tangents, last tangent or None) -> (value, error)`.
+    """`(doubt, operands, earlier tangents, last tangent or None) -> (blocks, error)`.
 
-    Tangents are flat. Both results have an axis for each open slot, then one for the outputs.
+    Tangents are flat. The results have an axis for each open slot, then one for the outputs. The
+    value comes as a block for each leaf of the box's result, so that reverse mode can leave out a
+    leaf that nothing reads: a solver's diagnostics are seldom smooth.
     """
 
     box: Box
     slots: tuple[Slot, ...]
     compiled = False
+    takes_none = True
 
     def result(self, doubt: Any, operands: list[Any], earlier: list[Any], last: Any) -> tuple:
         sizes = [self.box.size(slot.operands) for slot in self.slots if slot.open]
         dtype = jnp.result_type(*filter(is_inexact, self.box.layout.structs))
-        return (jax.ShapeDtypeStruct((*sizes, self.box.outputs), dtype),) * 2
+        table = lambda width: jax.ShapeDtypeStruct((*sizes, width), dtype)
+        return list(map(table, self.box.widths.values())), table(self.box.outputs)
 
     def run(self, doubt: Any, operands: list[Any], earlier: list[Any], last: Any) -> tuple:
-        structs = self.result(doubt, operands, earlier, last)
+        _, table = self.result(doubt, operands, earlier, last)
         arrays = [*operands, *_listed(earlier, last)]
-        return tuple(_on_host(self._evaluate, structs, arrays))
+        value, error = _on_host(self._evaluate, [table, table], arrays)
+        return self._blocks(value), error
+
+    def _blocks(self, table: Any) -> list[Any]:
+        return jnp.split(table, np.cumsum(list(self.box.widths.values()))[:-1], -1)
 
     def _evaluate(self, lanes: list[list[Any]]) -> list[list[np.ndarray]]:
         """Lanes at one point share their samples: those of a Hessian's columns overlap."""
@@ -104,8 +111,9 @@ class Derivative(Construct):
         if moved:
             terms.append(self._raised(moved)(doubt, operands, given, tangent)[0])
         if tangents[0] is not None:
-            terms.append(Doubt()(error, tangents[0]))
-        return (value, error), (sum(terms[1:], terms[0]) if terms else None, None)
+            terms.append(self._blocks(Doubt()(error, tangents[0])))
+        sums = [sum(blocks[1:], blocks[0]) for blocks in zip(*terms)]
+        return (value, error), (sums or [None] * len(value), None)
 
     def _raised(self, moved: tuple[int, ...]) -> "Derivative":
         limit = MAX_ORDER if self.box.settings.options.method == "adaptive" else 4
@@ -119,19 +127,28 @@ class Derivative(Construct):
     def transpose(self, args: tuple, cotangent: tuple) -> Any:
         doubt, operands, earlier, last = args
         slots = (*self.slots[:-1], self.slots[-1]._replace(open=True))
-        table, _ = replace(self, slots=slots)(doubt, operands, earlier, None)
-        weights = cotangent[0][..., None, :]
+        given = [ct for ct in cotangent[0] if ct is not None]
+        if not given:
+            return jnp.zeros_like(last)
+        unused = {k for k, ct in zip(self.box.widths, cotangent[0]) if ct is None}
+        box = replace(self.box, unused=self.box.unused | unused)
+        blocks, _ = replace(self, box=box, slots=slots)(doubt, operands, earlier, None)
+        table, weights = jnp.concatenate(blocks, -1), jnp.concatenate(given, -1)[..., None, :]
         return (table * weights).sum((*range(table.ndim - 2), -1)).astype(last.dtype)
 
     def failed(self, args: tuple, outs: tuple) -> Any:
         return jnp.isinf(outs[1]).any()
 
     def error(self, args: tuple, outs: tuple) -> Exception:
+        which, advice = "", "Look at it with fdiff.numerical.D, or pass jacobian= or step=."
+        lost = np.isinf(np.asarray(outs[1])).reshape(-1, self.box.outputs).any(0)
+        if not lost.all():
+            which = f"number {lost.argmax()} in the flattened result of "
+            advice += " If that number is not needed, do not return it."
         return NotDifferentiableError(
-            f"finite differences found no derivative of order {len(self.slots)} for the black box "
-            f"{self.box.name} at {self.site}: it jumps or is singular there, or cannot be "
-            "evaluated on either side.\n"
-            "Look at it with fdiff.numerical.D, or pass jacobian= or step=."
+            f"finite differences found no derivative of order {len(self.slots)} for {which}the "
+            f"black box {self.box.name} at {self.site}: it jumps, is singular or varies too fast "
+            f"there, or cannot be evaluated on either side.\n{advice}"
         )
 
 

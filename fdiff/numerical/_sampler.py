@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fdiff._errors import NotDifferentiableError
+from fdiff._tracing.sites import error_site
 from fdiff._tracing.trees import PyTree, is_array, is_inexact
 from fdiff.numerical._lines import Line, Point
 from fdiff.numerical._options import Options
@@ -42,12 +43,16 @@ def invoke(f: Callable, caught: tuple, call: tuple[tuple, dict[str, Any]]) -> An
         # A function may hand back a buffer that its next call overwrites.
         return result if isinstance(result, float) else jax.tree.map(fresh, result)
     except _LEAKS as error:
-        raise NotDifferentiableError(
-            f"{getattr(f, '__name__', f)} closes over a value that JAX is tracing, which finite "
-            "differences cannot reach.\nPass that value as an argument of fdiff.blackbox(f)."
-        ) from error
+        raise closure_error(f, error_site(error)) from error
     except caught as error:
         return error
+
+
+def closure_error(f: Callable, site: str) -> NotDifferentiableError:
+    return NotDifferentiableError(
+        f"{getattr(f, '__name__', f)} at {site} closes over a value that JAX is tracing, which "
+        "finite differences cannot reach.\nPass that value as an argument of fdiff.blackbox(f)."
+    )
 
 
 def _probe(f: Callable, caught: tuple, call: tuple[tuple, dict[str, Any]]) -> Any:

@@ -83,8 +83,23 @@ class Search:
             side = self._side(radius)
             fit = yield from self._lay(_stencil.five_point_nodes(side), radius, side)
             if fit is not None:
-                return self._slope(fit.value, fit.error, fit.bend, radius)
+                error = np.where(self._oversteps(fit, side), np.inf, fit.error)
+                return self._slope(fit.value, error, fit.bend, radius)
         return self._failure()
+
+    def _oversteps(self, fit: Fit, side: int) -> np.ndarray:
+        """Whether five even samples show a jump, a pole or a wave that is finer than they are.
+
+        A function that they resolve, even one with a kink, changes fastest at an end away from the
+        point, or about as fast everywhere, and does not turn at every sample.
+        """
+        place = 2 - 2 * side
+        steps = np.diff(np.insert(fit.rises, place, 0, axis=0), axis=0)
+        beside = np.isin(np.arange(4), (place - 1, place))
+        peaked = abs(steps[beside]).max(0) > 2 * abs(steps[~beside]).max(0)
+        zigzag = (np.sign(steps[1:]) * np.sign(steps[:-1]) < 0).all(0)
+        # What is left when terms of size 1 cancel is scattered too, but its slope is zero.
+        return (peaked | zigzag) & (fit.noise > np.maximum(1e-3 * fit.size, 1e3 * self.precision))
 
     def _degree(self) -> int:
         """Two more points for each order; fewer if the budget would not cover two stencils."""

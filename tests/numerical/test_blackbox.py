@@ -181,11 +181,44 @@ def test_a_closed_over_perturbation_is_refused(sin, result):
             slope(2.0).block_until_ready()
 
 
+class Model:
+    def __init__(self, p):
+        self.parameters = {"p": p}
+
+    def __call__(self, x):
+        return self.parameters["p"] * x
+
+
+@pytest.mark.parametrize("close", [Model, lambda p: lambda x: p * x])
+def test_a_closure_is_refused_though_no_derivative_needs_the_call(close):
+    f = lambda p, x: blackbox(close(p), result=0.0)(x)
+    for slope in (jax.grad(f), lambda p, _: jax.grad(f)(p, 1.0)):
+        with pytest.raises(fdiff.NotDifferentiableError, match=r"test_blackbox.py:\d+ closes over"):
+            jax.jit(slope)(2.0, 1.0)
+
+
+def test_a_closure_may_read_the_shape_of_a_tracer_but_not_unwrap_it():
+    f = lambda v: blackbox(lambda x: x.sum() / len(v), result=0.0)(v)
+    assert_close(jax.jit(jax.grad(f))(V), np.full(3, 1 / 3), 1e-10)
+    with pytest.raises(fdiff.NotDifferentiableError, match="closes over"):
+        jax.grad(lambda p: blackbox(lambda x: p.item() * x)(1.0))(2.0)
+
+
+@pytest.mark.parametrize("jacobian", [None, lambda x: (np.nan, np.cos(x))])
+def test_reverse_mode_leaves_out_a_result_that_nothing_reads(jacobian):
+    box = blackbox(lambda x: (np.floor(x), np.sin(x)), jacobian=jacobian)
+    slope = jax.grad(lambda x: box(x)[1])
+    assert slope(1.0) == pytest.approx(math.cos(1), rel=1e-10)
+    assert jax.jit(jax.grad(slope))(1.0) == pytest.approx(-math.sin(1), rel=1e-8)
+
+
 def test_a_jump_is_loud_and_checked_names_it():
     slope = jax.grad(blackbox(np.floor))
     assert is_loud(lambda: slope(2.0)) and is_loud(lambda: jax.jit(slope)(2.0))
     with pytest.raises(fdiff.NotDifferentiableError, match=r"floor at .*test_blackbox.py"):
         fdiff.checked(jax.jit(slope))(2.0)
+    with pytest.raises(fdiff.NotDifferentiableError, match="number 1 in the flattened result"):
+        fdiff.D(blackbox(lambda x: (x, np.floor(x))))(2.0)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.integrate
 from jax import lax
+from jax.experimental import io_callback
 
 import fdiff
 from fdiff import NotDifferentiableError, NumericalFallbackWarning, differentiable
@@ -99,3 +100,22 @@ def test_a_failed_trace_leaves_the_arguments_as_they_were():
 def test_an_untraceable_closure_over_a_perturbation_is_refused():
     with pytest.raises(NotDifferentiableError, match="closes over"):
         jax.grad(lambda p: differentiable(lambda x: math.sin(p * x))(1.0))(2.0)
+
+
+def test_a_callback_that_returns_no_float_needs_no_differences():
+    logged = []
+
+    def f(x):
+        io_callback(logged.append, None, x)
+        return x * jax.pure_callback(lambda x: np.int32(x), np.int32(0), x)
+
+    assert fdiff.grad(differentiable(f, numerical=False))(2.5) == 2
+    jax.effects_barrier()
+    assert logged == [2.5]
+
+
+@pytest.mark.filterwarnings("ignore::fdiff.NumericalFallbackWarning")
+def test_a_callback_that_closes_over_a_perturbation_is_refused():
+    f = lambda p, x: jax.pure_callback(lambda x: np.asarray(p * x), np.float64(0), x)
+    with pytest.raises(NotDifferentiableError, match="closes over"):
+        jax.jit(jax.grad(differentiable(f)))(3.0, 2.0)

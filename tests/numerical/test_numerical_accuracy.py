@@ -89,6 +89,29 @@ def test_the_error_at_a_kink_reaches_both_slopes(method, at, size):
     assert error >= abs(value - 1) + size
 
 
+@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("at", [0, 0.3, -37.5])
+def test_the_error_at_the_knot_of_a_spline_reaches_both_sides(order, at):
+    spline = lambda x: x + np.sign(x - at) * (x - at) ** order / math.factorial(order)
+    value, error = numerical.D(spline, order=order)(at)
+    assert abs(value) + 1 <= error < 10
+
+
+@pytest.mark.parametrize(
+    "f, x", [(np.floor, 2), (math.sqrt, 0), (math.tan, 1.5707), (math.sin, 1e6)]
+)
+def test_five_points_do_not_answer_for_what_is_finer_than_they_are(f, x):
+    assert numerical.D(f, method="five-point")(x).error == math.inf
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x**3, lambda x: x**4, lambda x: math.sin(x + 1) ** 2 + math.cos(x + 1) ** 2 - 1]
+)
+def test_five_points_answer_where_the_function_is_flat(f):
+    value, error = numerical.D(f, method="five-point")(0)
+    assert abs(value) <= error < 1e-4
+
+
 @pytest.mark.parametrize(
     "f, x, order",
     [

@@ -59,9 +59,10 @@ def test_into_the_position_of_a_minimum():
     assert error == pytest.approx(numerical.D(rounded_exp)(float(value)).error / 2, rel=1e-2)
 
 
-def test_an_integration_at_its_defaults():
+@pytest.mark.parametrize("operator", [fdiff.D, fdiff.grad])
+def test_an_integration_at_its_defaults(operator):
     final = lambda exp: lambda p: fdiff.odeint(lambda y, t: p * exp(-y), 0.0, np.arange(2.0))[-1]
-    value, error = propagate(fdiff.D(final(blackbox(math.exp))))(2.0)
+    value, error = propagate(operator(final(blackbox(math.exp))))(2.0)
     assert value == pytest.approx(1 / 3, rel=1e-6) and 0 < error < 1e-9
 
 

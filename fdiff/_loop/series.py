@@ -29,7 +29,7 @@ class _State:
         return jax.tree.leaves(self.walker.settled(values, self.moving))
 
     def stepped(self, step: Closure) -> Closure:
-        advance = lambda x: self.flatten(self.walker.through(step, self.unflatten(x)))
+        advance = lambda x: self.flatten(self.walker.inlined(step, self.unflatten(x)))
         return stage(advance, self.arrays)
 
 
@@ -51,7 +51,7 @@ def _sweep(walker: Expansion, sweep: Sweep, *args: Any) -> PyTree:
     term_trees = []
 
     def back(x_arrays: list[Any], a_arrays: list[Any]) -> tuple[list[Any], list[Any]]:
-        earlier, term = walker.through(backward, x.unflatten(x_arrays), a.unflatten(a_arrays))
+        earlier, term = walker.inlined(backward, x.unflatten(x_arrays), a.unflatten(a_arrays))
         term_trees.append(jax.tree.structure(term))
         return a.flatten(earlier), jax.tree.leaves(term)
 
@@ -62,7 +62,7 @@ def _sweep(walker: Expansion, sweep: Sweep, *args: Any) -> PyTree:
 
 def _tangent(walker: Expansion, tangent: RepeatTangent | SweepTangent, *args: Any) -> PyTree:
     on_pairs = partial(tangent.on_pairs, lambda construct, *args: construct(*args))
-    return walker.apply(on_pairs, *args)
+    return walker.inlined(stage(on_pairs, *heads(args)), *args)
 
 
 CONSTRUCTS.update(

@@ -93,18 +93,23 @@ def power(x: Array, exponent: Array) -> Array:
     every digit near it.
     """
     order = x.shape[-1] - 1
-    # Measured in this unit, the powers of x0 and of x - x0 do not underflow against each other.
-    unit = lax.stop_gradient(jnp.abs(x[..., :2]).max(-1, keepdims=True))
-    unit = jnp.where(unit > 0, jnp.exp2(jnp.round(jnp.log2(unit))), 1).astype(x.dtype)
-    x, exponent = x / unit, jnp.asarray(exponent, x.dtype)[..., None]
+    x0, exponent = x[..., :1], jnp.asarray(exponent, x.dtype)[..., None]
     j = powers(x).astype(x.dtype)
     binomials = jnp.cumprod(jnp.where(j == 0, 1, (exponent - j + 1) / jnp.where(j == 0, 1, j)), -1)
-    ended = (binomials == 0) & ~jnp.isfinite(x[..., :1] ** (exponent - j))
-    terms = binomials * jnp.where(ended, 1, x[..., :1]) ** (exponent - j)
+    # Term j holds x0**(exponent - j) * unit**j, for x - x0 in that unit. It is written so that its
+    # factors do not overflow and underflow against each other.
+    unit = jnp.exp2(jnp.round(jnp.log2(jnp.abs(x[..., :2]).max(-1, keepdims=True))))
+    unit = lax.stop_gradient(jnp.where(exponent.real < 0, jnp.abs(x0), unit))
+    unit = jnp.where(unit > 0, unit, 1).astype(x.dtype)
+    positive = (exponent - j).real >= 0
+    base = jnp.where(positive, x0, x0 / unit)
+    ended = (binomials == 0) & ~jnp.isfinite(base ** (exponent - j))
+    terms = binomials * jnp.where(ended, 1, base) ** (exponent - j)
+    terms, x = terms * unit ** jnp.where(positive, j, exponent), x / unit
 
     def horner(y: Array, term: Array) -> tuple[Array, None]:
         return jnp.concatenate([term[..., None], product(x[..., 1:], y[..., :-1])], -1), None
 
     start = stack(terms[..., -1], order)
     y, _ = lax.scan(horner, start, jnp.moveaxis(terms[..., :-1], -1, 0), reverse=True)
-    return y * unit**exponent
+    return y

@@ -67,11 +67,15 @@ class Expansion(Walker):
 
     def through(self, f: Closure, *args: PyTree) -> PyTree:
         """`f(*args)`, where any leaf of `f` and `args` may be a series."""
-        values = [*f.consts, *leaves(args)]
         try:
-            outs = self.run(f.program.jaxpr, values)
+            return self.inlined(f, *args)
         except RuleReplacesFunction:
-            outs = from_derivative(self, f, values)
+            outs = from_derivative(self, f, [*f.consts, *leaves(args)])
+        return f.program.out_tree.unflatten(outs)
+
+    def inlined(self, f: Closure, *args: PyTree) -> PyTree:
+        """The same for a part of a program, on whose results a rule in `f` goes on acting."""
+        outs = self.run(f.program.jaxpr, [*f.consts, *leaves(args)])
         return f.program.out_tree.unflatten(outs)
 
     def apply(self, f: Callable, *args: PyTree) -> PyTree:

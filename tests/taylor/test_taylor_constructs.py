@@ -88,3 +88,10 @@ def test_a_construct_without_a_series_is_differentiated_repeatedly():
     np.testing.assert_allclose(ours, math.e * np.array([1, 2, 3]), rtol=1e-5)
     with pytest.raises(fdiff.NotDifferentiableError, match="order"):
         taylor(box, 21)(1, 1)
+
+
+def test_a_rule_that_computes_its_own_value_acts_across_the_steps_of_a_loop():
+    square = jax.custom_jvp(lambda x: x * x)
+    square.defjvp(lambda x, dx: (x[0] * x[0], 3 * x[0] * dx[0]))
+    f = lambda x: fdiff.while_loop(lambda y: y < 10, square, x) ** 2
+    assert_close(2 * taylor(f, 2)(2, 1)[2], D(D(f))(2))

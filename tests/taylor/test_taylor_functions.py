@@ -73,6 +73,13 @@ def test_whole_float_powers_at_and_near_zero():
     assert (fractional[:3] == 0).all() and not np.isfinite(fractional[3:]).any()
 
 
+def test_large_powers_with_a_long_step(float32):
+    exponents, x = np.array([360, 30.5, -360]), np.array([1.01, 0.5, 1.01])
+    found = taylor(lambda t: (x + t) ** exponents, 2)(0, 16)
+    slope = 16 * exponents * x ** (exponents - 1)
+    np.testing.assert_allclose(found[1:], [slope, 8 * slope * (exponents - 1) / x], rtol=1e-4)
+
+
 def test_complex_values():
     ours = taylor(lambda z: jnp.exp(z) * abs(z), 4)(1 + 1j, 1j)
     assert_close(ours, exact(lambda t: mp.exp(z := 1 + 1j + 1j * t) * abs(z), 4, 0))

@@ -161,7 +161,8 @@ class _Sweep:
             return self._pulled(lambda problem, y: problem.slope(y, t, arc.piece), y, z)
 
         jacobian = lambda z: self.problem.jacobian(*solution(0), arc.piece).T
-        return Equation(rate, jacobian, self.problem.rows, self.problem.rtol, self.atol)
+        rows, rtol = self.problem.rows, self.problem.rtol
+        return Equation(rate, jacobian, arc.y1.size, rows, rtol, self.atol)
 
     def _pulled(self, f: Callable[[Problem, Array], Array], y: Array, z: Array) -> Array:
         """`λ ∂f/∂(y, p)`, laid out like `z`."""

@@ -50,7 +50,7 @@ class Integration(Construct):
 
     def tangent(self, problem: Problem, direction: Direction, ys: Array) -> Array:
         """The tangent of the solution `ys`."""
-        if problem.rows >= 2**MAX_ORDER:
+        if problem.order >= MAX_ORDER:
             raise NotDifferentiableError(
                 f"{self.settings.who} at {self.site}: derivatives stop at order {MAX_ORDER}"
             )
@@ -92,7 +92,8 @@ class Flow(Integration):
         dys = self.tangent(problem, direction, ys)
         if problem.rows == 1:
             # The derivative takes other steps, so it may get through where the value did not.
-            dys *= jnp.where(self.failed(args, outs), jnp.nan, 1).astype(dys.dtype)
+            # The NaN is the value's own, so that `checked` can trace it back.
+            dys *= 1 + 0 * jax.lax.stop_gradient(ys)
         return outs, (dys, NO_TANGENT)
 
     def _tangent_where_reached(self, problem: Problem, direction: Direction, ys: Array) -> Array:
@@ -107,7 +108,7 @@ class Flow(Integration):
         return not self.lenient and outs[1].status != Status.CONVERGED
 
     def error(self, args: tuple, outs: tuple) -> Exception:
-        return explained(self.settings, self.site, args[0], outs[1], args[0].rows > 1)
+        return explained(self.settings, self.site, args[0], outs[1], args[0].order)
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class _Linear(Integration):
 
     def error(self, args: tuple, outs: Any) -> Exception:
         try:
+            self.sibling(Flow)(args[0], None)  # If the solution itself fails, that is the cause.
             self.run(*args)
         except (FdiffError, ValueError) as cause:
             return cause
@@ -170,7 +172,7 @@ class Adjoint(Integration):
         return _is_finite(args[1]) & (outs[1].status != Status.CONVERGED)
 
     def error(self, args: tuple, outs: tuple) -> Exception:
-        return explained(self.settings, self.site, args[0], outs[1], True)
+        return explained(self.settings, self.site, args[0], outs[1], args[0].order + 1)
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,7 @@ class FirstCrossing(Integration):
         return not self.lenient and outs[1].status != Status.CONVERGED
 
     def error(self, args: tuple, outs: tuple) -> Exception:
-        return explained(self.settings, self.site, args[0], outs[1], False)
+        return explained(self.settings, self.site, args[0], outs[1], 0)
 
 
 def _time(arc: Arc, theta: Array) -> Array:

@@ -36,10 +36,12 @@ _BEND = np.array([_FIRST - _CHORD, 2 * _CHORD - _FIRST - _LAST + _QUARTIC, -_QUA
 
 
 def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
+    size = equation.size
+
     # A loop over the stages, so that the user's function is compiled once.
     def stage(i: Array, slopes: Array) -> Array:
         weights, node = read((jnp.asarray(_STAGES, z.dtype), jnp.asarray(_NODES, z.dtype)), i)
-        rate = equation.rate(z + h * combined(weights, slopes[:6]), node * h)
+        rate = equation.rate(z[:size] + h * combined(weights, slopes[:6, :size]), node * h)
         return lax.dynamic_update_index_in_dim(slopes, rate, i, 0, allow_negative_indices=False)
 
     slopes = jnp.zeros((7, z.size), z.dtype)

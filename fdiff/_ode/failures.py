@@ -26,21 +26,30 @@ _CAUSES = {
         "Raise t_max, or check the event's sign against direction",
     ),
 }
+_JUMP = (
+    "f jumps near {t}, at a time that depends on the state or on a value being differentiated.\n"
+    "The derivative would miss that: list the time in jumps, or stop there with odeint_until and "
+    "start again."
+)
+_KINK = (
+    "f has a kink or a jump near {t}, at a time that depends on the state or on a value being "
+    "differentiated, and a derivative of order {order} would miss its motion.\nMake f smooth "
+    "(softplus for relu), list the time in jumps, or stop there with odeint_until and start again. "
+    'To fit with first derivatives alone, give argmin method="lbfgs" and check=False.'
+)
 
 
 def explained(
-    settings: Settings, site: str, problem: Problem, report: Report, derivative: bool
+    settings: Settings, site: str, problem: Problem, report: Report, order: int
 ) -> Exception:
+    """The error for a failed integration of the solution's derivative of this `order`."""
     where = f"{settings.who} at {site}"
     if complaint := bad_times(np.asarray(problem.ts), np.asarray(problem.jumps)):
         return ValueError(f"{where}: {complaint}")
     t = f"t = {float(problem.sign * report.t) + 0:.6g}"
     if int(report.status) == MOVING_JUMP:
-        return NotDifferentiableError(
-            f"{where}: f (or, at higher orders, a derivative of f) jumps near {t}, at a time that "
-            "depends on the state or on a value being differentiated.\nThe derivative would miss "
-            "that: list the time in jumps, or stop there with odeint_until and start again."
-        )
+        text = _KINK if order > 1 else _JUMP
+        return NotDifferentiableError(f"{where}: {text.format(t=t, order=order)}")
     status = Status(int(report.status))
     if status == Status.NON_FINITE and (inner := _inner_failure(problem, report)):
         return ConvergenceError(f"{where}: f failed near {t}.\n{inner}", Status.INNER_FAILED)
@@ -48,9 +57,9 @@ def explained(
     functions = "f is" if settings.who == "odeint" else "f and event are"
     message = f"{cause}.\n{fix}.".format(
         max_steps=settings.max_steps,
-        functions="f and its derivatives are" if derivative else functions,
+        functions="f and its derivatives are" if order else functions,
     )
-    subject = "the derivative's integration" if derivative else "the integration"
+    subject = "the derivative's integration" if order else "the integration"
     return ConvergenceError(
         f"{where}: {subject} stopped at {t} after {int(report.steps)} steps: {message}", status
     )

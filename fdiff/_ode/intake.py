@@ -19,6 +19,8 @@ from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 
 _MAX_STEPS = 100_000
+# The share of their span by which rounding may move the times.
+_ROUNDED_SHARE = 1e-3
 # Bits of the state's least precise leaf -> the default rtol and atol.
 _TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
 
@@ -89,10 +91,11 @@ def posed(
     rates, like, time = _traced(who, f, frame, leaves, ts)
     if varying((leaves, rates.result, ts, jumps)):
         raise ValueError(
-            f"{who} does not support values that vary over a shard_map. Use jax.vmap on arrays "
-            "placed with jax.sharding instead."
+            f"{who} does not support values that vary over a shard_map. Pass check_vma=False to "
+            "shard_map, or use jax.vmap on arrays placed with jax.sharding instead."
         )
     dtype = jnp.result_type(jnp.float32, time, *(jnp.finfo(x.dtype).dtype for x in like))
+    _check_resolved(who, ts, time)
     ts, jumps = jnp.asarray(ts, dtype), jnp.asarray(jumps, dtype)
     layout = Layout(frame, like, time, jnp.where(ts[-1] < ts[0], -1, 1).astype(dtype))
     y0 = pack([jnp.asarray(x, to.dtype) for x, to in zip(leaves, like)], dtype)
@@ -106,6 +109,17 @@ def posed(
     staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
     ts, jumps = layout.sign * ts, jnp.sort(layout.sign * jumps) if jumps.size else jumps
     return Problem(staged, None, y0, ts, jumps, [], rtol, atol, layout.sign), layout
+
+
+def _check_resolved(who: str, ts: Any, dtype: Any) -> None:
+    """Refuse times, such as timestamps, whose span is lost when they take the state's dtype."""
+    if not is_concrete(ts) or not np.isfinite(given := np.asarray(ts, float)).all():
+        return
+    if np.abs(given.astype(dtype) - given).max() > _ROUNDED_SHARE * np.ptp(given) > 0:
+        raise ValueError(
+            f"{who}: times from {given[0]} to {given[-1]} are too close for their size in "
+            f"{np.dtype(dtype)}. Measure them from the first one, or use float64."
+        )
 
 
 def _traced(

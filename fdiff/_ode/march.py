@@ -80,6 +80,7 @@ def attempt(problem: Problem, settings: Settings, at: Cursor, atol: Array) -> Tr
     equation = Equation(
         lambda y, u: problem.slope(y, jnp.minimum(at.t + u, t1), at.piece),
         lambda y: problem.jacobian(y, at.t, at.piece),
+        at.y.size,
         problem.rows,
         problem.rtol,
         atol,

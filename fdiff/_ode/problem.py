@@ -67,6 +67,11 @@ class Problem:
         return replace(self, y0=y0, ts=ts, jumps=jumps, p=p)
 
     @property
+    def order(self) -> int:
+        """The order of the highest derivative in `y`."""
+        return self.rows.bit_length() - 1
+
+    @property
     def span(self) -> Array:
         return self.ts[-1] - self.ts[0]
 

@@ -1,21 +1,26 @@
 """What a method is given and what it returns, and the choice of the next step's size."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+# From this length on, a sum over rows is faster written out: XLA then works along each row.
+_LONG_ROW = 32
+
 
 class Equation(NamedTuple):
     """`z' = rate(z, u)`, where `u` is the time since the start of the step.
 
-    The first `rows` blocks of `z` each have `jacobian(z)` as their own Jacobian. Any elements
-    after them are integrals, on which nothing depends.
+    The first `size` elements of `z` form `rows` blocks, each with `jacobian(z)` as its own
+    Jacobian. Any elements after them are integrals, which `rate` need not be given.
     """
 
     rate: Callable[[Array, Any], Array]
     jacobian: Callable[[Array], Array]
+    size: int
     rows: int
     rtol: Array
     atol: Array
@@ -77,7 +82,10 @@ class Arc(NamedTuple):
 
 def combined(weights: Any, rows: Array) -> Array:
     """`weights @ rows` for a handful of rows, at full precision on every device."""
-    return (jnp.asarray(weights, rows.dtype)[..., None] * rows).sum(-2)
+    weights = jnp.asarray(weights, rows.dtype)[..., None]
+    if rows.shape[-1] < _LONG_ROW:
+        return (weights * rows).sum(-2)
+    return reduce(jnp.add, (weights[..., i, :] * row for i, row in enumerate(rows)))
 
 
 def shortest(t: Array) -> Array:

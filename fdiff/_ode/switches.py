@@ -5,7 +5,7 @@ knows nothing of the jump's motion. So a derivative's integration watches the di
 the rate that depend on perturbed values, and fails if the rate jumps where one of them changes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,14 +13,24 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._loop import Loop
 from fdiff._ode.march import Cursor, Trial
 from fdiff._ode.problem import MOVING_JUMP, Problem
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact, push
-from fdiff._tracing.walker import Value, Walker, bind, equations
+from fdiff._tracing.walker import Value, Walker, While, bind, equations
 
-_ROUNDINGS = {"sign", "floor", "ceil", "round", "rem"}
-_NOT_DECISIONS = {"is_finite", "bitcast_convert_type", "lu", "sort", "top_k"}
+# Primitive -> the discrete part of what it does, from its operands and its outputs.
+_OUTCOMES: dict[str, Callable] = {
+    **dict.fromkeys(["sign", "floor", "ceil", "round"], lambda xs, outs: outs),
+    **dict.fromkeys(["sort", "top_k"], lambda xs, outs: [x for x in outs if not is_inexact(x)]),
+    "rem": lambda xs, outs: [jnp.round((xs[0] - outs[0]) / xs[1])],
+    "atan2": lambda xs, outs: [xs[0] < 0],
+}
+# On complex numbers these have a cut along the real axis.
+_CUT = {"log", "log1p", "pow", "sqrt", "rsqrt"}
+_NOT_DECISIONS = {"is_finite", "bitcast_convert_type"}
 _HALVINGS = 40
 
 
@@ -28,12 +38,20 @@ class _Moving(NamedTuple):
     array: Any
 
 
-def _decides(eqn: JaxprEqn) -> bool:
-    """Whether the equation makes something discrete of a floating value."""
+class _Folded(_Moving):
+    """Computed from an absolute value, so that a quotient with it may be a sign."""
+
+
+def _outcomes(eqn: JaxprEqn) -> Callable | None:
+    """The rule for its outcomes, if the equation makes something discrete of a floating value."""
     name = eqn.primitive.name
     if name in _NOT_DECISIONS or not any(is_inexact(x.aval) for x in eqn.invars):
-        return False
-    return name in _ROUNDINGS or (len(eqn.outvars) == 1 and not is_inexact(eqn.outvars[0].aval))
+        return None
+    if name in _CUT and jnp.iscomplexobj(eqn.invars[0].aval):
+        return lambda xs, outs: [xs[0].imag < 0]
+    if len(eqn.outvars) == 1 and not is_inexact(eqn.outvars[0].aval):
+        return lambda xs, outs: outs
+    return _OUTCOMES.get(name)
 
 
 class _Decisions(Walker):
@@ -57,16 +75,37 @@ class _Decisions(Walker):
     def custom(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
         return self.call(eqn, body, values)
 
+    def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
+        if not isinstance(call.construct, Loop):
+            return self.default(eqn, values)
+        body = stage(call.run, *map(self.plain, values))
+        return self.run(body.program.jaxpr, [*body.consts, *values])
+
+    def loop(
+        self, eqn: JaxprEqn, loop: While, while_loop: Callable = lax.while_loop
+    ) -> list[Value]:
+        """The number of steps is a decision too, if a floating value ends the loop."""
+        if not any(map(_outcomes, equations(loop.cond))):
+            return super().loop(eqn, loop, while_loop)
+
+        def counting(cond: Callable, body: Callable, start: tuple) -> tuple:
+            return while_loop(cond, lambda carry: body((carry[0] + 1, carry[1])), start)
+
+        self.found = True
+        return super().loop(eqn, loop, counting)
+
     def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         operands = [self.plain(value) for value in values]
         outs = bind(eqn, operands)
-        if _decides(eqn):
-            self._note(operands[0] - outs[0] if eqn.primitive.name == "rem" else outs[0], operands)
-        return outs if eqn.primitive.name == "stop_gradient" else [_Moving(out) for out in outs]
+        name, rule = eqn.primitive.name, _outcomes(eqn)
+        folded = name == "abs" or any(isinstance(value, _Folded) for value in values)
+        if folded and name == "div" and isinstance(values[1], _Moving):
+            rule = lambda xs, outs: map(jnp.sign, xs)
+        for outcome in rule(operands, outs) if rule else ():
+            self._note(outcome)
+        return outs if name == "stop_gradient" else list(map(_Folded if folded else _Moving, outs))
 
-    def _note(self, outcome: Array, operands: Sequence[Any]) -> None:
-        if jnp.issubdtype(outcome.dtype, jnp.floating) and len(operands) == 2:
-            outcome = jnp.round(outcome / operands[1])  # The quotient that goes with a remainder.
+    def _note(self, outcome: Array) -> None:
         if not jnp.iscomplexobj(outcome):
             codes = outcome.astype(jnp.int32).astype(jnp.uint32).ravel()
             weights = 2 * jnp.arange(codes.size, dtype=jnp.uint32) * 40503 + 1
@@ -84,7 +123,7 @@ class Watch(NamedTuple):
 def watch_for(problem: Problem) -> Watch | None:
     """The watch that a derivative of this problem needs, if its rate has moving decisions."""
     jaxpr, walker = problem.rate.program.jaxpr, _Decisions()
-    if not any(map(_decides, equations(jaxpr))):
+    if not any(_outcomes(eqn) or eqn.primitive.name == "abs" for eqn in equations(jaxpr)):
         return None
 
     def decide(y: Array, t: Array) -> Array:
@@ -132,6 +171,7 @@ def watched(problem: Problem, watch: Watch | None, trial: Trial, after: Cursor) 
         theta = jnp.where(count < 2, count.astype(thetas.dtype), thetas.mean())
         side = (decided(theta) != hashes[0]).astype(jnp.int32)
         rate = watch.observe(*point(theta))
+        rate = jnp.where(jnp.isnan(rate), rates[side], rate)  # As `x / abs(x)` on the switch.
         thetas, rates = thetas.at[side].set(theta), rates.at[side].set(rate)
         # At a kink the gap between the two sides closes with the bracket; at a jump it does not.
         gap = jnp.abs(rates[1] - rates[0])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fdiff import NotDifferentiableError, odeint
+from fdiff import ConvergenceError, NotDifferentiableError, checked, odeint, while_loop
 from tests.ode.helpers import TIGHT, compiled, derivative
 from tests.support import assert_lowers_for_accelerators
 
@@ -143,3 +143,26 @@ def test_orders_past_the_limit_are_refused():
         end = lambda p, f=end: jax.jvp(f, (p,), (1.0,))[1]
     with pytest.raises(NotDifferentiableError, match="order 6"):
         jax.eval_shape(end, 1.0)
+
+
+def test_jumps_that_no_comparison_in_f_shows_are_refused():
+    def f(y, t, s):
+        """Each term jumps at its own element of `s`."""
+        return (
+            (s[0] - t) / jnp.abs(s[0] - t)
+            + jnp.arctan2(s[1] - t, -1.0)
+            + jnp.log(-1 + 1j * (s[2] - t)).imag
+            + jnp.argsort(jnp.array([t, s[3]]))[0]
+            + while_loop(lambda x: x < t - s[4], lambda x: x + 9, 0.0)
+        )
+
+    end = lambda s: odeint(partial(f, s=s), 0.0, [0, 1], **TIGHT)[-1]
+    slope = compiled(lambda s: jax.jvp(end, (s,), (jnp.eye(5)[1],))[1])
+    assert all(np.isnan(slope(s)) for s in 2 - 1.4 * np.eye(5))
+    assert slope(np.full(5, 2.0)) == pytest.approx(np.pi / 4 - np.arctan(2), rel=1e-6)
+
+
+def test_checked_blames_a_gradient_on_the_solution_that_failed():
+    end = lambda y0: odeint(lambda y, t: y * y, y0, [0, 2])[-1]
+    with pytest.raises(ConvergenceError, match="the integration stopped at t = 1 "):
+        checked(jax.jit(jax.grad(end)))(1.0)

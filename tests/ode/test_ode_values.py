@@ -111,6 +111,7 @@ def test_full_output_keeps_the_rows_reached_and_their_derivatives():
         ({"ts": 1.0}, ValueError, "ts must be a one-dim"),
         ({"ts": []}, ValueError, "initial time"),
         ({"ts": [0, np.inf]}, ValueError, "finite"),
+        ({"y0": np.float32(1), "ts": [1e9, 1e9 + 100]}, ValueError, "too close"),
         ({"jumps": "a"}, TypeError, "jumps"),
         ({"method": "rk4"}, ValueError, "method"),
         ({"max_steps": 0}, ValueError, "max_steps"),

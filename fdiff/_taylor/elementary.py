@@ -104,6 +104,7 @@ def power(x: Array, exponent: Array) -> Array:
     positive = (exponent - j).real >= 0
     base = jnp.where(positive, x0, x0 / unit)
     ended = (binomials == 0) & ~jnp.isfinite(base ** (exponent - j))
+    ended |= (base == 0) & (exponent == j)  # JAX's derivative of 0**0 is NaN.
     terms = binomials * jnp.where(ended, 1, base) ** (exponent - j)
     terms, x = terms * unit ** jnp.where(positive, j, exponent), x / unit
 

@@ -80,6 +80,11 @@ def test_large_powers_with_a_long_step(float32):
     np.testing.assert_allclose(found[1:], [slope, 8 * slope * (exponents - 1) / x], rtol=1e-4)
 
 
+def test_the_series_of_a_whole_power_has_a_derivative_at_zero():
+    top = lambda x: taylor(lambda x: x ** np.array([3.0]), 3)(x, 1)[3][0]
+    assert jax.jit(D(top))(0.0) == 0
+
+
 def test_complex_values():
     ours = taylor(lambda z: jnp.exp(z) * abs(z), 4)(1 + 1j, 1j)
     assert_close(ours, exact(lambda t: mp.exp(z := 1 + 1j + 1j * t) * abs(z), 4, 0))

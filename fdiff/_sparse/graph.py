@@ -28,14 +28,14 @@ class TooDenseError(FdiffError, ValueError):
 
 
 class Known:
-    """An array whose value is the same for every input."""
+    """An array whose value is the same for every input, up to a `slack` for rounding."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = np.asarray(value)
+    def __init__(self, value: Any, slack: Any = None) -> None:
+        self.value, self.slack = np.asarray(value), slack
 
     @cached_property
     def labels(self) -> Labels:
-        return np.asarray(self.value != 0, np.int32)
+        return np.asarray((self.value != 0) | (self.slack is not None and self.slack > 0), np.int32)
 
 
 Value = Known | Labels

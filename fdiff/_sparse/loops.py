@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from fdiff._sparse.constants import can_fold, constant
 from fdiff._sparse.graph import (
@@ -22,6 +22,7 @@ from fdiff._sparse.graph import (
     types,
 )
 from fdiff._sparse.indexing import INDEXING
+from fdiff._sparse.rounding import alternatives, drifting, one_of
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact
@@ -72,7 +73,11 @@ def scan(graph: Graph, run: Run, loop: Scan) -> list[Value]:
 
 
 def _take(value: Value, index: int | slice) -> Value:
-    return Known(value.value[index]) if isinstance(value, Known) else np.asarray(value[index])
+    if isinstance(value, Known):
+        return Known(value.value[index], None if value.slack is None else value.slack[index])
+    if len(options := alternatives(value)) > 1:
+        return one_of(_take(option, index) for option in options)  # type: ignore[misc]
+    return np.asarray(value[index])
 
 
 def _elements(jaxpr: Jaxpr) -> int:
@@ -150,7 +155,7 @@ def _counters(loop: Scan) -> dict[int, Known]:
         known, eqns = set(given), []
         is_known = lambda atom, known=known: isinstance(atom, Literal) or atom in known
         for eqn in body.eqns:
-            if all(map(is_known, eqn.invars)) and can_fold(eqn):
+            if all(map(is_known, eqn.invars)) and can_fold(eqn) and not _reads_floats(eqn):
                 known.update(eqn.outvars)
                 eqns.append(eqn)
         lost = [var for var, out in carried if var in given and not is_known(out)]
@@ -167,4 +172,10 @@ def _counters(loop: Scan) -> dict[int, Known]:
     read = lambda variables: [given[var] for var in variables]
     step = lambda carry, x: (jax.core.eval_jaxpr(part, (), *read(consts), *carry, *x), carry)
     _, history = lax.scan(step, read(starts), read(xs), loop.length)
-    return dict(zip(kept, map(Known, history)))
+    return {i: drifting(np.asarray(values)) for i, values in zip(kept, history)}
+
+
+def _reads_floats(eqn: JaxprEqn) -> bool:
+    """Whether this makes an index or a mask from floats, which rounding might decide."""
+    has_floats = lambda variables: any(map(is_inexact, types(variables)))
+    return has_floats(eqn.invars) and not has_floats(eqn.outvars)

@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from scipy import sparse
 
-from fdiff._sparse import loops
-from fdiff._sparse.constants import can_fold, constant, fold, is_numeric, is_opaque, unknown
+from fdiff._sparse import loops, rounding
+from fdiff._sparse.constants import can_fold, constant, is_numeric, is_opaque, unknown
 from fdiff._sparse.elimination import reachable
 from fdiff._sparse.graph import (
     FIRST,
@@ -83,8 +83,10 @@ class Dependence(Walker):
 
     def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         name, avals = eqn.primitive.name, types(eqn.outvars)
+        if cases := rounding.cases(eqn, values):
+            return [self._either(outs) for outs in zip(*(self.default(eqn, [*c]) for c in cases))]
         if all(isinstance(value, Known) for value in values) and can_fold(eqn):
-            return list(fold(eqn, values))  # type: ignore[arg-type]
+            return rounding.folded(eqn, values)  # type: ignore[arg-type]
         if name not in RULES or not all(is_numeric(x.aval) for x in [*eqn.invars, *eqn.outvars]):
             return self._dense(eqn, values)
         if not any(aval.size for aval in avals):
@@ -162,9 +164,9 @@ class Dependence(Walker):
         return [self._either(outs) for outs in zip(*(self.run(b, values) for b in branches))]
 
     def _either(self, values: Sequence[Value]) -> Value:
-        known = [value.value for value in values if isinstance(value, Known)]
-        if len(known) == len(values) and all(np.array_equal(known[0], k) for k in known):
-            return values[0]
+        options = [option for value in values for option in rounding.alternatives(value)]
+        if all(isinstance(option, Known) for option in options):
+            return rounding.one_of(options)  # type: ignore[arg-type]
         return self.graph.join(*map(labels, values))
 
     def loop(self, eqn: JaxprEqn, loop: While, while_loop: Any = None) -> list[Value]:

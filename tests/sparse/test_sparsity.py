@@ -210,3 +210,30 @@ def test_reading_a_pattern_runs_no_effect():
 
     assert fdiff.sparsity(f)(jnp.ones(3)).nnz == 3
     assert not calls
+
+
+def _on_a_clock(x):
+    step = lambda t, a: (t + 0.1, jnp.where(3 * t - 0.3 <= jnp.round(10 * t) * 0.3 - 0.3, *a))
+    return lax.scan(step, 0.0, (x, x[::-1]))[1]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x[jnp.floor(jnp.arange(60) * 49.0 / 49).astype(int)],
+        lambda x: jnp.where(jnp.arange(60) / 10 == jnp.arange(60) * 0.1, x, x[::-1]),
+        jax.grad(lambda x: x[(jnp.arange(60) * 49.0 / 49).astype(int)] @ x),
+        _on_a_clock,
+    ],
+)
+def test_constants_that_rounding_decides_give_both_outcomes(f):
+    x = np.linspace(1, 2, 60)
+    found = jax.jit(fdiff.sparse_jacobian(f))(x)
+    np.testing.assert_array_equal(found.todense(), jax.jit(jax.jacfwd(f))(x))
+    assert found.nse <= 3 * 60
+
+
+def test_constants_that_do_not_round_stay_exact():
+    halves = lambda x: x[jnp.floor((jnp.arange(N) + 1.0) / 2).astype(int)]
+    clear = lambda x: jnp.where(jnp.linspace(0, 1, N) < 0.5, x, x[::-1])
+    assert [fdiff.sparsity(f)(POINTS[0]).nnz for f in (halves, clear)] == [N, N]

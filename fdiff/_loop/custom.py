@@ -1,13 +1,14 @@
-"""What a `custom_vjp` function in a loop's body changes at second order."""
+"""What a custom rule in a loop's body changes at second order."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from fdiff._loop.zeros import only
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.trees import perturbed
-from fdiff._tracing.walker import equations
+from fdiff._tracing.trees import perturbed, push
+from fdiff._tracing.walker import equations, has_custom_rule
 
 
 def has_reverse_rule(f: Closure) -> bool:
@@ -20,8 +21,11 @@ def forward_half(f: Closure, params: list[Any], dx: list[Any]) -> Callable:
     JAX then runs a rule's forward half in place of its function. The next derivative must see that
     half, for it may be in forward mode, which the function itself refuses.
     """
-    if not has_reverse_rule(f):
+    if not any(map(has_custom_rule, equations(f.program.jaxpr))):
         return lambda x: f(params, x)
+    if not has_reverse_rule(f):
+        # A `custom_jvp` rule's value stands in for its function likewise. Any tangent will do.
+        return lambda x: push(f, (params, x), (params, only(x, dx)))[0]
 
     def half(x: list[Any]) -> list[Any]:
         leaves, _, frame = perturbed((params, x), (params, dx))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from fdiff._tracing.blame import cause
@@ -27,6 +28,9 @@ def checked(f: Callable) -> Callable:
     if not callable(f):
         raise TypeError(f"checked: f must be a function, not {f!r}")
 
+    # A `jit` with compiler options cannot be traced inside another, so the replay goes without it.
+    inner = getattr(f, "__wrapped__", f) if isinstance(f, jax.stages.Wrapped) else f
+
     @wraps(f, updated=())
     def guarded(*args: Any, **kwargs: Any) -> PyTree:
         result = f(*args, **kwargs)
@@ -36,7 +40,7 @@ def checked(f: Callable) -> Callable:
             )
         if any(jnp.isnan(leaf).any() for leaf in split(result)[0]):
             with restated("checked"):
-                error = cause(lambda: f(*args, **kwargs))
+                error = cause(lambda: inner(*args, **kwargs))
             if error is not None:
                 raise error
         return result

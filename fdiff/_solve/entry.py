@@ -127,7 +127,16 @@ def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
         steps = get("max_steps")
         max_steps = methods.default_steps(named, start) if steps is None else int(steps)
         tolerance, check = Tolerance(eps, rtol, atol), bool(get("check", True))
-        solve = Solve(name, named, tolerance, max_steps, check, full_output, site=call_site())
+        solve = Solve(
+            name,
+            named,
+            tolerance,
+            max_steps,
+            check,
+            full_output,
+            site=call_site(),
+            raises=not full_output,
+        )
 
         tools = Tools(system)
         if kind == "given":

@@ -18,6 +18,7 @@ from fdiff._solve.problem import Problem, free, restricted
 from fdiff._solve.systems import Scalar
 from fdiff._solve.vector import Vector, choose
 from fdiff._tracing.closures import stage
+from fdiff._tracing.mesh import total, varying
 from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import perturbed
 
@@ -33,7 +34,7 @@ def jacobian(problem: Problem, z: Vector, side: Vector | None) -> Callable:
 
 def _poison(solve: "Solve", found: "Solution") -> Vector:
     """Zeros, or NaN if there is no derivative; a multiple of `z`, so NaN at every order."""
-    undefined = Undefined(solve.name, found.z.dtype, site=solve.site)
+    undefined = Undefined(solve.name, found.z.dtype, site=solve.site, raises=solve.raises)
     return found.z * undefined(found.usable & ~found.regular)
 
 
@@ -50,7 +51,9 @@ def inverse(solve: "Solve", problem: Problem, tools: "Tools", found: "Solution")
         system = tools.system.of(matvec, z)
     symmetric = problem.kind != "root"
     definite = problem.minimises and problem.eq is None and solve.check
-    linear = LinearSolve(solve.name, symmetric, definite, solve.tolerance, site=solve.site)
+    linear = LinearSolve(
+        solve.name, symmetric, definite, solve.tolerance, site=solve.site, raises=solve.raises
+    )
     return lambda b: linear(system, wanted, b) * (poison + 1)
 
 
@@ -79,7 +82,7 @@ def _tangent(
     change = problem.pushed(lambda p: -p.condition(found.z, found.side), dproblem)
     # A value may move the solution without appearing in `change`, by moving a kink. Reverse mode
     # would give it a gradient of zero unless the NaN is made to depend on it.
-    total = sum(jnp.sum(d).real.astype(found.z.dtype) for d in jax.tree.leaves(dproblem))
-    change = free(found.side, change, 0) + _poison(solve, found) * total
+    moves = total(jax.tree.leaves(dproblem), varying(found.z)).astype(found.z.dtype)
+    change = free(found.side, change, 0) + _poison(solve, found) * moves
     dz = inverse(solve, problem, tools, found)(change)
     return jax.tree.map(lambda d: jnp.where(found.usable, d, 0), dz) if solve.full_output else dz

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from fdiff._errors import ConvergenceError, Status
 from fdiff._solve.problem import Problem
-from fdiff._tracing.blame import cause
+from fdiff._tracing.blame import cause, may_hold_failure
 
 if TYPE_CHECKING:
     from fdiff._solve.solve import Solution, Solve
@@ -34,6 +34,9 @@ def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceE
     status, inner = Status(int(found.status)), None
     if status == Status.NON_FINITE:
         inner = cause(problem.evaluate, found.trial)
+    elif may_hold_failure(problem.f):
+        # An inner computation may have a value and a slope, and refuse only the curvature.
+        inner = cause(lambda x: problem.linearized(problem.evaluate, x)[1](x.full(1)), found.trial)
     if inner is not None:
         status = Status.INNER_FAILED
     advice = inner or _ADVICE[status]

@@ -86,6 +86,8 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     # Beside a logarithm's pole one component's steps are tiny, but they grow.
     allowed = abs(s.at.model.newton) / 10 + abs(at.x) * (4 * tolerance.eps)
     certain = sound & quadratic & ~abs(step).map(lax.gt, allowed).any()
+    if not task.minimise and not task.box.absent:
+        certain &= ~task.box.on(_answer(task, at)).any()
     certain |= sound & first & task.vouched & (error <= 2) & ~model.singular
     doubted = s.doubted | refuted
     small = quadratic | _worth_probing(task, at, step, contraction, moved, doubted, steps)

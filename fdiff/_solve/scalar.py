@@ -27,7 +27,7 @@ _CROSSED = 1  # The residual changes sign between `x` and `wall`.
 _BROKEN = 2  # The function is not finite at `wall`.
 _STEADY = 4  # The last trial had the slope of the point that it was made from.
 _MOVED = 8  # The last trial was better, and is now `x`.
-_FLAT = 16  # The last trial fell onto a floor of zeros, as of a hinge loss.
+_FLAT = 16  # All is zero at `x`, and not by underflow: a double root, or a hinge loss's floor.
 _WALLED = 32  # The last trial set the wall.
 _ENDED = 64
 _ONE = 0x3F800000
@@ -122,10 +122,11 @@ def _after(
     """The state after a trial at `x`."""
     first, finite = s.steps < 0, lax.is_finite(r)
     steady = lax.abs(slope - s.slope) < rules.tolerance.steady * rules.usable(slope)
-    # Equal slopes may be chance if the trial was far, and mean nothing if it was too near to move a
-    # zero. Then the residual must also have changed as the slope says.
+    # Equal slopes may be chance if the trial was far, and mean nothing if it fell short of the
+    # error. Then the residual must also have changed as the slope says.
     span, expected = lax.abs(x - s.x), slope * (x - s.x)
     telling = lax.select(s.r == 0, span > rules.stride(s.x) / 1.5, span < rules.tolerance.steady)
+    telling &= 2 * span * lax.abs(s.slope) >= lax.abs(s.r)
     steady &= telling | (lax.abs(r - s.r - expected) < lax.abs(expected) / 2)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))
@@ -141,7 +142,7 @@ def _after(
         crossed = lax.sign(r) * lax.sign(s.r) < 0
         better = (lax.abs(r) < lax.abs(s.r)) | (r == s.r) & (r != 0) & (x != s.x)
         better |= s.has(_CROSSED) & ~crossed & (s.r != 0)
-        flat = jnp.zeros((), bool)
+        flat = (s.r == 0) & (s.slope == 0) & (lax.abs(r) > 1e6 * jnp.finfo(x.dtype).tiny)
     crossed &= finite & ~first
     moved = finite & better | first
     walled = crossed | ~moved
@@ -211,7 +212,7 @@ def _verdict(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Outcome:
     else:
         # Zeros are also what underflow leaves, unless the residual rises beside them.
         exact = (s.r == 0) & ((s.slope != 0) | (s.steps <= 3))
-        found = closed & (near & (size > 0) & (inward | ~s.has(_CROSSED)) | exact)
+        found = closed & (near & inward | exact) | s.has(_FLAT)
     answer = box.clip(Vector([lax.select(regular, s.x - s.r / s.slope, s.x)]))
     if side is not None:
         held = side.leaves[0] != 0

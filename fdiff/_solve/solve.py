@@ -150,7 +150,9 @@ class Solve(Construct):
         dz = None
         if directions:
             rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
-            dz = (compiled(rule) if is_concrete((problem, tools, found)) else rule)(directions)
+            dz = (compiled(rule, self.raises) if is_concrete((problem, tools, found)) else rule)(
+                directions
+            )
         if (moves := jax.tree.leaves(tangents[1])) and not self.full_output:
             # The start changes no solution, but a failure is NaN in every derivative.
             total = jnp.where(found.usable, 0, sum(map(jnp.sum, moves)))
@@ -173,8 +175,13 @@ def _with_rounding(
     A sliver of a rounding in its place leaves a true fixed point unmoved, and exposes a drift.
     """
     r, matvec, value = linearized(x)
-    sliver = x * (jnp.finfo(x.dtype).eps / 16)
+    eps = jnp.finfo(x.dtype).eps
+    sliver = x * (eps / 16)
     lost = r.map(lambda r, x, x0: (r == 0) & (x != x0), x, start)
+    if x.size == 1:
+        # Likewise for the slope, which is a difference from one.
+        slope = matvec(x.full(1)).map(lambda s: jnp.where(jnp.abs(s) < 1e2 * eps, 0, s))
+        matvec = lambda v: slope * v
     return lost.where(sliver, r), matvec, value
 
 

@@ -32,6 +32,8 @@ class Construct:
     """
 
     site: str = field(default="", compare=False, kw_only=True)
+    # Whether an eager call raises its failure. If not, only `checked` does.
+    raises: bool = field(default=True, kw_only=True)
     # How many times `run` differentiates its closures; the compile cache compares custom rules
     # to that depth.
     differentiates: ClassVar[int] = 0
@@ -174,7 +176,11 @@ def _evaluate(*operands: Any, call: Call) -> list[Any]:
     else:
         outs = call.run(*operands)
         failed = call.construct.failed(*call.unflatten(operands, outs))
-    if failed and (error := call.construct.error(*call.unflatten(operands, outs))):
+    if (
+        call.construct.raises
+        and failed
+        and (error := call.construct.error(*call.unflatten(operands, outs)))
+    ):
         raise error
     return outs
 

@@ -23,7 +23,7 @@ class _Linear(Construct):
 
     def transpose(self, args: tuple, cotangent: PyTree) -> PyTree:
         f, x = args
-        return compiled(lambda ct: jax.linear_transpose(f, x)(ct)[0])(cotangent)
+        return compiled(lambda ct: jax.linear_transpose(f, x)(ct)[0], self.raises)(cotangent)
 
     def failed(self, args: tuple, outs: PyTree) -> Any:
         return jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(outs)]))
@@ -32,6 +32,6 @@ class _Linear(Construct):
         return cause(*args) if may_hold_failure(args[0]) else None
 
 
-def compiled(f: Callable) -> Callable:
+def compiled(f: Callable, raises: bool) -> Callable:
     """The linear function `f` of one pytree, sharing compiled code with others of its structure."""
-    return lambda x: _Linear()(stage(f, x), x)
+    return lambda x: _Linear(raises=raises)(stage(f, x), x)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from fdiff._tracing.trees import PyTree
@@ -23,6 +25,13 @@ def vary(tree: PyTree, axes: frozenset) -> PyTree:
         return lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(cast, tree) if axes else tree
+
+
+def total(leaves: list[jax.Array], axes: frozenset) -> jax.Array:
+    """The sum of all elements, also across devices unless it may vary over their `axes`."""
+    summed = reduce(jnp.add, (jnp.real(jnp.sum(leaf)) for leaf in leaves))
+    across = tuple(varying(summed) - axes)
+    return lax.psum(summed, across) if across else summed
 
 
 @contextmanager

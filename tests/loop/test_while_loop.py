@@ -212,3 +212,12 @@ def test_solver_in_a_loop():
 def test_loop_in_a_solver():
     f = lambda y: fdiff.root(lambda p: repeated(3, lambda x: p * x, 1.0) - y, 1.0)  # y**(1/3)
     assert_allclose(jax.jit(derivative(f, "rr"))(8.0), -1 / 144)
+
+
+def test_a_custom_jvp_rule_supplies_the_value_at_second_order():
+    cubic_slope = jax.custom_jvp(lambda x: x * x)
+    cubic_slope.defjvp(lambda x, dx: (x[0] * x[0], 3 * x[0] * dx[0]))
+    step = lambda s: (s[0] + 1, cubic_slope(s[1]))
+    f = lambda x: fdiff.while_loop(lambda s: s[0] < 2, step, (0, x))[1] ** 2
+    # The rule makes the first derivative 2 x^4 * 3 x^2 * 3 x, from values that are then plain.
+    assert jax.jit(fdiff.D(f, order=2))(1.0) == pytest.approx(18 * 7)

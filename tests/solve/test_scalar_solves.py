@@ -98,6 +98,18 @@ def test_a_triple_root_that_rounding_flattens_has_no_derivative():
     assert np.isnan(jax.vmap(jax.grad(solve), (None, 0))(0.0, jnp.linspace(1.5, 9, 50))).all()
 
 
+@pytest.mark.parametrize(
+    "f", [lambda x, h: jnp.exp((1 + h) * (x - 1)), lambda x, h: jnp.tanh(x + h)]
+)
+def test_a_critical_fixed_point_has_no_derivative(f):
+    solve = lambda h, x0: fixed_point(lambda x: f(x, h), x0)
+    assert np.isnan(jax.vmap(jax.grad(solve), (None, 0))(0.0, jnp.linspace(0.05, 1.5, 40))).all()
+
+
+def test_full_output_does_not_raise_for_a_derivative():
+    assert np.isnan(jax.grad(lambda p: root(lambda x: x * x - p, 1, full_output=True)[0])(0.0))
+
+
 def test_the_floor_of_a_hinge_is_a_minimum():
     assert argmin(lambda x: jax.nn.relu(x) ** 2, 1.0) <= 0
 

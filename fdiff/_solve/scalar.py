@@ -127,6 +127,8 @@ def _after(
     span, expected = lax.abs(x - s.x), slope * (x - s.x)
     telling = lax.select(s.r == 0, span > rules.stride(s.x) / 1.5, span < rules.tolerance.steady)
     telling &= 2 * span * lax.abs(s.slope) >= lax.abs(s.r)
+    # Across a pole the slopes are equal too, but the residual moves against them.
+    telling &= lax.sign(r - s.r) * lax.sign(expected) >= 0
     steady &= telling | (lax.abs(r - s.r - expected) < lax.abs(expected) / 2)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from fdiff._tracing.construct import Call
+from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.mesh import mesh_of, placed
 from fdiff._tracing.walker import Rewriter, Value
@@ -78,9 +78,27 @@ def _compiled(entry: _Entry) -> Callable:
     return jax.jit(run)
 
 
-def evaluate(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Any]:
+def _cached(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Any]:
     """The outputs for concrete operands, and whether to raise: a failed lane is only NaN."""
     fingerprint = Fingerprint()
     key = fingerprint.call(call, depth=0, hoist=True), tuple(map(jax.typeof, operands))
     run = _compiled(_Entry(key, call, fingerprint.hoisted))
     return run(list(operands), *_pack(fingerprint.hoisted))
+
+
+def _evaluate(*operands: Any, call: Call) -> list[Any]:
+    if call.construct.compiled or call.lanes:
+        outs, failed = _cached(call, operands)
+    else:
+        outs = call.run(*operands)
+        failed = call.construct.failed(*call.unflatten(operands, outs))
+    if (
+        call.construct.raises
+        and failed
+        and (error := call.construct.error(*call.unflatten(operands, outs)))
+    ):
+        raise error
+    return outs
+
+
+construct_p.def_impl(_evaluate)

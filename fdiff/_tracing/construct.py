@@ -167,25 +167,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
     return outs, [0] * len(outs)
 
 
-def _evaluate(*operands: Any, call: Call) -> list[Any]:
-    # The cache walks jaxprs, and the walker knows this primitive.
-    from fdiff._tracing.cache import evaluate
-
-    if call.construct.compiled or call.lanes:
-        outs, failed = evaluate(call, operands)
-    else:
-        outs = call.run(*operands)
-        failed = call.construct.failed(*call.unflatten(operands, outs))
-    if (
-        call.construct.raises
-        and failed
-        and (error := call.construct.error(*call.unflatten(operands, outs)))
-    ):
-        raise error
-    return outs
-
-
-construct_p.def_impl(_evaluate)
+# Eager evaluation is registered by `cache`, which walks jaxprs and so lies above this module.
 construct_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(construct_p, mlir.lower_fun(lambda *xs, call: call.run(*xs)))
 ad.primitive_jvps[construct_p] = _jvp

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
+from fdiff._loop.reversible import ReversibleRewriter
 from fdiff._tracing.closures import stage
 from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.refusals import restated
@@ -16,7 +17,6 @@ from fdiff._tracing.trees import is_array, split
 from fdiff._tracing.walker import equations, inner_jaxprs
 from fdiff.numerical import _rules
 from fdiff.numerical._operators import Estimate
-from fdiff.numerical._reversible import ReversibleRewriter
 
 
 def propagate(g: Callable) -> Callable[..., Estimate]:

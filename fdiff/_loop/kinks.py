@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from fdiff._loop.loop import Loop
-from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.walker import While
 from fdiff.kinks._find import VISITING, Visitor
 from fdiff.kinks._masking import masked
 from fdiff.kinks._nearby import Probe, is_probe
-from fdiff.kinks._programs import frozen, pruned
+from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import PROBING, Resolving
 from fdiff.kinks._tape import Counts
 

@@ -11,14 +11,12 @@ Each picks its steps for the quantities that it returns. Steps that depend on a 
 transposed, which is why the linear maps are constructs with rules of their own.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from fdiff._errors import FdiffError, NotDifferentiableError, Status
 from fdiff._ode import forward, sensitivity
@@ -28,7 +26,7 @@ from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import unit
 from fdiff._ode.sensitivity import Direction
 from fdiff._ode.switches import Watch, watch_for
-from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.closures import pruned
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import perturbed
@@ -196,7 +194,8 @@ class Curvature(_Linear):
             ys, dys = self._pair(problem.given(inputs), along)
             return (weights * dys).sum() + (0 if dweights is None else (dweights * ys).sum())
 
-        return frame.blank().fill(_pruned(jax.grad(slope), chosen))
+        # The gradient drops the results of some integrations, and each is slow to lower.
+        return frame.blank().fill(pruned(jax.grad(slope), chosen)(chosen))
 
     def _pair(self, problem: Problem, direction: Direction) -> tuple[Array, Any]:
         moving = (was or d is not None for was, d in zip(problem.moving, direction[3:]))
@@ -215,14 +214,6 @@ class Curvature(_Linear):
         problem, weights, direction = args
         wanted = tuple(d is not None for d in direction)
         return self.sibling(Curvature, wanted=wanted)(problem, weights, cotangent)
-
-
-def _pruned(f: Callable, x: Any) -> list[Array]:
-    """`f(x)`, without the integrations whose results it drops: each is slow to lower."""
-    staged = stage(f, x)
-    jaxpr = staged.program.jaxpr
-    needed, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return Closure(replace(staged.program, jaxpr=needed), staged.consts)(x)
 
 
 def _shapes(values: list[Any], wanted: tuple[bool, ...]) -> Direction:

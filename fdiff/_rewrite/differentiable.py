@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._errors import FdiffError
 from fdiff._loop.reversible import ReversibleRewriter
 from fdiff._rewrite.fallback import Fallback, is_callback
-from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.closures import Closure, stage_part
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, split
 from fdiff._tracing.walker import Value, equations, inner_jaxprs, is_entered
@@ -61,25 +61,21 @@ def _traced(f: Callable, tracers: list[Any], rest: Frame) -> tuple[Closure, Fram
     Even where a tracer has a concrete value it is traced afresh: `item()` would take that value
     and silently drop its derivative.
     """
-    frames = []
 
-    def leaves(*tracers: Any) -> list[Any]:
+    def call(*tracers: Any) -> PyTree:
         # A failed attempt must not leave the arguments modified for the next.
         spare = lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf
         args, kwargs = jax.tree.map(spare, rest.fill(tracers))
-        traced, frame = split(f(*args, **kwargs), _is_traced)
-        frames.append(frame)
-        return traced
+        return f(*args, **kwargs)
 
     try:
         with restated("differentiable"):
-            staged = stage(leaves, *tracers)
+            return stage_part(call, _is_traced, *tracers)
     except UntraceableError:
         # Python may branch on something that JAX computes from constants alone. This is not the
         # first attempt because it also runs constant parts of branches that are never taken.
         with restated("differentiable"):
-            staged = stage(jax.ensure_compile_time_eval()(leaves), *tracers)
-    return staged, frames[-1]
+            return stage_part(jax.ensure_compile_time_eval()(call), _is_traced, *tracers)
 
 
 class _Replacer(ReversibleRewriter):

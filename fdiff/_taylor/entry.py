@@ -11,7 +11,7 @@ from jax import Array
 
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.series import Series, as_series, head
-from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.closures import Closure, stage, stage_part
 from fdiff._tracing.construct import Construct, construct_p
 from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
@@ -56,14 +56,7 @@ def checked_order(who: str, order: Any) -> int:
 
 def staged(f: Callable, *xs: Any) -> tuple[Closure, Frame]:
     """`f` traced as a function that returns a list of arrays, and the rest of its result."""
-    frames = []
-
-    def arrays(*xs: Any) -> list[Any]:
-        ys, frame = split(f(*xs), lambda y: isinstance(y, Array) or is_inexact(y))
-        frames.append(frame)
-        return ys
-
-    return stage(arrays, *xs), frames[0]
+    return stage_part(f, lambda y: isinstance(y, Array) or is_inexact(y), *xs)
 
 
 def derivatives(f: Closure, x: Any, order: int) -> list[Array]:

@@ -1,14 +1,15 @@
 """Python functions as pytrees: the code is a jaxpr, and all that it closes over are leaves."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from fdiff._tracing import compat
-from fdiff._tracing.trees import PyTree
+from fdiff._tracing.trees import Frame, PyTree, split
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +68,25 @@ def stage(f: Callable, *args: PyTree) -> Closure:
     jaxpr, consts = compat.opened(traced)
     jaxpr = compat.rebuilt(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
     return Closure(Program(jaxpr, jax.tree.structure(args), jax.tree.structure(result)), consts)
+
+
+def stage_part(f: Callable, take: Callable[[Any], bool], *args: PyTree) -> tuple[Closure, Frame]:
+    """`f` traced for the list of its result's leaves that satisfy `take`, and the result's rest."""
+    frames = []
+
+    def taken(*args: PyTree) -> list[Any]:
+        leaves, frame = split(f(*args), take)
+        frames.append(frame)
+        return leaves
+
+    return stage(taken, *args), frames[0]
+
+
+def pruned(f: Callable, *args: PyTree) -> Closure:
+    """`f` traced, without the equations that its results do not need."""
+    closure = stage(f, *args)
+    jaxpr, _ = dce_jaxpr(closure.program.jaxpr, True, instantiate=True)
+    return Closure(replace(closure.program, jaxpr=jaxpr), closure.consts)
 
 
 def struct(aval: Any) -> jax.ShapeDtypeStruct:

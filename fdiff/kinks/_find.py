@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from fdiff._tracing.closures import Closure, closures_in
+from fdiff._tracing.closures import Closure, closures_in, pruned
 from fdiff._tracing.construct import construct_p
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site, equation_site
@@ -136,7 +136,7 @@ def _census(f: Callable, leaves: list[Any], frame: Frame) -> _Census:
         args, kwargs = frame.fill(leaves)
         return split(f(*args, **kwargs))[0]
 
-    g = programs.pruned(flat, *leaves)
+    g = pruned(flat, *leaves)
     ins = [*map(Node, g.consts), *(Node(x, True) for x in leaves)]
     counts = _Finding().record(g.program.jaxpr, ins, [True] * len(g.result))[3]
     return _Census(tuple(counts), jnp.array(list(counts.values()), jnp.int32))

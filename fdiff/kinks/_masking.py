@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._tracing.closures import Closure
+from fdiff._tracing.closures import Closure, pruned
 from fdiff._tracing.construct import construct_p
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import bind, equations, inner_jaxprs, is_entered
@@ -20,7 +20,7 @@ from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._flow import Mask
 from fdiff.kinks._markers import Graft, graft
-from fdiff.kinks._programs import frozen, pruned
+from fdiff.kinks._programs import frozen
 from fdiff.kinks._steps import WHERE
 from fdiff.kinks._tape import Node, Step, Sweep, scan_of, values
 

@@ -1,17 +1,16 @@
 """What the passes know about jaxprs: families of primitives, and JAX's own functions."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
-from jax.interpreters import partial_eval
 
 from fdiff._tracing import compat
-from fdiff._tracing.closures import Closure, Program, stage, struct
+from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import equations, has_custom_rule
 
@@ -110,12 +109,3 @@ def hidden_search(eqn: JaxprEqn) -> Closure | None:
 
 def contains(jaxpr: Jaxpr, names: frozenset[str]) -> bool:
     return any(eqn.primitive.name in names for eqn in equations(jaxpr))
-
-
-def pruned(f: Callable[..., Sequence[Any]], *args: Any) -> Closure:
-    """`f` traced, without the equations that its results do not need."""
-    closure = stage(f, *args)
-    program = closure.program
-    used = [True] * len(program.jaxpr.outvars)
-    jaxpr, _ = partial_eval.dce_jaxpr(program.jaxpr, used, instantiate=True)
-    return Closure(Program(jaxpr, program.in_tree, program.out_tree), closure.consts)

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.closures import Closure, pruned, stage_part
 from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturbed, split
 from fdiff.kinks import _extrema
 from fdiff.kinks._nearby import Policy, Probe
-from fdiff.kinks._programs import frozen, pruned
+from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import Quiet, Resolving, lost, ray, resolved_at, seeded
 
 
@@ -107,12 +107,6 @@ def _as_arguments(frame: Frame) -> tuple:
 
 def _staged(who: str, f: Callable, leaves: list[Any], frame: Frame) -> tuple[Closure, Frame]:
     """`f` as a function from `leaves` to its traced results, and the frame of those results."""
-    frames = []
-
-    def flat(*leaves: Any) -> list[Any]:
-        outs, out = split(f(*frame.fill(leaves)), lambda y: is_inexact(y) or not is_concrete(y))
-        frames.append(out)
-        return outs
-
+    is_output = lambda y: is_inexact(y) or not is_concrete(y)
     with restated(who):
-        return stage(flat, *leaves), frames[0]
+        return stage_part(lambda *leaves: f(*frame.fill(leaves)), is_output, *leaves)

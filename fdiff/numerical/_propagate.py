@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
 from fdiff._loop.reversible import ReversibleRewriter
-from fdiff._tracing.closures import stage
+from fdiff._tracing.closures import stage_part
 from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_array, split
@@ -36,22 +36,15 @@ def propagate(g: Callable) -> Callable[..., Estimate]:
 
     @wraps(g, assigned=("__name__", "__qualname__"), updated=())
     def estimate(*args: Any, **kwargs: Any) -> Estimate:
-        frames = []
-
-        def arrays() -> list[Any]:
-            leaves, frame = split(g(*args, **kwargs), is_array)
-            frames.append(frame)
-            return leaves
-
         def doubted(doubt: Any) -> tuple[list[Any], Any]:
             outs = _Doubter(doubt).run(staged.program.jaxpr, staged.consts)
-            floats, frame = split(frames[0].fill(list(map(jnp.asarray, outs))))
+            floats, frame = split(rest.fill(list(map(jnp.asarray, outs))))
             if any(map(jnp.iscomplexobj, floats)):
                 raise TypeError("numerical.propagate: g must not return complex numbers")
             return floats, (floats, frame)
 
         with restated("numerical.propagate"):
-            staged = stage(arrays)
+            staged, rest = stage_part(lambda: g(*args, **kwargs), is_array)
             errors, (values, frame) = jax.jacrev(doubted, has_aux=True)(jnp.zeros(2))
         errors = [e[..., 0] / jnp.finfo(e.dtype).eps for e in errors]
         errors = [

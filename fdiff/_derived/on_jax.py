@@ -14,10 +14,11 @@ from fdiff._solve.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.info import Info
+from fdiff._tracing.lanes import constant_unless
 from fdiff._tracing.sites import call_site
-from fdiff._tracing.trees import PyTree, is_inexact, split
+from fdiff._tracing.trees import PyTree, split
 
-__all__ = ["argmax", "argmin", "root", "stationary"]
+__all__ = ["argmax", "argmin", "constant_unless", "root", "stationary"]
 
 # Up to this many unknowns for a player the Hessian is formed; past it, sampled in this many
 # directions.
@@ -147,8 +148,3 @@ class Refusal(Construct):
 def amended(info: Info, wrong: jax.Array, status: Status) -> Info:
     status_now = jnp.where(wrong & info.converged, int(status), info.status)
     return replace(info, converged=info.converged & ~wrong, status=status_now)
-
-
-def constant_unless(good: jax.Array, answer: PyTree) -> PyTree:
-    held = lambda leaf: jnp.where(good, leaf, lax.stop_gradient(leaf)) if is_inexact(leaf) else leaf
-    return jax.tree.map(held, answer)

@@ -16,6 +16,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from fdiff._tracing.closures import Closure
+from fdiff._tracing.lanes import read
 from fdiff._tracing.mesh import varying
 
 # The stack is filled before each sweep, however short, so it is small unless the state is tiny.
@@ -44,7 +45,7 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
     def visit(carry: tuple) -> tuple:
         """Reverse the steps after the top checkpoint if their states fit, or else push another."""
         top, end, places, stack, adjoints = carry
-        place = _read(places, top)
+        place = read(places, top)
         left, free = end - place, slots - top - 1
         fits = left <= free + 1
         stride = jnp.where(fits, left - 1, _stride(left, free, slots - 1))
@@ -58,11 +59,11 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
         def retreat(carry: tuple) -> tuple:
             slot, (a, total) = carry
             within = _within(place + slot - top, steps)
-            earlier, terms = backward([_read(rows, slot) for rows in stack], _masked(within, a))
+            earlier, terms = backward(read(stack, slot), _masked(within, a))
             total = list(map(jnp.add, total, _masked(within, terms)))
             return slot - 1, (_select(within, earlier, a), total)
 
-        x = [_read(rows, top) for rows in stack]
+        x = read(stack, top)
         *_, stack = lax.fori_loop(zero, stride, advance, (x, top + 1, stack))
         last = top + jnp.where(fits, stride, -1)
         _, adjoints = lax.while_loop(lambda carry: carry[0] >= top, retreat, (last, adjoints))
@@ -78,10 +79,10 @@ def sweep(steps: Any, forward: Closure, backward: Closure, x: list, a: list) -> 
 def _stride(left: Any, free: Any, most_free: int) -> Any:
     """How far to go before the next checkpoint, so that the fewest steps are run again."""
     table = _reach(most_free, np.dtype(left.dtype))
-    row = _read(table, free)
+    row = read(table, free)
     runs = jnp.sum(row < left, dtype=left.dtype)
     # Of the strides that are equally good, the longest needs the fewest checkpoints.
-    return jnp.minimum(_read(row, runs - 1), left - _read(_read(table, free - 1), runs - 1))
+    return jnp.minimum(read(row, runs - 1), left - read(read(table, free - 1), runs - 1))
 
 
 @cache
@@ -92,10 +93,6 @@ def _reach(slots: int, dtype: np.dtype) -> np.ndarray:
         width += 1
     counts = [[min(math.comb(s + r, r), most) for r in range(width)] for s in range(slots + 1)]
     return np.array(counts, dtype)
-
-
-def _read(rows: Any, index: Any) -> Any:
-    return lax.dynamic_index_in_dim(rows, index, keepdims=False, allow_negative_indices=False)
 
 
 def _write(rows: Any, index: Any, row: Any) -> Any:

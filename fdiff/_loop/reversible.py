@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._loop.loop import while_loop
 from fdiff._tracing import compat
 from fdiff._tracing.closures import struct
+from fdiff._tracing.lanes import choose_by_lane
 from fdiff._tracing.walker import Rewriter, Value, While
 
 
@@ -33,8 +34,8 @@ def _while_by_lane(cond: Callable, body: Callable, carry: list[Any]) -> list[Any
 
     def step(state: tuple) -> tuple:
         going, carry, harmless = state
-        entering = _choose(going, carry, harmless)
-        carry = _choose(going, body(entering), carry)
+        entering = choose_by_lane(going, carry, harmless)
+        carry = choose_by_lane(going, body(entering), carry)
         return cond(carry), carry, lax.stop_gradient(entering)
 
     going = cond(carry)
@@ -43,8 +44,3 @@ def _while_by_lane(cond: Callable, body: Callable, carry: list[Any]) -> list[Any
     runner = jnp.unravel_index(jnp.argmax(going), going.shape)
     borrowed = [lax.broadcast(x[runner], going.shape) for x in lax.stop_gradient(carry)]
     return while_loop(lambda state: state[0].any(), step, (going, carry, borrowed))[1]
-
-
-def _choose(going: Any, yes: list[Any], no: list[Any]) -> list[Any]:
-    spread = lambda x: lax.broadcast_in_dim(going, x.shape, range(going.ndim))
-    return [lax.select(spread(x), x, y) for x, y in zip(yes, no)]

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from fdiff._errors import Status
 from fdiff._ode import forward
-from fdiff._ode.lanes import choose, read
 from fdiff._ode.march import METHODS, first_of
 from fdiff._ode.packing import pack, unpack
 from fdiff._ode.problem import RUNNING, Problem, Report, Settings
@@ -23,6 +22,7 @@ from fdiff._ode.refinement import Tally, refined, row_peaks, unit
 from fdiff._ode.replay import backwards
 from fdiff._ode.steps import Arc, Equation, shortest
 from fdiff._ode.switches import watch_for
+from fdiff._tracing.lanes import choose, read
 from fdiff._tracing.trees import perturbed
 
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._ode.lanes import read
 from fdiff._ode.steps import Equation, Method, Step, combined
+from fdiff._tracing.lanes import read
 
 # fmt: off
 _NODES = np.array([0, 0.161, 0.327, 0.9, 0.9800255409045097, 1, 1])

@@ -7,10 +7,11 @@ from jax import Array, ShapeDtypeStruct
 
 from fdiff._errors import Status
 from fdiff._ode import march
-from fdiff._ode.lanes import read, repeat, write
+from fdiff._ode.buffers import repeat, write
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks
 from fdiff._ode.switches import Watch, watched
+from fdiff._tracing.lanes import read
 
 
 def trajectory(problem: Problem, settings: Settings, watch: Watch | None) -> tuple[Array, Report]:

@@ -12,9 +12,9 @@ from fdiff._errors import Status
 from fdiff._ode import forward, march
 from fdiff._ode.constructs import Flow, Integration
 from fdiff._ode.events import FirstCrossing
-from fdiff._ode.lanes import read
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import push
 from fdiff.kinks._find import VISITING, Visitor
 from fdiff.kinks._nearby import Probe, difference, is_probe

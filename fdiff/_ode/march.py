@@ -7,10 +7,10 @@ from jax import Array, lax
 
 from fdiff._errors import Status
 from fdiff._ode.explicit import EXPLICIT
-from fdiff._ode.lanes import choose
 from fdiff._ode.problem import RUNNING, Problem, Report, Settings
 from fdiff._ode.steps import Arc, Equation, Step, shortest
 from fdiff._ode.stiff import STIFF
+from fdiff._tracing.lanes import choose
 
 METHODS = {"explicit": EXPLICIT, "stiff": STIFF}
 # A step that sees no error has learnt nothing, as before a pulse, and stays below this share of

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._ode.lanes import read
 from fdiff._tracing.closures import Closure
+from fdiff._tracing.lanes import read
 
 # Statuses beside those of `Status`. They never reach a user's `info`.
 RUNNING, MOVING_JUMP = -1, -2

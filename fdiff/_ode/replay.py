@@ -14,10 +14,11 @@ from jax.flatten_util import ravel_pytree
 
 from fdiff._errors import Status
 from fdiff._ode import march
-from fdiff._ode.lanes import buffer, read, repeat, write
+from fdiff._ode.buffers import buffer, repeat, write
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.steps import Arc
 from fdiff._ode.switches import Watch, watched
+from fdiff._tracing.lanes import read
 
 # The ring holds about this many elements of states, within these numbers of steps.
 _RING_ELEMENTS, _RING_STEPS = 2**13, (32, 512)

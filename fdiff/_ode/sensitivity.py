@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._ode.lanes import read
 from fdiff._ode.problem import Problem
 from fdiff._tracing.closures import stage
+from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import perturbed, push
 
 Direction = list[Any]

@@ -14,8 +14,9 @@ from fdiff._errors import Status
 from fdiff._solve.newton import RUNNING, newton
 from fdiff._solve.problem import Box, Problem, free
 from fdiff._solve.task import Outcome, Task
-from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._solve.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate
 
 _ROUNDS = 60

@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from fdiff._solve.approach import Approach, Run
 from fdiff._solve.problem import free
-from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._solve.vector import Vector, nonzero
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import either, iterate
 
 

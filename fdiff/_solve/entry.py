@@ -12,8 +12,8 @@ from fdiff._solve.posing import Layout, holds, is_ordered, pose
 from fdiff._solve.progress import progress_bar
 from fdiff._solve.solve import Solve, Tools
 from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.vector import choose
 from fdiff._tracing.info import Info
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_concrete

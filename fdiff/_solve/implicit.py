@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from fdiff._solve.linear import LinearSolve, Undefined, UserSolved
 from fdiff._solve.problem import Problem, free, restricted
 from fdiff._solve.systems import Scalar
-from fdiff._solve.vector import Vector, choose
+from fdiff._solve.vector import Vector
 from fdiff._tracing.closures import stage
+from fdiff._tracing.lanes import choose, constant_unless
 from fdiff._tracing.mesh import total, varying
 from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import perturbed
@@ -77,7 +77,7 @@ def _tangent(
         # A failed lane may sit where the derivatives are NaN. Selecting on the way in and on the
         # way out keeps that from both modes.
         leaves, directions, frame = perturbed(problem, dproblem)
-        problem = frame.fill([jnp.where(found.usable, x, lax.stop_gradient(x)) for x in leaves])
+        problem = frame.fill(constant_unless(found.usable, leaves))
         dproblem = frame.blank().fill([jnp.where(found.usable, d, 0) for d in directions])
     change = problem.pushed(lambda p: -p.condition(found.z, found.side), dproblem)
     # A value may move the solution without appearing in `change`, by moving a kink. Reverse mode

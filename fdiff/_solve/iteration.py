@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._solve.approach import Approach, Run
-from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._solve.vector import Vector, nonzero
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate
 
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._solve.vector import Vector, nonzero
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import either, iterate
 
 Enough = Callable[[Vector, Array], Array]

@@ -10,9 +10,10 @@ from jax import Array
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
 from fdiff._solve.systems import MatrixFree, System
 from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.vector import Vector, choose
+from fdiff._solve.vector import Vector
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import Construct
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.trees import push
 
 

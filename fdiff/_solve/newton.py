@@ -18,7 +18,8 @@ from fdiff._solve.scalar import scalar_newton
 from fdiff._solve.search import Point, Region
 from fdiff._solve.systems import Model, Scalar
 from fdiff._solve.task import Outcome, Task
-from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._solve.vector import Vector, nonzero
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import either, iterate
 
 RUNNING = -1

@@ -10,8 +10,9 @@ from jax import Array
 
 from fdiff._solve.approach import Approach, Run
 from fdiff._solve.problem import Problem, free
-from fdiff._solve.vector import Vector, choose
+from fdiff._solve.vector import Vector
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate, vary, varying
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from fdiff._solve import implicit
 from fdiff._solve.linear import LinearSolve
@@ -20,7 +20,8 @@ from fdiff._solve.systems import System
 from fdiff._solve.vector import Vector
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, flags, heads, leaves
 from fdiff._taylor.series import Series, moves
-from fdiff._tracing.trees import PyTree, is_inexact
+from fdiff._tracing.lanes import constant_unless
+from fdiff._tracing.trees import PyTree
 
 
 def _solve(walker: Expansion, solve: Solve, problem: Problem, start: Vector, tools: Tools) -> Any:
@@ -54,7 +55,7 @@ def _fixed_unless(usable: Array, tree: PyTree) -> PyTree:
 
     def masked(x: Any) -> Any:
         if not moves(x):
-            return jnp.where(usable, x, lax.stop_gradient(x)) if is_inexact(x) else x
+            return constant_unless(usable, x)
         return Series(masked(x.head), jnp.where(usable, x.tail, 0))
 
     return jax.tree.map(masked, tree, is_leaf=moves)

@@ -22,10 +22,11 @@ from fdiff._solve.problem import Problem, free
 from fdiff._solve.systems import System
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.vector import Vector, choose
+from fdiff._solve.vector import Vector
 from fdiff._tracing.blame import fails
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import Construct, construct_p
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.linear import compiled
 from fdiff._tracing.trees import is_concrete, perturbed
 from fdiff._tracing.walker import equations

@@ -14,8 +14,9 @@ from jax import Array
 
 from fdiff._solve import krylov
 from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.vector import Vector, choose, nonzero
+from fdiff._solve.vector import Vector, nonzero
 from fdiff._tracing.closures import stage
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import either, iterate
 
 

@@ -111,11 +111,6 @@ class Vector:
         return cls(leaves)
 
 
-def choose(which: Array, yes: Any, no: Any) -> Any:
-    """One of two pytrees of equal structure."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(which, a, b), yes, no)
-
-
 def nonzero(scale: Array) -> Array:
     """A scale that is safe to divide by."""
     return jnp.where(scale > 0, scale, 1)

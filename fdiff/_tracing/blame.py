@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Call, Construct, construct_p
+from fdiff._tracing.lanes import spread
 from fdiff._tracing.trees import is_inexact, split
 from fdiff._tracing.walker import Walker, bind, equations
 
@@ -37,9 +38,7 @@ def _failed_lanes(call: Call, operands: list[Any], outs: list[Any]) -> Array:
     def test(args: list[Any], results: list[Any]) -> Array:
         return jnp.asarray(call.construct.failed(*call.unflatten(args, results)))
 
-    for batched in call.lanes:
-        test = jax.vmap(test, in_axes=([0 if b else None for b in batched], 0))
-    return test(operands, outs)
+    return call.per_lane(test, operands, outs=(outs,))
 
 
 class _Watch(Walker):
@@ -144,7 +143,7 @@ class _Blame(Walker):
         def blamed(value: _Blamed) -> _Blamed:
             if not is_inexact(value.array):
                 return value
-            ticket = lax.broadcast_in_dim(own, value.array.shape, range(own.ndim))
+            ticket = spread(own, value.array)
             # A construct that was handed a failure's NaN is its victim, not its cause.
             earlier = self.settle(value).ticket
             return _inherit(value.array, [jnp.where(earlier > 0, earlier, ticket)])

@@ -85,15 +85,16 @@ class Call:
     # One entry for each enclosing vmap, innermost first: which operands have its leading axis.
     lanes: tuple[tuple[bool, ...], ...] = ()
 
-    def per_lane(self, f: Callable, *operands: Sequence[Any]) -> Any:
+    def per_lane(self, f: Callable, *operands: Sequence[Any], outs: tuple = ()) -> Any:
         """Map `f` over the lanes. It takes one flat list for each list of `operands`.
 
         An entry of such a list may be `None`, or any pytree whose leaves have the operand's lanes.
+        After those it takes each of `outs`, pytrees that have every lane, as the outputs do.
         """
         for batched in self.lanes:
             axes = [0 if b else None for b in batched]
-            f = jax.vmap(f, in_axes=(axes,) * len(operands))
-        return f(*map(list, operands))
+            f = jax.vmap(f, in_axes=(axes,) * len(operands) + (0,) * len(outs))
+        return f(*map(list, operands), *outs)
 
     def run(self, *operands: Any) -> list[Any]:
         run = lambda leaves: self.construct.run(*self.in_tree.unflatten(leaves))

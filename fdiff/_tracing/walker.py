@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, closures_in, is_closure, stage
 from fdiff._tracing.construct import Call, construct_p
+from fdiff._tracing.lanes import choose_by_lane
 from fdiff._tracing.sites import equation_site
 
 Value = Any
@@ -230,10 +231,8 @@ class Walker:
 
         def step(carry: tuple) -> tuple:
             going = cond(carry)
-            spread = lambda x: lax.broadcast_in_dim(going, x.shape, range(going.ndim))
             state, outs = body(carry)
-            keep = lambda new, old: lax.select(spread(new), new, old)
-            return state, jax.tree.map(keep, outs, carry[1])
+            return state, choose_by_lane(going, outs, carry[1])
 
         return lambda carry: cond(carry).any(), step
 

@@ -213,10 +213,8 @@ class _Finding(Sweep):
             args, results = call.in_tree.unflatten(ins), call.out_tree.unflatten(outs)
             return rule(Visitor(self, step, flow.anywhere(read)), call.construct, args, results)
 
-        f = lane
-        for batched in call.lanes:
-            f = jax.vmap(f, in_axes=([0 if b else None for b in batched], 0, 0))
-        counts = f(step.ins, step.outs, list(map(flow.spelled, step.read, values(step.outs))))
+        read = list(map(flow.spelled, step.read, values(step.outs)))
+        counts = call.per_lane(lane, step.ins, outs=(step.outs, read))
         return {key: _total(count) for key, count in counts.items()}
 
 

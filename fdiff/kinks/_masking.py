@@ -124,10 +124,8 @@ class _Masking(Sweep):
             leaves = [_shielded(x, flow.anywhere(read)) for x in leaves]
             return jax.tree.leaves(call.construct(*call.in_tree.unflatten(leaves)))
 
-        f = lane
-        for batched in call.lanes:
-            f = jax.vmap(f, in_axes=([0 if b else None for b in batched], 0))
-        return f(xs, list(map(flow.spelled, step.read, values(step.outs))))
+        read = list(map(flow.spelled, step.read, values(step.outs)))
+        return call.per_lane(lane, xs, outs=(read,))
 
     def _masked_scan(self, step: Step, xs: list[Any]) -> list[Any]:
         loop = scan_of(step, xs)

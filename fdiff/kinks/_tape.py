@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._tracing import compat
 from fdiff._tracing.closures import stage
+from fdiff._tracing.lanes import choose_by_lane, spread
 from fdiff._tracing.trees import is_inexact
 from fdiff._tracing.walker import Scan, Walker, While, bind, has_custom_rule, is_entered
 from fdiff.kinks import _flow as flow
@@ -259,14 +260,13 @@ class Sweep:
 
         def turn(carry: list[Node], going: Any) -> tuple[list[Node], Any, Counts]:
             # Under `vmap` there is a test for each lane, and finished lanes stay as they are.
-            spread = lambda x: lax.broadcast_in_dim(going, jnp.shape(x), range(going.ndim))
-            masks = [flow.both(read, spread(v.value) if going.ndim else True) for v in carry]
+            masks = [flow.both(read, spread(going, v.value) if going.ndim else True) for v in carry]
             _, outs, _, counts = self.record(
                 loop.body, [*loop.body_consts, *carry], masks, step.stack
             )
             outs = settle(outs)
             if going.ndim:
-                outs = jax.tree.map(lambda new, old: lax.select(spread(new), new, old), outs, carry)
+                outs = choose_by_lane(going, outs, carry)
             still, tested = test(outs, going if going.ndim else True)
             return outs, still, added(counts, tested)
 

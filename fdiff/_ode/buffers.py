@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from fdiff._tracing.lanes import choose
 from fdiff._tracing.trees import PyTree
 
 _in_any_lane = custom_vmap(lambda going: going)
@@ -37,10 +38,6 @@ def repeat(going: Callable, body: Callable, state: PyTree, buffers: PyTree) -> t
     return lax.while_loop(lambda carry: _in_any_lane(going(carry[0])), step, (state, buffers))
 
 
-def choose(condition: Any, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
-
-
 def buffer(length: int, like: PyTree) -> PyTree:
     """Room for `length` entries, and a spare one that takes the writes that must not count."""
     return jax.tree.map(lambda x: jnp.zeros((length + 1, *x.shape), x.dtype), like)
@@ -51,9 +48,3 @@ def write(entries: PyTree, index: Any, entry: PyTree, when: Any) -> PyTree:
         xs, x, jnp.where(when, index, len(xs) - 1), 0, allow_negative_indices=False
     )
     return jax.tree.map(put, entries, entry)
-
-
-def read(entries: PyTree, index: Any) -> PyTree:
-    """The entry at `index`, or at the nearer end if that is out of range."""
-    get = lambda xs: lax.dynamic_index_in_dim(xs, index, 0, False, allow_negative_indices=False)
-    return jax.tree.map(get, entries)

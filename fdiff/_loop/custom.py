@@ -8,11 +8,11 @@ import jax
 from fdiff._loop.zeros import only
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import perturbed, push
-from fdiff._tracing.walker import equations, has_custom_rule
+from fdiff._tracing.walker import contains, equations, has_custom_rule
 
 
 def has_reverse_rule(f: Closure) -> bool:
-    return any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(f.program.jaxpr))
+    return contains(f.program.jaxpr, {"custom_vjp_call"})
 
 
 def forward_half(f: Closure, params: list[Any], dx: list[Any]) -> Callable:

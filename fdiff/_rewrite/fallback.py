@@ -12,15 +12,13 @@ from fdiff._errors import NotDifferentiableError, NumericalFallbackWarning
 from fdiff._tracing.closures import struct
 from fdiff._tracing.sites import error_site
 from fdiff._tracing.trees import PyTree, is_inexact
-from fdiff._tracing.walker import bind
+from fdiff._tracing.walker import CALLBACKS, bind
 from fdiff.numerical._blackbox import blackbox
-
-_CALLBACKS = {"pure_callback", "io_callback"}
 
 
 def is_callback(eqn: JaxprEqn) -> bool:
     """Whether this is a call to the host that a derivative could reach."""
-    return eqn.primitive.name in _CALLBACKS and _any_floating(eqn.invars)
+    return eqn.primitive.name in CALLBACKS and _any_floating(eqn.invars)
 
 
 def _any_floating(atoms: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._sparse.arrays import EXACT
 from fdiff._sparse.graph import FIXED, Known, Value, filled, types
 from fdiff._tracing.construct import construct_p
-from fdiff._tracing.walker import bind, equations, inner_jaxprs
+from fdiff._tracing.walker import bind, holds
 
 # What may be slow, may fail, may never end, or differs from one device to the next.
 _NEVER_FOLDED = {
@@ -51,11 +51,11 @@ def unknown(aval: Any) -> Value:
 
 def can_fold(eqn: JaxprEqn) -> bool:
     """Whether this equation may be run ahead of time, given its operands."""
-    inside = [e for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr)]
     return (
         not eqn.effects
         and all(is_numeric(var.aval) for var in eqn.outvars)
-        and not any(e.primitive.name in _NEVER_FOLDED for e in [eqn, *inside])
+        and eqn.primitive.name not in _NEVER_FOLDED
+        and not holds(eqn, _NEVER_FOLDED)
     )
 
 

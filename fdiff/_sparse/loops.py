@@ -26,7 +26,7 @@ from fdiff._sparse.rounding import alternatives, drifting, one_of
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Scan, equations
+from fdiff._tracing.walker import Scan, contains, equations
 
 Run = Callable[[Any, Sequence[Value]], list[Value]]
 
@@ -65,7 +65,7 @@ def scan(graph: Graph, run: Run, loop: Scan) -> list[Value]:
             return _all_at_once(graph, run, loop, together)
         if size <= MAX_ENTRIES:
             return _step_by_step(graph, run, loop)
-    indexed = any(eqn.primitive.name in INDEXING for eqn in equations(body))
+    indexed = contains(body, INDEXING)
     patience = _PATIENCE_IF_INDEXED if indexed else _PATIENCE
     if loop.length > _SHORT and loop.length * (_elements(body) + _STEP) > patience:
         return _as_if_unbounded(graph, run, loop)

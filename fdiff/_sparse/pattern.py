@@ -35,9 +35,7 @@ from fdiff._sparse.rules import RULES
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Scan, Walker, While, equations
-
-_HOST_CALLS = {"io_callback", "pure_callback"}
+from fdiff._tracing.walker import CALLBACKS, Scan, Walker, While, contains
 
 
 def _any_platform(walker: "Dependence", eqn: JaxprEqn, index: Value, *values: Value) -> list[Value]:
@@ -139,7 +137,7 @@ class Dependence(Walker):
         if not any(map(has_nodes, values)):
             return [unknown(var.aval) for var in eqn.outvars]
         code = stage(call.run, *(struct(x.aval) for x in eqn.invars))
-        if any(e.primitive.name in _HOST_CALLS for e in equations(code.program.jaxpr)):
+        if contains(code.program.jaxpr, CALLBACKS):
             return self._dense_by_lane(eqn, call, values)
         return self.run(code.program.jaxpr, [*map(self.lift, code.consts), *values])
 

@@ -22,7 +22,7 @@ from fdiff._tracing.construct import Call, Construct
 from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import PyTree
-from fdiff._tracing.walker import equations
+from fdiff._tracing.walker import contains
 
 # Passes run side by side until their seeds or results have this many elements.
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -129,7 +129,7 @@ def _some_pass(who: str, f: Closure) -> tuple[str, Closure]:
     try:
         linear = _staged(who, "forward", f)
         # JAX refuses forward mode through a custom_vjp only when it comes to run it.
-        if all(eqn.primitive.name != "custom_lin" for eqn in equations(linear.program.jaxpr)):
+        if not contains(linear.program.jaxpr, {"custom_lin"}):
             return "forward", linear
     except NotDifferentiableError:
         pass

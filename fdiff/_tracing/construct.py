@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fdiff._tracing.closures import closures_in, stage
@@ -106,6 +106,11 @@ class Call:
 
     def __repr__(self) -> str:
         return type(self.construct).__name__ + " per lane" * len(self.lanes)
+
+
+def is_construct(eqn: JaxprEqn, kinds: Any) -> bool:
+    """Whether the equation applies a construct of one of these classes."""
+    return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, kinds)
 
 
 def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:

@@ -4,7 +4,7 @@ A pass is a subclass with a table of rules. Its *values* are arrays, or any pytr
 array with what the pass tracks beside it (a series, a probe, a blame).
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -32,6 +32,12 @@ class Scan(NamedTuple):
     reverse: bool
     unroll: int
 
+    @classmethod
+    def of(cls, eqn: JaxprEqn, values: Sequence[Value]) -> "Scan":
+        (n, carried), params = compat.scan_counts(eqn), eqn.params
+        groups = list(values[:n]), list(values[n : n + carried]), list(values[n + carried :])
+        return cls(params["jaxpr"], *groups, params["length"], params["reverse"], params["unroll"])
+
 
 class While(NamedTuple):
     """`cond` and `body` each take their constants, then the carry."""
@@ -41,6 +47,12 @@ class While(NamedTuple):
     body: Any
     body_consts: list[Value]
     carry: list[Value]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, values: list[Value]) -> "While":
+        params = eqn.params
+        n, m = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return cls(params["cond_jaxpr"], values[:n], params["body_jaxpr"], values[n:m], values[m:])
 
 
 # Primitive -> the method of `Walker` that handles it, and the parameter that holds its body.
@@ -53,6 +65,8 @@ _CALLS = {
     "custom_vjp_call": ("custom", "call_jaxpr"),
 }
 _ENTERED = {"jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond", construct_p.name}
+# Calls to the host that return values.
+CALLBACKS = frozenset({"io_callback", "pure_callback"})
 
 
 def is_entered(eqn: JaxprEqn) -> bool:
@@ -90,6 +104,16 @@ def equations(jaxpr: Jaxpr, enter: Callable = lambda eqn: True) -> Iterator[Jaxp
                 if id(inner) not in seen:
                     seen.add(id(inner))
                     pending.append(inner)
+
+
+def contains(jaxpr: Jaxpr, names: Container[str]) -> bool:
+    """Whether one of these primitives occurs, at any depth."""
+    return any(eqn.primitive.name in names for eqn in equations(jaxpr))
+
+
+def holds(eqn: JaxprEqn, names: Container[str]) -> bool:
+    """Whether one of these primitives occurs in the code inside an equation."""
+    return any(contains(jaxpr, names) for jaxpr in inner_jaxprs(eqn))
 
 
 class Walker:
@@ -155,14 +179,9 @@ class Walker:
             method, body = _CALLS[name]
             return getattr(self, method)(eqn, params[body], values)
         if name == "scan":
-            n, carried = compat.scan_counts(eqn)
-            groups = values[:n], values[n : n + carried], values[n + carried :]
-            settings = params["length"], params["reverse"], params["unroll"]
-            return self.scan(eqn, Scan(params["jaxpr"], *groups, *settings))
+            return self.scan(eqn, Scan.of(eqn, values))
         if name == "while":
-            n, m = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            cond, body = params["cond_jaxpr"], params["body_jaxpr"]
-            return self.loop(eqn, While(cond, values[:n], body, values[n:m], values[m:]))
+            return self.loop(eqn, While.of(eqn, values))
         if name == "cond" and is_entered(eqn):
             return self.cond(eqn, params["branches"], values[0], values[1:])
         if eqn.primitive is construct_p:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._tracing.construct import construct_p
+from fdiff._tracing.construct import is_construct
 from fdiff._tracing.trees import is_inexact, split
 from fdiff._tracing.walker import bind
 from fdiff.kinks import _programs as programs
@@ -66,9 +66,7 @@ def fitted(mask: Mask, x: Any) -> Mask:
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
-    if eqn.primitive is construct_p:
-        return isinstance(eqn.params["call"].construct, Graft | Flaw)
-    return eqn.primitive.name in programs.ELEMENTWISE
+    return eqn.primitive.name in programs.ELEMENTWISE or is_construct(eqn, Graft | Flaw)
 
 
 def _reads(eqn: JaxprEqn, xs: Sequence[Any], y: Any) -> list[Mask]:

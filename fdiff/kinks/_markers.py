@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
 
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
 from fdiff._taylor.series import Series, Value, head, moves
-from fdiff._tracing.construct import Construct, construct_p
+from fdiff._tracing.construct import Construct
 from fdiff.kinks._programs import frozen
 
 
@@ -89,10 +88,6 @@ class Flaw(Construct):
 
 def differentiated(times: int, *xs: Any) -> Any:
     return frozen(Differentiated(times)(*xs)) > 0
-
-
-def is_heading(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, Heading)
 
 
 def graft(value: Any, carrier: Any) -> Any:

@@ -13,16 +13,16 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._tracing.closures import Closure, pruned
-from fdiff._tracing.construct import construct_p
+from fdiff._tracing.construct import construct_p, is_construct
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import bind, equations, inner_jaxprs, is_entered
+from fdiff._tracing.walker import Scan, bind, equations, holds, is_entered
 from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._flow import Mask
 from fdiff.kinks._markers import Graft, graft
 from fdiff.kinks._programs import frozen
 from fdiff.kinks._steps import WHERE
-from fdiff.kinks._tape import Node, Step, Sweep, scan_of, values
+from fdiff.kinks._tape import Node, Step, Sweep, values
 
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _HARMLESS = (programs.STRUCTURAL | programs.ADDITIVE) | {"select_n", "convert_element_type"}
@@ -40,14 +40,6 @@ def _is_where(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "select_n" and WHERE in str(eqn.source_info.name_stack)
 
 
-def _selects(eqn: JaxprEqn) -> bool:
-    return any(programs.contains(jaxpr, frozenset({"select_n"})) for jaxpr in inner_jaxprs(eqn))
-
-
-def _is_graft(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, Graft)
-
-
 def _shielded(x: Any, read: Mask) -> Any:
     return jnp.where(read, x, frozen(x)) if flow.is_dynamic(read) and is_inexact(x) else x
 
@@ -60,7 +52,7 @@ class _Masking(Sweep):
     def prepare(self, steps: list[Step]) -> None:
         for step in steps:
             name = step.eqn.primitive.name
-            inner = any(programs.contains(j, programs.STEEP) for j in inner_jaxprs(step.eqn))
+            inner = holds(step.eqn, programs.STEEP)
             passed = name not in _PRODUCTS and not self.steep.isdisjoint(step.ins)
             if name in programs.STEEP or inner or passed:
                 self.steep.update(step.outs)
@@ -68,11 +60,11 @@ class _Masking(Sweep):
     def enters(self, step: Step) -> bool:
         if step.eqn.primitive.name == "while":
             return False  # Only forward mode passes through it.
-        return any(map(flow.is_dynamic, step.read)) or _selects(step.eqn)
+        return any(map(flow.is_dynamic, step.read)) or holds(step.eqn, {"select_n"})
 
     def operands(self, step: Step) -> list[Mask]:
         eqn = step.eqn
-        if _is_graft(eqn):
+        if is_construct(eqn, Graft):
             return [None, step.read[0]]
         if eqn.primitive.name == "select_n" and not _is_where(eqn):
             # A maximum hides no NaN, only infinite slopes. Without those, masks are wasted time.
@@ -101,7 +93,11 @@ class _Masking(Sweep):
         eqn, name = step.eqn, step.eqn.primitive.name
         if name in ("scan", "cond", "remat2") and is_entered(eqn):
             return getattr(self, "_masked_" + name)(step, xs) if self.enters(step) else None
-        if name in _HARMLESS or _is_graft(eqn) or not any(map(flow.is_dynamic, step.read)):
+        if (
+            name in _HARMLESS
+            or is_construct(eqn, Graft)
+            or not any(map(flow.is_dynamic, step.read))
+        ):
             return None
         if not any(is_inexact(node.value) for node in step.outs) or name == "stop_gradient":
             return None
@@ -128,7 +124,7 @@ class _Masking(Sweep):
         return call.per_lane(lane, xs, outs=(read,))
 
     def _masked_scan(self, step: Step, xs: list[Any]) -> list[Any]:
-        loop = scan_of(step, xs)
+        loop = Scan.of(step.eqn, xs)
         later = step.read[len(loop.carry) :]
 
         def turn(carry: list[Any], xs: tuple) -> tuple[list[Any], list[Any]]:

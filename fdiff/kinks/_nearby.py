@@ -14,11 +14,11 @@ from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.construct import construct_p
+from fdiff._tracing.construct import construct_p, is_construct
 from fdiff._tracing.trees import is_inexact, push
-from fdiff._tracing.walker import Walker, bind, equations, inner_jaxprs
+from fdiff._tracing.walker import Walker, bind, equations, holds, inner_jaxprs
 from fdiff.kinks import _programs as programs
-from fdiff.kinks._markers import is_heading
+from fdiff.kinks._markers import Heading
 from fdiff.kinks._programs import frozen
 
 # A point at a finite distance could send these astray, or make them raise.
@@ -129,11 +129,11 @@ class Nearby(Walker):
 
     def _decides(self, eqn: JaxprEqn) -> bool:
         inner = (e for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
-        decides = lambda e: e.primitive.name in self.deciding or is_heading(e)
+        decides = lambda e: e.primitive.name in self.deciding or is_construct(e, Heading)
         return any(map(decides, (eqn, *inner)))
 
     def equation(self, eqn: JaxprEqn, values: list[Probe]) -> list[Probe]:
-        if is_heading(eqn) and values[0].moves:
+        if is_construct(eqn, Heading) and values[0].moves:
             # One nearby point serves this pass and those inside it, or their pieces would not fit.
             adopt = lambda probes: [frozen(channel) for channel in probes[0][1:]]
             return list(map(Probe, eqn.params["call"].per_lane(adopt, values)))
@@ -158,8 +158,7 @@ class Nearby(Walker):
             return self.linear(apply, *values) if self.wanted else self.smooth(apply, *values)
         if eqn.effects:
             return [_unknown(out) for out in apply(*(v.value for v in values))]
-        inner = inner_jaxprs(eqn)
-        fragile = name in _FRAGILE or any(programs.contains(j, _FRAGILE) for j in inner)
+        fragile = name in _FRAGILE or holds(eqn, _FRAGILE)
         model = (lambda *xs: _Primal().equation(eqn, list(xs))) if _is_reverse_only(eqn) else apply
         outs = self.smooth(apply, *values, model=model, fragile=fragile)
         return [_calmed(out) for out in outs] if name in programs.STEEP else outs
@@ -228,9 +227,7 @@ class _Primal(Walker):
 
 
 def _is_reverse_only(eqn: JaxprEqn) -> bool:
-    reverse = frozenset({"custom_vjp_call"})
-    inside = any(programs.contains(jaxpr, reverse) for jaxpr in inner_jaxprs(eqn))
-    return inside or eqn.primitive.name in reverse
+    return eqn.primitive.name == "custom_vjp_call" or holds(eqn, {"custom_vjp_call"})
 
 
 def _unknown(value: Any) -> Probe:

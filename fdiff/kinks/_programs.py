@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import JaxprEqn
 
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import equations, has_custom_rule
+from fdiff._tracing.walker import has_custom_rule
 
 
 def _names(words: str) -> frozenset[str]:
@@ -105,7 +105,3 @@ def hidden_search(eqn: JaxprEqn) -> Closure | None:
     if type(hidden).__name__ != "SearchSorted":
         return None
     return stage(eqn.params["_prim"].expand, *(struct(x.aval) for x in eqn.invars))
-
-
-def contains(jaxpr: Jaxpr, names: frozenset[str]) -> bool:
-    return any(eqn.primitive.name in names for eqn in equations(jaxpr))

@@ -10,12 +10,12 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from fdiff._tracing.closures import Closure, closures_in, is_closure, pruned, stage, struct
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
-from fdiff._tracing.walker import Walker, While
+from fdiff._tracing.walker import Walker, While, contains
 from fdiff.kinks import _extrema, _steps
 from fdiff.kinks._markers import Graft, Heading, differentiated, flaw, graft
 from fdiff.kinks._masking import masked
 from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, is_probe, scattered
-from fdiff.kinks._programs import contains, frozen, library_name
+from fdiff.kinks._programs import frozen, library_name
 
 # Type of construct -> `rule(walker, construct, *args)`, which applies it to one lane of arguments
 # whose leaves are `Probe`s, and returns `Probe`s. Others have their closures resolved one by one.

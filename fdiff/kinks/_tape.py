@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._tracing import compat
 from fdiff._tracing.closures import stage
 from fdiff._tracing.lanes import choose_by_lane, spread
 from fdiff._tracing.trees import is_inexact
@@ -69,12 +68,6 @@ def added(*counts: Counts) -> Counts:
     for key, count in (item for part in counts for item in part.items()):
         total[key] = total[key] + count if key in total else count
     return total
-
-
-def scan_of(step: Step, operands: Sequence[Any]) -> Scan:
-    (n, carried), params = compat.scan_counts(step.eqn), step.eqn.params
-    groups = list(operands[:n]), list(operands[n : n + carried]), list(operands[n + carried :])
-    return Scan(params["jaxpr"], *groups, params["length"], params["reverse"], params["unroll"])
 
 
 def body_of(eqn: JaxprEqn) -> Any:
@@ -202,7 +195,7 @@ class Sweep:
         return [flow.union(mask, fit(node)) for mask, node in zip(read, step.ins)]
 
     def _scan(self, step: Step) -> tuple[list[Mask], Counts]:
-        loop = scan_of(step, step.ins)
+        loop = Scan.of(step.eqn, step.ins)
         n, m = len(loop.consts), len(loop.consts) + len(loop.carry)
         spell = lambda masks, nodes: [flow.spelled(k, v.value) for k, v in zip(masks, nodes)]
         later = step.read[m - n :]
@@ -241,11 +234,8 @@ class Sweep:
 
     def _while(self, step: Step) -> tuple[list[Mask], Counts]:
         """A loop of unknown length cannot be swept back, so all that it carries counts as read."""
-        params, ins = step.eqn.params, step.ins
-        n, m = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        loop = While(params["cond_jaxpr"], ins[:n], params["body_jaxpr"], ins[n:m], ins[m:])
         read = flow.anywhere(step.read)
-        return [read] * len(ins), self.along(step, loop, read)
+        return [read] * len(step.ins), self.along(step, While.of(step.eqn, step.ins), read)
 
     def along(self, step: Step, loop: While, read: Mask) -> Counts:
         """The counts along the path of a loop."""

@@ -11,12 +11,14 @@ from jax.extend.core import JaxprEqn
 from fdiff._errors import NotDifferentiableError
 from fdiff._loop.reversible import ReversibleRewriter
 from fdiff._tracing.closures import stage_part
-from fdiff._tracing.construct import Call, construct_p
+from fdiff._tracing.construct import Call, is_construct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_array, split
 from fdiff._tracing.walker import equations, inner_jaxprs
 from fdiff.numerical import _rules
 from fdiff.numerical._operators import Estimate
+
+_BOXES = _rules.Value | _rules.Derivative
 
 
 def propagate(g: Callable) -> Callable[..., Estimate]:
@@ -56,12 +58,8 @@ def propagate(g: Callable) -> Callable[..., Estimate]:
     return estimate
 
 
-def _is_box(eqn: JaxprEqn, kinds: Any = _rules.Value | _rules.Derivative) -> bool:
-    return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, kinds)
-
-
-def _holds_box(eqn: JaxprEqn, kinds: Any = _rules.Value | _rules.Derivative) -> bool:
-    return any(_is_box(e, kinds) for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
+def _holds_box(eqn: JaxprEqn, kinds: Any) -> bool:
+    return any(is_construct(e, kinds) for jaxpr in inner_jaxprs(eqn) for e in equations(jaxpr))
 
 
 class _Doubter(ReversibleRewriter):
@@ -72,9 +70,9 @@ class _Doubter(ReversibleRewriter):
         self.doubt = doubt
 
     def construct(self, eqn: JaxprEqn, call: Call, values: list[Any]) -> list[Any]:
-        if _holds_box(eqn):
+        if _holds_box(eqn, _BOXES):
             return super().construct(eqn, call, values)
-        if not _is_box(eqn):
+        if not is_construct(eqn, _BOXES):
             return self.default(eqn, values)
         apply = lambda leaves: call.construct(self.doubt, *call.in_tree.unflatten(leaves)[1:])
         return jax.tree.leaves(call.per_lane(apply, values))

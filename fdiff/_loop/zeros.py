@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal
 
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.mesh import placed
 from fdiff._tracing.trees import PyTree, is_inexact, perturbed
 
 
@@ -72,5 +73,5 @@ def pull(f: Callable, args: tuple, pattern: tuple, cotangent: PyTree) -> tuple[P
         out = f(*frame.fill(leaves))
         return perturbed(out, cotangent)[0], out
 
-    _, backward, out = jax.vjp(seen, leaves, has_aux=True)
+    _, backward, out = jax.vjp(seen, placed(leaves), has_aux=True)
     return out, frame.blank().fill(*backward(jax.tree.leaves(cotangent)))

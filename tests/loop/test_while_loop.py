@@ -204,6 +204,14 @@ def test_inside_shard_map_with_a_shared_parameter():
     assert jax.jit(jax.grad(total))(2.0) == 448
 
 
+def test_lanes_along_an_explicit_mesh_axis():
+    mesh = jax.make_mesh((1,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        ps = jax.device_put(jnp.array([2.0, 11.0, 200.0]), jax.P("i"))
+        assert_allclose(jax.vmap(jax.grad(power))(ps), [448, 22, 1])
+        assert_allclose(jax.jit(jax.vmap(jax.grad(jax.grad(power))))(ps), [1344, 2, 0])
+
+
 def test_solver_in_a_loop():
     f = lambda p: repeated(2, lambda y: fdiff.root(lambda x: x * x - y, 1.0), p)  # p**(1/4)
     assert_allclose(jax.jit(derivative(f, "rr"))(16.0), -3 / 16 * 16**-1.75)

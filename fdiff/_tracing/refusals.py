@@ -32,8 +32,8 @@ _FOREIGN = re.compile(
 _MODES = {
     "Reverse-mode differentiation does not work for lax.while_loop": (
         "reverse mode cannot pass through lax.while_loop or a fori_loop with traced bounds",
-        "Wrap the function in fdiff.differentiable(f), or use fdiff.while_loop. Operators that "
-        'have a mode also take mode="forward"',
+        "Put fdiff.differentiable inside every derivative, as in grad(differentiable(f)), or use "
+        'fdiff.while_loop. Operators that have a mode also take mode="forward"',
     ),
     "forward-mode autodiff (jvp) to a custom_vjp": (
         "forward mode cannot pass through a custom_vjp function",
@@ -41,7 +41,8 @@ _MODES = {
     ),
     "callbacks do not support": (
         "a host callback has no derivative",
-        "Wrap the function in fdiff.differentiable(f), or the callback in fdiff.blackbox",
+        "Put fdiff.differentiable inside every derivative, as in grad(differentiable(f)), or wrap "
+        "the callback in fdiff.blackbox",
     ),
     "Differentiation rule for": (
         "JAX has no derivative rule for an operation",

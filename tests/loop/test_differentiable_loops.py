@@ -70,6 +70,12 @@ def test_function_that_cannot_be_traced_is_named():
         jax.grad(f)(2.0)
 
 
+@pytest.mark.parametrize("grad", [jax.grad, fdiff.grad])
+def test_wrapping_a_derivative_is_too_late(grad):
+    with pytest.raises(fdiff.NotDifferentiableError, match="inside every derivative"):
+        differentiable(grad(power))(2.0)
+
+
 def test_f_must_be_a_function():
     with pytest.raises(TypeError, match="f must be a function"):
         differentiable(3)

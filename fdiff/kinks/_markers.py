@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fdiff._errors import NotDifferentiableError
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
 from fdiff._taylor.series import Series, Value, head, moves
 from fdiff._tracing.construct import Construct
+from fdiff._tracing.sites import call_site
 from fdiff.kinks._programs import frozen
 
 
@@ -85,6 +87,17 @@ class Flaw(Construct):
     def after(self, times: int, x: Any, *masks: Any) -> Any:
         return self(x, reduce(jnp.logical_or, masks[: times + 1]), *masks[times + 1 :])
 
+    def failed(self, args: tuple, outs: Any) -> Any:
+        return jnp.any(args[1])
+
+    def error(self, args: tuple, outs: Any) -> Exception:
+        return NotDifferentiableError(
+            f"kinks, called at {self.site}, found no derivative: the function jumps there, or sits "
+            "on a tie or a square root's zero that two derivatives cannot decide.\nkinks.find "
+            'lists the points. Choose a slope for them with max=, abs=, sqrt= or where="selected" '
+            "in kinks.resolve."
+        )
+
 
 def differentiated(times: int, *xs: Any) -> Any:
     return frozen(Differentiated(times)(*xs)) > 0
@@ -96,7 +109,12 @@ def graft(value: Any, carrier: Any) -> Any:
 
 def flaw(x: Any, *masks: Any) -> Any:
     """Zero, with derivatives in `x` that are NaN from order `k` on under the `k`th mask."""
-    return Flaw()(x, False, *masks)
+    return Flaw(site=call_site(), raises=False)(x, False, *masks)
+
+
+def spoiled(x: Any, mask: Any) -> Any:
+    """`x`, but NaN under the mask."""
+    return x * (1 + Flaw(site=call_site(), raises=False)(frozen(x), mask))
 
 
 def _differentiated_series(walker: Expansion, marker: Differentiated, *xs: Value) -> Any:

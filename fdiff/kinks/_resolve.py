@@ -13,6 +13,7 @@ from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturbed, split
 from fdiff.kinks import _extrema
+from fdiff.kinks._markers import spoiled
 from fdiff.kinks._nearby import Policy, Probe
 from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import Quiet, Resolving, lost, ray, resolved_at, seeded
@@ -72,8 +73,8 @@ def one_sided(f: Callable) -> Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]:
             walker = Resolving(Policy(), directional=True)
             nearby = walker.run(g.program.jaxpr, [*map(Probe, g.consts), *ray(leaves, tangents)])
             ys = Quiet().run(g.program.jaxpr, [*g.consts, *leaves])
-            loud = lambda y, p: lost(walker, y, p) | jnp.isnan(frozen(y))
-            slope = lambda y, p: p.filled().slope * jnp.where(loud(y, p), jnp.nan, 1)
+            known = lambda y, p: spoiled(p.filled().slope, lost(walker, y, p))
+            slope = lambda y, p: known(y, p) * jnp.where(jnp.isnan(frozen(y)), jnp.nan, 1)
             return ys, [slope(y, p) if is_inexact(y) else None for y, p in zip(ys, nearby)]
 
         with restated("kinks.one_sided"):

@@ -206,3 +206,22 @@ def test_one_sided():
 def test_one_sided_can_be_differentiated():
     slope = lambda a: one_sided(lambda x: a**2 * jnp.abs(x))(0.0, -1.0)[1]
     assert jax.grad(slope)(3.0) == 6
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jax.grad(resolve(jnp.sign)),
+        jax.jit(jax.jacfwd(resolve(jnp.sign))),
+        jax.jit(derivative(resolve(lambda x: abs(x**3)), "ffr")),
+        jax.jit(lambda x: one_sided(jnp.sign)(x, 1.0)[1]),
+    ],
+)
+def test_checked_names_a_missing_derivative(f):
+    assert np.isnan(f(0.0))
+    with pytest.raises(fdiff.NotDifferentiableError, match=r"kinks, called at .*no derivative"):
+        fdiff.checked(f)(0.0)
+
+
+def test_checked_does_not_blame_a_kink_for_another_nan():
+    assert np.isnan(fdiff.checked(jax.grad(resolve(lambda x: abs(x) * jnp.sqrt(x - 1))))(0.0))

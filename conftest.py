@@ -21,3 +21,7 @@ def _release_executables():
     """Thousands of live executables exhaust a process's memory maps."""
     yield
     jax.clear_caches()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="run all of the composition matrix")

@@ -1,0 +1,123 @@
+"""Each construct inside each other one, in each pair of modes, under `jit`, `vmap` and `scan`.
+
+A seeded sample runs by default, and every cell with `--matrix`.
+"""
+
+import itertools
+import random
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.tree_util import Partial
+
+from tests.safety.constructs import CONSTRUCTS, HINGE, differences, hinged, mp
+from tests.support import mode_mixes
+
+LANES = (1.0, 0.75)
+
+
+class Cell(NamedTuple):
+    outer: str
+    inner: str
+    modes: str
+    transform: str
+    # Which form of the outer and of the inner construct.
+    forms: tuple[int, int]
+
+    def __str__(self):
+        outer, inner = self.forms
+        return f"{self.outer}{outer}-{self.inner}{inner}-{self.modes}-{self.transform}"
+
+
+def cells_of(outer, inner):
+    """A pair's twelve cells. Each pair of forms meets each transform, in three pairs of modes."""
+    return [
+        Cell(outer, inner, modes, transform, divmod((i + j) % 4, 2))
+        for i, modes in enumerate(mode_mixes(2))
+        for j, transform in enumerate(("jit", "vmap", "scan"))
+    ]
+
+
+def sample(seed):
+    """Cells in which each construct appears once."""
+    rng = random.Random(seed)
+    names = rng.sample(list(CONSTRUCTS), len(CONSTRUCTS))
+    return [rng.choice(cells_of(*pair)) for pair in zip(names[::2], names[1::2])]
+
+
+def pytest_generate_tests(metafunc):
+    pairs = itertools.product(CONSTRUCTS, repeat=2)
+    everything = [cell for pair in pairs for cell in cells_of(*pair)]
+    cells = everything if metafunc.config.getoption("matrix") else sample(0)
+    metafunc.parametrize("cell", cells, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _release_executables():
+    """After each cell, not each module: a few of them can exhaust a process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+def wave(sin, p, y, z):
+    return 1 + sin(p * z + p * y / 2) / 3
+
+
+def nest(cell):
+    """`(p, a) -> number`. The innermost function depends on both constructs' variables and `p`."""
+    outer, inner = (CONSTRUCTS[name][form].run for name, form in zip(cell, cell.forms))
+    tie = hinged if "resolve" in (cell.outer, cell.inner) else lambda p: p
+    innermost = lambda p, y, z: wave(jnp.sin, tie(p), y, z)
+    middle = lambda p, y: inner(Partial(innermost, p, y), y)
+    return lambda p, a: outer(Partial(middle, p), a)
+
+
+def transformed(cell):
+    f = nest(cell)
+    if cell.transform == "jit":
+        return lambda p: jax.jit(f)(p, p)
+    if cell.transform == "scan":
+        return lambda p: jax.lax.scan(lambda a, _: (f(p, a), None), p, length=2)[0]
+    lanes = jnp.array(LANES)
+    # The lanes differ in the outer construct's argument, or in the closed-over parameter.
+    if cell.forms[1]:
+        return lambda p: jax.vmap(f, (None, 0))(p, p * lanes) @ lanes
+    return lambda p: jax.vmap(f, (0, None))(p * lanes, p) @ lanes
+
+
+def expected(cell):
+    outer, inner = (CONSTRUCTS[name][form].meaning for name, form in zip(cell, cell.forms))
+    f = lambda p, a: outer(lambda y: inner(lambda z: wave(mp.sin, p, y, z), y), a)
+    lane = (lambda p, c: f(p, p * c)) if cell.forms[1] else (lambda p, c: f(p * c, p))
+    whole = {
+        "jit": lambda p: f(p, p),
+        "scan": lambda p: f(p, f(p, p)),
+        "vmap": lambda p: sum(c * lane(p, c) for c in LANES),
+    }
+    return [float(x) for x in differences(whole[cell.transform], mp.mpf(HINGE))]
+
+
+def derivatives(f, modes):
+    """`p -> [f(p), f'(p), f''(p)]`, with the outermost mode first in `modes`."""
+
+    def extended(g, mode):
+        def h(p):
+            last = lambda p: ((values := g(p))[-1], values)
+            slope, values = (jax.grad if mode == "r" else forward)(last, has_aux=True)(p)
+            return [*values, slope]
+
+        return h
+
+    forward = lambda f, has_aux: lambda p: jax.jvp(f, (p,), (jnp.ones_like(p),), has_aux)[1:]
+    return extended(extended(lambda p: [f(p)], modes[1]), modes[0])
+
+
+def tolerance(cell):
+    return max(CONSTRUCTS[name][form].tolerance for name, form in zip(cell, cell.forms))
+
+
+def test_cell(cell):
+    got = jax.jit(derivatives(transformed(cell), cell.modes))(HINGE)
+    assert got == pytest.approx(expected(cell), rel=tolerance(cell), abs=tolerance(cell) / 10)

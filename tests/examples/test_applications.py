@@ -1,0 +1,130 @@
+"""Each application, run at its own precision, against an answer that owes nothing to JAX."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import mpmath
+import numpy as np
+import pytest
+from matplotlib.image import imread
+from numpy.testing import assert_allclose
+from scipy.optimize import brentq, minimize, minimize_scalar
+from scipy.special import expit
+from scipy.stats import weibull_min
+
+from examples import agents, batched, design, likelihood, network, ridge
+
+
+@pytest.fixture
+def plot(tmp_path):
+    """Where the example is to draw; it must do so."""
+    path = tmp_path / "plot.png"
+    yield path
+    assert imread(path)[..., :3].std() > 0
+
+
+def test_the_network_learns_the_damped_spring(plot, float32):
+    runs = network.main(plot)
+    t, decay = network.times, network.DAMPING / 2
+    rate = np.sqrt(network.STIFFNESS - decay**2)
+    exact = np.exp(-decay * t) * (np.cos(rate * t) + decay / rate * np.sin(rate * t))
+    assert_allclose(runs["data and equation"][0], exact, atol=0.02)
+    assert abs(runs["data alone"][0] - exact).max() > 0.5
+
+
+def test_the_ridge_penalty_is_that_of_the_normal_equations(plot, float32):
+    features = np.exp(-4 * (ridge.x[:, None] - ridge.centres) ** 2)
+    a, b = features[ridge.train], ridge.y[ridge.train]
+
+    def error(log):
+        weights = np.linalg.solve(a.T @ a + len(b) * np.exp(log) * np.eye(a.shape[1]), a.T @ b)
+        return np.mean((features @ weights - ridge.y)[ridge.held_out] ** 2)
+
+    assert ridge.main(plot) == pytest.approx(minimize_scalar(error, (-6, -2)).x, abs=1e-4)
+
+
+def test_the_likelihood_has_the_textbook_estimates_and_errors(plot, float32):
+    t, failed = likelihood.years, likelihood.failed
+    profile = lambda k: 1 / k + np.log(t[failed]).mean() - np.average(np.log(t), weights=t**k)
+    k = brentq(profile, 0.1, 10)
+    scale = (np.sum(t**k) / failed.sum()) ** (1 / k)
+    z, log = (t / scale) ** k, np.log(t / scale)
+    scores = np.array([failed * (1 / k + log) - z * log, k / scale * (z - failed)])
+    cross = -k / scale * np.sum(z * log)
+    information = [
+        [np.sum(failed / k**2 + z * log**2), cross],
+        [cross, (k / scale) ** 2 * failed.sum()],
+    ]
+    covariance = np.linalg.inv(information)
+    sandwich = covariance @ scores @ scores.T @ covariance
+    survival, u = weibull_min.sf(likelihood.times, k, scale=scale), likelihood.times / scale
+    slopes = survival * u**k * np.array([-np.log(u), np.full_like(u, k / scale)])
+    expected = {
+        "estimate": [k, scale],
+        "error": np.sqrt(np.diag(covariance)),
+        "robust error": np.sqrt(np.diag(sandwich)),
+        "survival": survival,
+        "survival error": np.sqrt(np.diag(slopes.T @ covariance @ slopes)),
+    }
+    for name, found in likelihood.main(plot).items():
+        assert_allclose(found, expected[name], rtol=1e-4, err_msg=name)
+
+
+def test_the_agents_play_the_stackelberg_equilibrium(plot, float32):
+    reply = lambda seen: (mpmath.sqrt(seen**2 + 270) - 2 * seen) / 3
+    profit = lambda q, bluff: q * (9 - (q + reply(bluff * q)) ** 2 / 10)
+    for bluff, market, slope in zip(*agents.main(plot)):
+        q = mpmath.findroot(lambda q, b=bluff: mpmath.diff(profit, (q, b), (1, 0)), 5)
+        envelope = mpmath.diff(profit, (q, bluff), (0, 1))
+        assert_allclose([*market, slope], np.float64([q, reply(bluff * q), envelope]), rtol=1e-4)
+        assert market.min() > 0
+
+
+def conformal_body(c):
+    """Friction, half-length and half-thickness, at area pi, of the image of the unit circle under
+    `w + c[0] / w + c[1] / w**3 + ...`, around which the flow is known exactly."""
+    n, angle = 2 * np.arange(c.size) + 1, np.linspace(0, np.pi, 1000, endpoint=False)
+    stretch = abs(1 - np.exp(-1j * np.outer(angle, n + 1)) @ (n * c))
+    friction = 2 * np.pi * np.mean(4 * np.sin(angle) ** 2 / stretch)
+    tip, shoulder = 1 + c.sum(), 1 - c @ (-1.0) ** np.arange(c.size)
+    return np.array([friction, tip, shoulder]) / np.sqrt(1 - n @ c**2)
+
+
+def test_the_strut_is_that_of_conformal_mapping(plot):
+    best = minimize(lambda c: conformal_body(c)[0], np.zeros(8), bounds=[(-0.1, 0.5)] * 8)
+    flows = design.main(plot)
+    for label, c in {"start": np.zeros(1), "optimum": best.x}.items():
+        cost, (x, y, _) = flows[label]
+        # The grid is coarse and the spline has four free points, so they agree to about a percent.
+        assert_allclose([cost, x[0, 0], y[0, -1]], conformal_body(c), rtol=0.02)
+
+
+def test_the_gradient_through_the_flow_agrees_with_solving_again():
+    at, h = design.CIRCLE * [0.6, 0.7, 0.9, 0.8], 1e-5
+    cost = lambda heights: design.cost_and_gradient(heights)[0]
+    differences = [(cost(at + step) - cost(at - step)) / (2 * h) for step in h * np.eye(at.size)]
+    assert_allclose(design.cost_and_gradient(at)[1], differences, rtol=1e-6)
+
+
+def test_the_batch_is_spread_and_fails_just_where_there_is_no_optimum(plot):
+    """In a process of its own, since devices are fixed at start-up. Three do not divide 4,096."""
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "examples.batched", plot],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "3"},
+        text=True,
+    )
+    doses, responded = batched.simulate(4095)
+    by_dose = np.take_along_axis(responded, doses.argsort(), axis=1)
+    overlap = np.diff(by_dose).sum(axis=1) > 1
+    a, y = np.stack([np.ones_like(doses), doses], axis=1)[overlap], responded[overlap, :, None]
+    curves = np.zeros((len(a), 2, 1))
+    for _ in range(30):  # iteratively reweighted least squares
+        p = expit(a.mT @ curves)
+        curves += np.linalg.solve(a @ (p * (1 - p) * a.mT), a @ (y - p))
+    assert f"4095 assays on 3 cpu device(s)\nCONVERGED: {overlap.sum()}\n" in printed
+    mean = re.search(r"intercept (.*), slope (.*)", printed).groups()
+    assert_allclose(np.float64(mean), curves.mean(axis=0)[:, 0], atol=2e-4)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test matrix lint docs bench
 
 demo: $(VENV)/.has-
 	$(BIN)/python -m fdiff
@@ -10,10 +10,16 @@ demo: $(VENV)/.has-
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
+matrix: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --dist worksteal --matrix tests/safety/test_composition.py
+
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m experiments

@@ -20,15 +20,15 @@ knots = np.linspace(0, np.pi / 2, 5)
 angles = np.linspace(0, np.pi / 2, 25)  # from the tip to the shoulder
 distances = 0.5 * (np.geomspace(1, 100, 40) - 1)  # of the grid's rings from the body
 spline = CubicSpline(knots, np.eye(knots.size), bc_type=("natural", "clamped"))(angles)
-CIRCLE = np.diff(np.sin(knots))
+CIRCLE = np.log(np.diff(np.sin(knots)))
 
 
-def outline(rises):
+def outline(shape):
     """The spline through the tip and four control points, scaled to enclose an area of pi.
 
-    Each point `rises` above the one before. If one fell instead, the grid could fold over.
+    `shape` is the logarithm of each point's rise above the one before: a dip could fold the grid.
     """
-    x, y = np.cos(angles), spline[:, 1:] @ jnp.cumsum(rises)
+    x, y = np.cos(angles), spline[:, 1:] @ jnp.cumsum(jnp.exp(shape))
     scale = jnp.sqrt(np.pi / (-4 * jnp.trapezoid(y, x)))
     return scale * x, scale * y
 
@@ -58,9 +58,9 @@ def flow(x, y):
     return whole(fdiff.argmin(energy, x[:-1, :-1], method="newton-sparse"))
 
 
-def friction(rises):
+def friction(shape):
     """The integral of the squared speed over the whole surface, and the flow behind it."""
-    x, y = grid(*outline(rises))
+    x, y = grid(*outline(shape))
     potential = flow(x, y)
     lengths = jnp.hypot(jnp.diff(x[0]), jnp.diff(y[0]))
     speeds = jnp.diff(potential[0]) / lengths
@@ -70,8 +70,8 @@ def friction(rises):
 evaluate = fdiff.checked(jax.jit(fdiff.value_and_grad(friction, has_aux=True)))
 
 
-def cost_and_gradient(rises):
-    (cost, _), gradient = evaluate(rises)
+def cost_and_gradient(shape):
+    (cost, _), gradient = evaluate(shape)
     return float(cost), np.asarray(gradient)
 
 
@@ -88,10 +88,10 @@ def plot(flows, path):
 
 
 def main(path="design.png"):
-    best = minimize(cost_and_gradient, CIRCLE, jac=True, bounds=[(0.01, None)] * CIRCLE.size)
+    best = minimize(cost_and_gradient, CIRCLE, jac=True, method="L-BFGS-B")
     if not best.success:
         raise RuntimeError(best.message)
-    flows = jax.device_get({"start": evaluate(CIRCLE)[0], "optimum": evaluate(best.x)[0]})
+    flows = {"start": evaluate(CIRCLE)[0], "optimum": evaluate(best.x)[0]}
     for label, (cost, (x, y, _)) in flows.items():
         print(f"{label}: friction {cost:.4f}, {2 * x[0, 0]:.3f} long, {2 * y[0, -1]:.3f} thick")
     plot(flows, path)

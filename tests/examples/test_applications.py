@@ -103,8 +103,8 @@ def test_the_strut_is_that_of_conformal_mapping(plot):
 
 
 def test_the_gradient_through_the_flow_agrees_with_solving_again():
-    at, h = design.CIRCLE * [0.6, 0.7, 0.9, 0.8], 1e-5
-    cost = lambda heights: design.cost_and_gradient(heights)[0]
+    at, h = design.CIRCLE + np.log([0.6, 0.7, 0.9, 0.8]), 1e-5
+    cost = lambda shape: design.cost_and_gradient(shape)[0]
     differences = [(cost(at + step) - cost(at - step)) / (2 * h) for step in h * np.eye(at.size)]
     assert_allclose(design.cost_and_gradient(at)[1], differences, rtol=1e-6)
 

@@ -19,8 +19,14 @@ from experiments.harness import in_fresh_process, race, report, timed
 
 jax.config.update("jax_enable_x64", True)
 
-# From Newton's method in 50-digit arithmetic.
-TOTALS = {1: 3.078461353890448, 2: 5.003411895703217, 3: 6.225778671226194, 4: 7.018961944140122}
+# The total at each depth, on which `lax.custom_root` agrees.
+TOTALS = {
+    1: 3.078461353890448,
+    2: 5.003411895703217,
+    3: 6.225778671226194,
+    4: 7.018961944140122,
+    5: 7.546488409214783,
+}
 
 
 def by_optimistix(f, x0):

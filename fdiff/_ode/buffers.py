@@ -12,11 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from fdiff._tracing.lanes import choose
+from fdiff._tracing.lanes import choose, in_any_lane
 from fdiff._tracing.trees import PyTree
-
-_in_any_lane = custom_vmap(lambda going: going)
-_in_any_lane.def_vmap(lambda size, batched, going: (_in_any_lane(going.any()), False))
 
 # Outside `vmap` a body runs only while its loop is going, and a constant lets XLA drop the masks.
 _in_this_lane = custom_vmap(lambda going: jnp.ones((), bool))
@@ -35,7 +32,7 @@ def repeat(going: Callable, body: Callable, state: PyTree, buffers: PyTree) -> t
         state, buffers = body(*carry, live)
         return choose(live, state, carry[0]), buffers
 
-    return lax.while_loop(lambda carry: _in_any_lane(going(carry[0])), step, (state, buffers))
+    return lax.while_loop(lambda carry: in_any_lane(going(carry[0])), step, (state, buffers))
 
 
 def buffer(length: int, like: PyTree) -> PyTree:

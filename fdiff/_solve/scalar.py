@@ -7,7 +7,6 @@ An answer is *regular* if Newton's step is small and the slope held steady over 
 Singular roots and kinks never show that; they are found when the bracket closes on them.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,11 +15,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._errors import Status
+from fdiff._solve.plain import plain_steps
 from fdiff._solve.problem import Box
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.tolerance import Tolerance
 from fdiff._solve.vector import Vector
-from fdiff._tracing.mesh import iterate
+from fdiff._tracing.lanes import choose, in_any_lane
+from fdiff._tracing.mesh import either, iterate
 
 # The bits of `_State.seen`.
 _CROSSED = 1  # The residual changes sign between `x` and `wall`.
@@ -31,8 +32,6 @@ _FLAT = 16  # All is zero at `x`, and not by underflow: a double root, or a hing
 _WALLED = 32  # The last trial set the wall.
 _ENDED = 64
 _ONE = 0x3F800000
-
-_PLAIN_STEPS = 12
 
 
 class _State(NamedTuple):
@@ -232,31 +231,6 @@ def _verdict(rules: _Rules, box: Box, max_steps: Array, s: _State) -> Outcome:
     return Outcome(answer, side, status, s.steps, size, regular, trial)
 
 
-def _plain_steps(rules: _Rules, evaluate: Callable, blank: _State) -> _State:
-    """Plain Newton steps, which cost less: the final state if they converge, else a new start."""
-
-    def advance(s: _State) -> _State:
-        x = lax.select(s.steps < 0, s.x, s.x - s.r / s.slope)
-        r, slope, value = evaluate(x)
-        usable, size = rules.usable(slope), lax.abs(r)
-        better = (size < lax.abs(s.r) / 2) & (~(value > s.value) | (size < lax.abs(s.r) / 100))
-        sound = (better | (s.steps < 0)) & (size < 100 * (lax.abs(x) + 1) * usable)
-        steady = lax.abs(slope - s.slope) < rules.tolerance.steady * usable
-        done = steady & (size <= rules.tolerance.aim(Vector([x])).leaves[0] * usable)
-        seen = lax.select(done, jnp.int32(_STEADY | _MOVED | _ENDED), jnp.int32(0))
-        seen = lax.select(
-            sound & lax.is_finite(value) & (s.steps < _PLAIN_STEPS), seen, jnp.int32(_BROKEN)
-        )
-        return s._replace(x=x, r=r, slope=slope, value=value, seen=seen, steps=s.steps + 1)
-
-    end = iterate(lambda s: s.seen == 0, advance, blank._replace(wall=None, value=blank.r))
-    again = end.has(_BROKEN)
-    x, steps = lax.select(again, blank.x, end.x), lax.select(again, blank.steps, end.steps)
-    return end._replace(
-        x=x, steps=steps, wall=blank.wall, value=end.value if rules.minimise else None
-    )
-
-
 def scalar_newton(task: Task, start: Vector) -> Outcome:
     rules, box, (x0,) = _Rules(task.tolerance, task.minimise), task.box, start.leaves
 
@@ -279,6 +253,20 @@ def scalar_newton(task: Task, start: Vector) -> Outcome:
 
     nan = lax.full_like(x0, jnp.nan)
     first = _State(x0, nan, nan, nan if task.minimise else None, nan, jnp.int32(0), jnp.int32(-1))
-    if task.cheap:
-        first = _plain_steps(rules, evaluate, first)
-    return _verdict(rules, box, task.max_steps, iterate(going, advance, first))
+    finish = lambda s: _verdict(rules, box, task.max_steps, iterate(going, advance, s))
+    if not task.cheap:
+        return finish(first)
+    x, steps = plain_steps(task.tolerance, rules.usable, evaluate, x0)
+    zero = lax.full_like(x0, 0)
+
+    def resume() -> Outcome:
+        """The verdict on what the plain steps solved, and a new start for the rest."""
+        seen = jnp.int32(_STEADY | _MOVED | _ENDED)
+        solved = first._replace(x=x, r=zero, slope=zero + 1, seen=seen, steps=steps)
+        return finish(choose(steps < 0, first, solved))
+
+    if not task.crowded:
+        return resume()
+    converged, regular = jnp.int32(Status.CONVERGED), jnp.ones((), bool)
+    success = Outcome(Vector([x]), None, converged, steps, zero, regular, Vector([x]))
+    return either(in_any_lane(steps < 0), resume, lambda: success)

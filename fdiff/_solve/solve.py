@@ -41,6 +41,8 @@ APPROACHES: dict[str, Callable[[Run, Vector], Approach]] = {
 }
 # How many Newton steps may follow another method.
 _FINISHING_STEPS = 200
+# From this many lanes on, a call takes long enough to be worth a longer compilation.
+_CROWD = 1000
 
 
 class Tools(NamedTuple):
@@ -80,7 +82,12 @@ class Solve(Construct):
     max_steps: int
     check: bool
     full_output: bool
+    # Whether it runs in so many lanes that the time of a call matters more than that to compile.
+    crowded: bool = False
     differentiates = 2
+
+    def for_lanes(self, count: int) -> "Solve":
+        return replace(self, crowded=count >= _CROWD)
 
     def run(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         progress = tools.progress
@@ -111,7 +118,8 @@ class Solve(Construct):
             return constrained(problem, problem.eq, task, start, finish)
         if self.method == "newton":
             plain = problem.box.absent and not tools.progress and self.max_steps >= 100
-            return newton(replace(task, cheap=plain and _is_small(problem.f)), start)
+            cheap = plain and _is_small(problem.f, nesting=self.crowded)
+            return newton(replace(task, cheap=cheap, crowded=self.crowded), start)
         run = Run(problem, self.tolerance, self.max_steps, report)
         near = self._approach(run, task, start, tools)
         foreign = self.method in ("optax", "given")
@@ -186,9 +194,10 @@ def _with_rounding(
     return lost.where(sliver, r), matvec, value
 
 
-def _is_small(f: Closure) -> bool:
+def _is_small(f: Closure, nesting: int) -> bool:
+    """Whether `f` is short and holds at most `nesting` constructs, at all depths together."""
     found = list(islice(equations(f.program.jaxpr), 101))
-    return len(found) <= 100 and not any(eqn.primitive is construct_p for eqn in found)
+    return len(found) <= 100 and sum(eqn.primitive is construct_p for eqn in found) <= nesting
 
 
 def _gauss_newton(problem: Problem, x: Vector) -> tuple[Vector, Callable, Array]:

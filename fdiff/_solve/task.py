@@ -27,6 +27,8 @@ class Task:
     report: Callable | None = None
     # Whether the function is small enough to compile a second time, for a quicker first attempt.
     cheap: bool = False
+    # Whether it runs in many lanes, where the safeguards are worth a branch around them.
+    crowded: bool = False
     # Whether the way in which the start was reached shows that a solution there is regular.
     vouched: Array | bool = False
 

@@ -4,7 +4,8 @@ A `custom_jvp` would not do: it hides the user's function from jaxpr passes, can
 by a rule of its own, and JAX 0.10 drops it inside `scan` at second order.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -45,6 +46,10 @@ class Construct:
     def run(self, *args: Any) -> PyTree:
         """The outputs, by JAX operations. Only the default `jvp` ever differentiates this."""
         raise NotImplementedError
+
+    def for_lanes(self, count: int) -> "Construct":
+        """The construct whose `run` gives the same results fastest in so many lanes of `vmap`."""
+        return self
 
     def result(self, *args: Any) -> PyTree:
         """Things with the `shape` and `dtype` of the outputs. Override to save a trace of `run`."""
@@ -96,8 +101,17 @@ class Call:
             f = jax.vmap(f, in_axes=(axes,) * len(operands) + (0,) * len(outs))
         return f(*map(list, operands), *outs)
 
+    def widths(self, shapes: Iterable[tuple]) -> list[int]:
+        """The number of lanes of each `vmap`, outermost first, from the operands' shapes."""
+        shapes, widths = list(shapes), []
+        for batched in reversed(self.lanes):
+            widths.append(shapes[batched.index(True)][0])
+            shapes = [shape[b:] for shape, b in zip(shapes, batched)]
+        return widths
+
     def run(self, *operands: Any) -> list[Any]:
-        run = lambda leaves: self.construct.run(*self.in_tree.unflatten(leaves))
+        construct = self.construct.for_lanes(math.prod(self.widths(map(jnp.shape, operands))))
+        run = lambda leaves: construct.run(*self.in_tree.unflatten(leaves))
         with mesh_of(operands):
             return jax.tree.leaves(self.per_lane(run, placed(operands)))
 
@@ -119,10 +133,7 @@ def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
     if any(not aval.sharding.mesh.empty for aval in avals):
         # Only a trace tells how the outputs are spread over the mesh.
         return list(jax.make_jaxpr(call.run)(*avals).out_avals), effects
-    shapes, sizes = [aval.shape for aval in avals], []
-    for batched in reversed(call.lanes):
-        sizes.append(shapes[batched.index(True)][0])
-        shapes = [shape[b:] for shape, b in zip(shapes, batched)]
+    sizes = call.widths(aval.shape for aval in avals)
     return [jax.core.ShapedArray((*sizes, *shape), dtype) for shape, dtype in call.shapes], effects
 
 

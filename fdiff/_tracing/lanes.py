@@ -5,8 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 
 from fdiff._tracing.trees import PyTree, is_inexact
+
+# Under `vmap`, `lax.cond` on this runs one branch, and `lax.while_loop` selects none of its state.
+in_any_lane = custom_vmap(lambda holds: holds)
+in_any_lane.def_vmap(lambda size, batched, holds: (in_any_lane(holds.any()), False))
 
 
 def choose(which: Any, yes: PyTree, no: PyTree) -> PyTree:

@@ -29,7 +29,7 @@ from fdiff._tracing.construct import Construct, construct_p
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.linear import compiled
 from fdiff._tracing.trees import is_concrete, perturbed
-from fdiff._tracing.walker import equations
+from fdiff._tracing.walker import contains, equations
 
 # Methods of fdiff's own that Newton's steps then finish and judge.
 APPROACHES: dict[str, Callable[[Run, Vector], Approach]] = {
@@ -88,6 +88,9 @@ class Solve(Construct):
 
     def for_lanes(self, count: int) -> "Solve":
         return replace(self, crowded=count >= _CROWD)
+
+    def is_nest(self, problem: Problem, *_: object) -> bool:  # type: ignore[override]
+        return self.method == "newton" and contains(problem.f.program.jaxpr, {construct_p.name})
 
     def run(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         progress = tools.progress

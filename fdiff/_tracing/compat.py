@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+# How XLA marks a call that is one CPU kernel. It promises nothing about these, and a misfit aborts
+# the process, so they are set only for the releases that were tested; later ones run without.
+KERNEL_MARKS = (
+    {"xla_cpu_small_call": "true", "inlineable": "false"} if jax.__version_info__ < (0, 13) else {}
+)
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:

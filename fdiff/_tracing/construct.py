@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fdiff._tracing.closures import closures_in, stage
+from fdiff._tracing.kernel import lower_as_kernel
 from fdiff._tracing.mesh import mesh_of, placed
 from fdiff._tracing.trees import PyTree, flatten, push
 
@@ -50,6 +51,10 @@ class Construct:
     def for_lanes(self, count: int) -> "Construct":
         """The construct whose `run` gives the same results fastest in so many lanes of `vmap`."""
         return self
+
+    def is_nest(self, *args: Any) -> bool:
+        """Whether it is a loop around other loops that gains from being one kernel on a CPU."""
+        return False
 
     def result(self, *args: Any) -> PyTree:
         """Things with the `shape` and `dtype` of the outputs. Override to save a trace of `run`."""
@@ -184,9 +189,17 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
     return outs, [0] * len(outs)
 
 
+def _lower_for_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+    run = lambda *xs: call.run(*xs)
+    if call.construct.is_nest(*call.in_tree.unflatten(ctx.avals_in)):
+        return lower_as_kernel(run, ctx, *operands)
+    return mlir.lower_fun(run)(ctx, *operands)
+
+
 # Eager evaluation is registered by `cache`, which walks jaxprs and so lies above this module.
 construct_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(construct_p, mlir.lower_fun(lambda *xs, call: call.run(*xs)))
+mlir.register_lowering(construct_p, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[construct_p] = _jvp
 ad.primitive_transposes[construct_p] = _transpose
 batching.primitive_batchers[construct_p] = _batch

@@ -59,6 +59,15 @@ def inside_shard_map():
     np.testing.assert_allclose(slopes(shared_problem, P()), (1 + 2 * C) / C.size, rtol=1e-9)
 
 
+def scalar_nests():
+    """Many in sharded lanes, and one beside sharded data."""
+    square = lambda p: fdiff.root(lambda y: fdiff.root(lambda x: x * x - y, 1.0) - p, 1.0)
+    both = jax.jit(lambda c: (jax.vmap(square)(c), square(c.mean()) * c))
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        c = spread(jax.make_mesh((jax.device_count(),), ("i",), axis_types=(kind,)), C)
+        np.testing.assert_allclose(both(c), [C**2, 2.25 * C], rtol=1e-10)
+
+
 def by_root(c, x0):
     return fdiff.root(lambda x: jnp.exp(x) - c, x0, method="newton-krylov")
 
@@ -77,3 +86,4 @@ if __name__ == "__main__":
         sharded_unknowns(AxisType.Auto, [by_root])
         sharded_unknowns(AxisType.Explicit, [by_root, lambda c, x0: by_argmin(c, x0, "lbfgs")])
         inside_shard_map()
+        scalar_nests()

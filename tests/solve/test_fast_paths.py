@@ -1,0 +1,54 @@
+"""Scalar solves take other code in a nest and in a large batch, and must give the same answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose
+
+import fdiff
+from fdiff import Status, argmin, root
+
+sqrt = lambda p: root(lambda x: x * x - p, 1.0)
+square = lambda p: root(lambda y: sqrt(y) - p, 1.0)
+on_host = lambda x: jax.pure_callback(np.exp, jax.ShapeDtypeStruct((), x.dtype), x)
+
+NESTS = {
+    "constant operands": (lambda p: square(3.0), 9),
+    "a dropped operand": (lambda p: root(lambda y: sqrt(y) - lax.select(True, 2.0, p), 1.0), 4),
+    "no dependence on the unknown": (lambda p: root(lambda y: sqrt(p), 1.0), np.nan),
+    "an integer operand": (lambda p: square(p.astype(int)), 9),
+    "a callback": (lambda p: root(lambda y: sqrt(y) - on_host(p - 3), 2.0), 1),
+    "a sort": (lambda p: root(lambda y: jnp.sort(jnp.array([9, sqrt(y)]))[0] - p, 1.0), 9),
+    "in a scan": (lambda p: lax.scan(lambda y, _: (square(y), None), p, length=2)[0], 81),
+    "in a branch": (lambda p: lax.cond(p > 0, square, lambda p: p, p), 9),
+    "inner failure": (lambda p: root(lambda y: sqrt(-p) - y, 1.0), np.nan),
+}
+
+
+@pytest.mark.parametrize(("f", "expected"), NESTS.values(), ids=NESTS)
+def test_nest(f, expected):
+    assert_allclose(jax.jit(f)(3.0), expected, rtol=1e-12)
+
+
+def test_lanes_of_a_large_batch_fail_and_recover_on_their_own():
+    p = np.r_[-1, np.nan, 1e-20, 1e20, np.linspace(0.5, 4, 2000)]
+    solve = lambda p: root(lambda x: x * x - p, 1.0, full_output=True)
+    x, info = jax.vmap(solve)(p)
+    assert_allclose(x[2:], np.sqrt(p[2:]), rtol=1e-12)
+    assert info.converged.tolist() == [False, False] + [True] * 2002
+    assert info.status[1] == Status.NON_FINITE
+    with pytest.raises(fdiff.ConvergenceError):
+        fdiff.checked(jax.vmap(sqrt))(p)
+
+
+def test_derivative_of_a_large_batch_of_nests():
+    slopes = jax.jit(jax.vmap(jax.grad(square)))
+    for p in (np.linspace(1, 1.5, 1000), np.geomspace(0.01, 100, 1000)):
+        assert_allclose(slopes(p), 2 * p, rtol=1e-10)
+
+
+def test_a_large_batch_leaves_a_maximum():
+    starts = np.r_[0, np.linspace(2.5, 3.5, 1000)]
+    assert_allclose(jnp.cos(jax.vmap(lambda x0: argmin(jnp.cos, x0))(starts)), -1)

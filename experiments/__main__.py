@@ -14,9 +14,10 @@ BENCHMARKS = """leader_chain hypergradients solver_scaling robustness saddle_par
 
 HEADER = """# Figures
 
-Every figure here is from a CPU; none has been measured on a GPU or a TPU. A ratio compares two
-libraries in one run, and times vary by 10 to 20% between runs. `make bench` reruns everything on
-whichever device is present and rewrites this page; `python -m experiments NAME` reruns one section.
+Each section names the hardware that it was measured on, and says nothing about any other. A ratio
+compares two libraries in one run, and a target is the most that the ratio should be. Times vary by
+10 to 30% between runs. `make bench` reruns everything on whichever device is present and rewrites
+this page; `python -m experiments NAME` reruns one section.
 """
 
 

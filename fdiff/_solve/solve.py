@@ -87,7 +87,9 @@ class Solve(Construct):
     differentiates = 2
 
     def for_lanes(self, count: int) -> "Solve":
-        return replace(self, crowded=count >= _CROWD)
+        # JAX cannot batch the branch of a crowded solve along an explicit mesh axis.
+        explicit = jax.sharding.get_abstract_mesh().explicit_axes
+        return replace(self, crowded=count >= _CROWD and not explicit)
 
     def is_nest(self, problem: Problem, *_: object) -> bool:  # type: ignore[override]
         return self.method == "newton" and contains(problem.f.program.jaxpr, {construct_p.name})

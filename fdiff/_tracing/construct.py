@@ -115,9 +115,9 @@ class Call:
         return widths
 
     def run(self, *operands: Any) -> list[Any]:
-        construct = self.construct.for_lanes(math.prod(self.widths(map(jnp.shape, operands))))
-        run = lambda leaves: construct.run(*self.in_tree.unflatten(leaves))
         with mesh_of(operands):
+            construct = self.construct.for_lanes(math.prod(self.widths(map(jnp.shape, operands))))
+            run = lambda leaves: construct.run(*self.in_tree.unflatten(leaves))
             return jax.tree.leaves(self.per_lane(run, placed(operands)))
 
     def unflatten(self, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[tuple, PyTree]:

@@ -109,8 +109,14 @@ def along_decay(g, a, **options):
     return fdiff.odeint(rate, (a, 0.0), [0.0, 1.0], **options)[1][-1]
 
 
+def goal(a):
+    """Ahead of the start, whatever `a` an outer construct tries."""
+    return (1 + a * a) / 2
+
+
 def travel_time(g, a):
-    return fdiff.odeint_until(lambda y, t: 1 + g(y) ** 2, 0.0, 0.0, lambda y, t: y - a, t_max=9)[0]
+    event = lambda y, t: y - goal(a)
+    return fdiff.odeint_until(lambda y, t: 1 + g(y) ** 2, 0.0, 0.0, event, t_max=9)[0]
 
 
 def crossing(g, a):
@@ -166,7 +172,7 @@ CONSTRUCTS = {
         tolerance=1e-6,
     ),
     "odeint_until": [
-        Form(travel_time, lambda g, a: integral(lambda y: 1 / (1 + g(y) ** 2), a), 1e-6),
+        Form(travel_time, lambda g, a: integral(lambda y: 1 / (1 + g(y) ** 2), goal(a)), 1e-6),
         Form(crossing, lambda g, a: zero(balance(g, a)), 1e-6),
     ],
     "blackbox": alike(

@@ -38,7 +38,9 @@ class Undefined(Construct):
             f"{self.name} at {self.site}: the solution has no derivative. The Jacobian or Hessian "
             "is singular there, or it lies at a kink, or just touches a bound, or its constraints "
             "and bounds repeat each other.\nMake the solution isolated and smooth (add a small "
-            "regulariser, drop a redundant constraint), or pass a damped linear_solve."
+            "regulariser, drop a redundant constraint), or pass a damped linear_solve. In a nest, "
+            "start the outer solve elsewhere. If f rounds to a lower precision than its unknowns "
+            "have, use one dtype for both."
         )
 
 

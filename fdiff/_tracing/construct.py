@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fdiff._errors import FdiffError
 from fdiff._tracing.closures import closures_in, stage
 from fdiff._tracing.kernel import lower_as_kernel
-from fdiff._tracing.mesh import mesh_of, placed
+from fdiff._tracing.mesh import mesh_of, placed, vmap_axes
 from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
@@ -77,6 +78,13 @@ class Construct:
         raise NotImplementedError
 
     def __call__(self, *args: Any) -> PyTree:
+        for closure in closures_in(args):
+            if names := vmap_axes(closure.program.jaxpr):
+                raise FdiffError(
+                    f"the function given at {self.site} has a collective over the vmap axis "
+                    f"{names.pop()!r}, but each lane runs it on its own.\nCompute the collective "
+                    "before the call and close over its result, or treat the lanes as one problem."
+                )
         leaves, in_tree = flatten(args)
         outs, out_tree = flatten(self.result(*args))
         shapes = tuple((tuple(out.shape), out.dtype) for out in outs)

@@ -7,6 +7,7 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Jaxpr
 
 from fdiff._tracing.trees import PyTree
 
@@ -32,6 +33,12 @@ def total(leaves: list[jax.Array], axes: frozenset) -> jax.Array:
     summed = reduce(jnp.add, (jnp.real(jnp.sum(leaf)) for leaf in leaves))
     across = tuple(varying(summed) - axes)
     return lax.psum(summed, across) if across else summed
+
+
+def vmap_axes(jaxpr: Jaxpr) -> set:
+    """The names of the enclosing `vmap`s over which it has a collective."""
+    named = {e.name for e in jaxpr.effects if type(e).__name__ == "NamedAxisEffect"}
+    return named - set(jax.sharding.get_abstract_mesh().axis_names)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import fdiff
 from fdiff._tracing.closures import stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import push
@@ -95,3 +96,18 @@ def test_equal_values_with_different_rules_are_not_confused(kind):
         return Slope()(stage(f, 1.0), 1.0)
 
     assert [with_slope(2.0), with_slope(5.0)] == [2.0, 5.0]
+
+
+def test_a_collective_over_lanes_is_refused_inside_a_construct_and_works_before_it():
+    def inside(p):
+        return fdiff.root(lambda x: x * x - lax.pmean(p, "i"), 1.0)
+
+    def before(p):
+        mean = lax.pmean(p, "i")
+        return fdiff.root(lambda x: x * x - mean, 1.0)
+
+    p = jnp.array([3.0, 5.0])
+    with pytest.raises(fdiff.FdiffError, match=r"test_construct.py:\d+ has a collective .* 'i'"):
+        jax.vmap(inside, axis_name="i")(p)
+    slopes = fdiff.grad(lambda p: jax.vmap(before, axis_name="i")(p).sum())(p)
+    np.testing.assert_allclose(slopes, [0.25, 0.25])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +38,8 @@ def total(leaves: list[jax.Array], axes: frozenset) -> jax.Array:
 
 def vmap_axes(jaxpr: Jaxpr) -> set:
     """The names of the enclosing `vmap`s over which it has a collective."""
-    named = {e.name for e in jaxpr.effects if type(e).__name__ == "NamedAxisEffect"}
+    effects: Any = jaxpr.effects  # JAX does not export the class of these.
+    named = {e.name for e in effects if type(e).__name__ == "NamedAxisEffect"}
     return named - set(jax.sharding.get_abstract_mesh().axis_names)
 
 

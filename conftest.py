@@ -1,5 +1,8 @@
 """Settings shared by the tests, the docstrings' examples and the manual's."""
 
+import gc
+import random
+
 import jax
 import pytest
 from hypothesis import settings
@@ -7,6 +10,8 @@ from hypothesis import settings
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+# Tracing makes many small objects, and collecting them at Python's pace slows the run.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture
@@ -25,3 +30,12 @@ def _release_executables():
 
 def pytest_addoption(parser):
     parser.addoption("--matrix", action="store_true", help="run all of the composition matrix")
+    parser.addoption("--one-case", action="store_true", help="run one seeded case of each test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("one_case"):
+        cases = {}
+        for item in items:
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        items[:] = [random.Random(test).choice(group) for test, group in cases.items()]

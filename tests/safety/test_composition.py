@@ -50,7 +50,7 @@ def sample(seed):
 def pytest_generate_tests(metafunc):
     pairs = itertools.product(CONSTRUCTS, repeat=2)
     everything = [cell for pair in pairs for cell in cells_of(*pair)]
-    cells = everything if metafunc.config.getoption("matrix") else sample(0)
+    cells = everything if metafunc.config.getoption("matrix") else sample(7)
     metafunc.parametrize("cell", cells, ids=str)
 
 

@@ -15,9 +15,10 @@ BENCHMARKS = """leader_chain hypergradients solver_scaling robustness saddle_par
 HEADER = """# Figures
 
 Each section names the hardware that it was measured on, and says nothing about any other. A ratio
-compares two libraries in one run, and a target is the most that the ratio should be. Times vary by
-10 to 30% between runs. `make bench` reruns everything on whichever device is present and rewrites
-this page; `python -m experiments NAME` reruns one section.
+compares two libraries in one run, and a target is the most that the ratio should be. On a shared
+machine, times vary severalfold between runs and ratios by about a third. `make bench` reruns
+everything on whichever device is present and rewrites this page; `python -m experiments NAME`
+reruns one section.
 """
 
 

@@ -29,6 +29,14 @@ class _State(NamedTuple):
     steps: Array
 
 
+def once(x: Array, count: Array) -> Array:
+    """`x`, divided by a one that XLA cannot see through, made from a `count` of at least -1.
+
+    XLA copies cheap arithmetic into the kernel of each value that uses it, but never a division.
+    """
+    return x / (count > -2).astype(x.dtype)
+
+
 def plain_steps(
     tolerance: Tolerance, usable: Callable, evaluate: Callable, start: Array
 ) -> tuple[Array, Array]:
@@ -44,9 +52,7 @@ def plain_steps(
         done = steady & (size <= tolerance.aim(Vector([s.x])).leaves[0] * steep)
         now = s.steps.astype(jnp.float32)
         ended = lax.select(sound, lax.select(done, now, zero), zero - 1)
-        # XLA copies cheap arithmetic into the kernel of each value that uses it, but never a
-        # division, so this divides by a one that it cannot see through.
-        ended = lax.select(s.ended == 0, ended, s.ended) / (s.ended > -2).astype(jnp.float32)
+        ended = once(lax.select(s.ended == 0, ended, s.ended), s.ended)
         # All else is written after `ended` has read the old state, so that XLA copies nothing.
         live = ended == 0
         x = lax.select(live | (ended == now), s.x - r / slope, s.x)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._errors import Status
-from fdiff._solve.plain import plain_steps
+from fdiff._solve.plain import once, plain_steps
 from fdiff._solve.problem import Box
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.tolerance import Tolerance
@@ -72,14 +72,6 @@ class _Rules(NamedTuple):
         return slope if self.minimise else lax.abs(slope)
 
 
-def _once(x: Array, s: _State) -> Array:
-    """`x`, divided by a one that XLA cannot see through.
-
-    XLA copies cheap arithmetic into the kernel of each value that uses it, but never a division.
-    """
-    return x / (s.steps > -2).astype(x.dtype)
-
-
 def _clip(box: Box, x: Array) -> Array:
     return box.clip(Vector([x])).leaves[0]
 
@@ -111,7 +103,7 @@ def _trial(rules: _Rules, box: Box, s: _State) -> Array:
         trial = _clip(box, lax.select(blocked, s.x - step, trial))
     if scouting := _scouting(rules, box, s):
         trial = jnp.where(*scouting, trial)
-    return _once(lax.select(s.steps < 0, s.x, trial), s)
+    return once(lax.select(s.steps < 0, s.x, trial), s.steps)
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
@@ -168,7 +160,7 @@ def _after(
     seen |= bit(_has_ended(rules, box, updated(seen)), _ENDED)
     # The bits pass through the division as the mantissa of a float.
     as_float = lax.bitcast_convert_type(seen | _ONE, jnp.float32)
-    return updated(lax.bitcast_convert_type(_once(as_float, s), jnp.int32))
+    return updated(lax.bitcast_convert_type(once(as_float, s.steps), jnp.int32))
 
 
 def _is_regular(rules: _Rules, s: _State) -> Array:

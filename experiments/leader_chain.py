@@ -19,7 +19,8 @@ from experiments.harness import in_fresh_process, race, report, timed
 
 jax.config.update("jax_enable_x64", True)
 
-# The total at each depth, on which `lax.custom_root` agrees.
+# The total at each depth, on which `lax.custom_root` agrees. Up to depth 4, it is from Newton's
+# method in 50-digit arithmetic.
 TOTALS = {
     1: 3.078461353890448,
     2: 5.003411895703217,

@@ -7,6 +7,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+from experiments.rounding import MANTISSA_BITS, rounded_products
+
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -19,6 +21,13 @@ def float32():
     """Run the test with JAX's default precision."""
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(params=list(MANTISSA_BITS))
+def rounded(request, float32):
+    """Run the test in float32, with an accelerator's products. The value is their epsilon."""
+    with rounded_products(request.param):
+        yield 2.0 ** -MANTISSA_BITS[request.param]
 
 
 @pytest.fixture(autouse=True, scope="module")

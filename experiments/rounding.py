@@ -12,6 +12,11 @@ from jax import lax
 from jax._src.interpreters import mlir
 
 MANTISSA_BITS = {"tf32": 10, "bfloat16": 7}
+# On a GPU "high" is TF32 too. On a TPU it is three passes, which is left exact here.
+ROUNDED = {
+    "tf32": (lax.Precision.DEFAULT, lax.Precision.HIGH),
+    "bfloat16": (lax.Precision.DEFAULT,),
+}
 
 
 @contextlib.contextmanager
@@ -21,7 +26,7 @@ def rounded_products(kind):
     before = dict(table)
     for primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
         exact = (table.get(primitive) or mlir._lowerings[primitive]).rule
-        mlir.register_lowering(primitive, _rounding(exact, MANTISSA_BITS[kind]), platform="cpu")
+        mlir.register_lowering(primitive, _rounding(exact, kind), platform="cpu")
     jax.clear_caches()
     try:
         yield
@@ -31,12 +36,13 @@ def rounded_products(kind):
         jax.clear_caches()
 
 
-def _rounding(exact, bits):
+def _rounding(exact, kind):
+    bits, rounded = MANTISSA_BITS[kind], [None, *((p, p) for p in ROUNDED[kind])]
     cut = lambda x: lax.reduce_precision(x, 8, bits) if x.dtype == jnp.float32 else x
     both = mlir.lower_fun(lambda a, b: (cut(a), cut(b)))
 
     def lower(ctx, *operands, precision, **params):
-        if precision in (None, (lax.Precision.DEFAULT,) * 2):
+        if precision in rounded:
             operands = both(ctx.replace(avals_out=ctx.avals_in, primitive=None), *operands)
         return exact(ctx, *operands, precision=precision, **params)
 

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from fdiff._errors import FdiffError
 from fdiff._tracing.closures import closures_in, stage
 from fdiff._tracing.kernel import lower_as_kernel
+from fdiff._tracing.matmul import Matmul
 from fdiff._tracing.mesh import mesh_of, placed, vmap_axes
 from fdiff._tracing.trees import PyTree, flatten, push
 
@@ -37,6 +38,8 @@ class Construct:
     site: str = field(default="", compare=False, kw_only=True)
     # Whether an eager call raises its failure. If not, only `checked` does.
     raises: bool = field(default=True, kw_only=True)
+    # The precision of products where it was made. It holds again wherever its code is traced.
+    matmul: Matmul = field(default_factory=Matmul.in_force, kw_only=True)
     # How many times `run` differentiates its closures; the compile cache compares custom rules
     # to that depth.
     differentiates: ClassVar[int] = 0
@@ -86,7 +89,8 @@ class Construct:
                     "before the call and close over its result, or treat the lanes as one problem."
                 )
         leaves, in_tree = flatten(args)
-        outs, out_tree = flatten(self.result(*args))
+        with self.matmul.held():
+            outs, out_tree = flatten(self.result(*args))
         shapes = tuple((tuple(out.shape), out.dtype) for out in outs)
         call = Call(self, in_tree, out_tree, shapes)
         return out_tree.unflatten(construct_p.bind(*leaves, call=call))
@@ -112,7 +116,8 @@ class Call:
         for batched in self.lanes:
             axes = [0 if b else None for b in batched]
             f = jax.vmap(f, in_axes=(axes,) * len(operands) + (0,) * len(outs))
-        return f(*map(list, operands), *outs)
+        with self.construct.matmul.held():
+            return f(*map(list, operands), *outs)
 
     def widths(self, shapes: Iterable[tuple]) -> list[int]:
         """The number of lanes of each `vmap`, outermost first, from the operands' shapes."""
@@ -185,7 +190,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     known = [ad.zeros_like_aval(x.aval) if lin else x for x, lin in zip(operands, linear)]
     zero = (lambda _: None) if call.construct.takes_none else ad.instantiate_zeros
     given = [zero(ct) if type(ct) is ad.Zero else ct for ct in cotangents]
-    results = [None] * first + over_lanes(known, given)
+    with call.construct.matmul.held():
+        results = [None] * first + over_lanes(known, given)
     return [ct if lin else None for ct, lin in zip(results, linear)]
 
 

@@ -47,7 +47,8 @@ class Fingerprint:
 
     def call(self, call: Call, depth: float, hoist: bool) -> Hashable:
         depth += call.construct.differentiates
-        tree = self._tree(call.in_tree, depth, hoist)
+        with call.construct.matmul.held():  # JAX keeps the first trace of a custom rule.
+            tree = self._tree(call.in_tree, depth, hoist)
         return call.construct, tree, call.out_tree, call.shapes, call.lanes
 
     def _tree(self, tree: Any, depth: float, hoist: bool) -> Hashable:

@@ -162,7 +162,7 @@ class _Sweep:
 
         jacobian = lambda z: self.problem.jacobian(*solution(0), arc.piece).T
         rows, rtol = self.problem.rows, self.problem.rtol
-        return Equation(rate, jacobian, arc.y1.size, rows, rtol, self.atol)
+        return Equation(rate, jacobian, arc.y1.size, rows, rtol, self.atol, self.settings.roundoff)
 
     def _pulled(self, f: Callable[[Problem, Array], Array], y: Array, z: Array) -> Array:
         """`λ ∂f/∂(y, p)`, laid out like `z`."""

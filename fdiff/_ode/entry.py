@@ -16,6 +16,7 @@ from fdiff._ode.events import FirstCrossing
 from fdiff._ode.problem import Report
 from fdiff._tracing.closures import stage
 from fdiff._tracing.info import Info
+from fdiff._tracing.precision import products
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_array, is_inexact
@@ -42,6 +43,7 @@ def odeint(
     method: str | None = None,
     max_steps: int | None = None,
     jumps: Any = None,
+    precision: str = "highest",
     full_output: bool = False,
 ) -> Any:
     """Solve `y' = f(y, t)` from `y0` at `ts[0]`. Each leaf gains a leading axis over `ts`.
@@ -60,11 +62,16 @@ def odeint(
     `jumps` lists the times at which `f` is discontinuous. A failure raises `ConvergenceError`, or
     gives NaN where values are traced. With `full_output` the result is `(ys, info)`, and only the
     rows that were not reached are NaN. Derivatives go up to order 6.
+
+    Matrix products in `f` run at full float32, unless they name a precision or
+    `jax_default_matmul_precision` is set; `precision="default"` leaves them to the device. The
+    default tolerances follow the coarsest rounding that is then in `f`.
     """
-    settings = intake.settings("odeint", method, max_steps)
+    settings = intake.settings("odeint", method, max_steps, precision)
     ts = intake.times("odeint", "ts", ts, 1)
-    problem, layout = intake.posed("odeint", f, y0, ts, jumps, rtol, atol)
-    ys, report = Flow(settings, bool(full_output), site=call_site())(problem, None)
+    with products(precision):
+        problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol)
+        ys, report = Flow(settings, bool(full_output), site=call_site())(problem, None)
     return (layout.states(ys), _info(report, layout)) if full_output else layout.states(ys)
 
 
@@ -81,6 +88,7 @@ def odeint_until(
     method: str | None = None,
     max_steps: int | None = None,
     jumps: Any = None,
+    precision: str = "highest",
     full_output: bool = False,
 ) -> Any:
     """The first time after `t0` at which `event(y, t)` crosses zero, and the state there.
@@ -97,14 +105,13 @@ def odeint_until(
     failure `(t, y)` is the last point reached, with zero derivative.
     """
     who = "odeint_until"
-    settings = intake.settings(who, method, max_steps)
+    settings = intake.settings(who, method, max_steps, precision)
     if not callable(event):
         raise TypeError(f"{who}: event must be a function of (y, t), not {event!r}")
     if not isinstance(direction, int | float | np.number) or direction not in (-1, 0, 1):
         raise ValueError(f"{who}: direction must be -1, 0 or 1, not {direction!r}")
     ends = intake.times(who, "t0", t0, 0), intake.times(who, "t_max", t_max, 0)
     ts = jnp.stack([t0, t_max]) if any(isinstance(t, Array) for t in ends) else np.stack(ends)
-    problem, layout = intake.posed(who, f, y0, ts, jumps, rtol, atol)
 
     def level(y: Array, t: Array) -> Array:
         value = event(layout.state(y), layout.clock(t))
@@ -113,10 +120,12 @@ def odeint_until(
             raise TypeError(f"{who}: event must return one real float, not {found}")
         return jnp.asarray(value, y.dtype).reshape(())
 
-    with restated(who):
-        staged = stage(level, problem.y0, layout.sign)
-    search = FirstCrossing(settings, int(direction), bool(full_output), site=call_site())
-    (t, y), report = search(problem, staged)
+    with products(precision):
+        problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol)
+        with restated(who):
+            staged = stage(level, problem.y0, layout.sign)
+        search = FirstCrossing(settings, int(direction), bool(full_output), site=call_site())
+        (t, y), report = search(problem, staged)
     point = layout.clock(t), layout.state(y)
     return (point, _info(report, layout)) if full_output else point
 

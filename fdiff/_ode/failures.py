@@ -26,6 +26,11 @@ _CAUSES = {
         "Raise t_max, or check the event's sign against direction",
     ),
 }
+_ROUNDING = (
+    "\nThe cause may be precision: arithmetic in f rounds to {eps:.1e}, by a cast or in a matrix "
+    "product, and rtol asks for more. Leave rtol at its default, or make f more precise: "
+    'precision="highest", no jax_default_matmul_precision, no casts.'
+)
 _JUMP = (
     "f jumps near {t}, at a time that depends on the state or on a value being differentiated.\n"
     "The derivative would miss that: list the time in jumps, or stop there with odeint_until and "
@@ -59,6 +64,8 @@ def explained(
         max_steps=settings.max_steps,
         functions="f and its derivatives are" if order else functions,
     )
+    if status in (Status.MAX_STEPS, Status.STALLED) and problem.rtol < settings.noise:
+        message += _ROUNDING.format(eps=settings.roundoff)
     subject = "the derivative's integration" if order else "the integration"
     return ConvergenceError(
         f"{where}: {subject} stopped at {t} after {int(report.steps)} steps: {message}", status

@@ -46,7 +46,8 @@ def _integrate(
     def step(state: tuple, ys: Array, live: Array) -> tuple[tuple, Array]:
         at, filled, tally = state
         trial = march.attempt(problem, settings, at, atol)
-        after = watched(problem, watch, trial, march.settle(problem, settings, at, trial, budget))
+        after = march.settle(problem, settings, at, trial, budget)
+        after = watched(problem, settings, watch, trial, after)
         arc, wanted = trial.arc, live & trial.accepted
         due = lambda i: wanted & (i < ts.size) & (read(ts, i) <= arc.t1)
         emit = lambda i, ys, live: (i + 1, write(ys, i, arc.at(read(ts, i)), live))

@@ -15,6 +15,7 @@ from fdiff._ode.packing import pack, unpack
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.mesh import varying
+from fdiff._tracing.precision import check, roundoff
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 
@@ -23,6 +24,9 @@ _MAX_STEPS = 100_000
 _ROUNDED_SHARE = 1e-3
 # Bits of the state's least precise leaf -> the default rtol and atol.
 _TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
+# Where `f` rounds, the default atol is this share of rtol times the state's size. A smaller share
+# was measured to take more steps for the same error.
+_NEAR_ZERO = 0.1
 
 
 class Layout(NamedTuple):
@@ -46,7 +50,8 @@ class Layout(NamedTuple):
         return (self.sign * t).astype(self.time)
 
 
-def settings(who: str, method: str | None, max_steps: int | None) -> Settings:
+def settings(who: str, method: str | None, max_steps: int | None, precision: str) -> Settings:
+    check(who, precision)
     method = "explicit" if method is None else method
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f'{who}: method must be "explicit" or "stiff", not {method!r}')
@@ -73,8 +78,10 @@ def times(who: str, name: str, value: Any, ndim: int) -> Array:
 
 
 def posed(
-    who: str, f: Callable, y0: PyTree, ts: Any, jumps: Any, rtol: Any, atol: Any
-) -> tuple[Problem, Layout]:
+    settings: Settings, f: Callable, y0: PyTree, ts: Any, jumps: Any, rtol: Any, atol: Any
+) -> tuple[Problem, Layout, Settings]:
+    """The problem, its layout, and the settings with the rounding that was found in `f`."""
+    who = settings.who
     if not callable(f):
         raise TypeError(f"{who}: f must be a function of (y, t), not {f!r}")
     single = is_array(jumps) and not np.ndim(jumps)
@@ -105,10 +112,11 @@ def posed(
         widened = [jnp.broadcast_to(r, x.shape).astype(jnp.result_type(r, x)) for r, x in found]
         return layout.sign * pack(widened, dtype)
 
-    rtol, atol = _tolerances(who, rtol, atol, layout, dtype)
+    settings = settings._replace(roundoff=roundoff([rates]))
+    rtol, atol = _tolerances(settings, rtol, atol, layout, y0)
     staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
     ts, jumps = layout.sign * ts, jnp.sort(layout.sign * jumps) if jumps.size else jumps
-    return Problem(staged, None, y0, ts, jumps, [], rtol, atol, layout.sign), layout
+    return Problem(staged, None, y0, ts, jumps, [], rtol, atol, layout.sign), layout, settings
 
 
 def _check_resolved(who: str, ts: Any, dtype: Any) -> None:
@@ -178,10 +186,13 @@ def _rates(who: str, frame: Frame, leaves: list[Any], returned: PyTree) -> list[
     return [jnp.asarray(rate) for rate in rates]
 
 
-def _tolerances(who: str, rtol: Any, atol: Any, layout: Layout, dtype: Any) -> tuple[Array, Array]:
+def _tolerances(
+    settings: Settings, rtol: Any, atol: Any, layout: Layout, y0: Array
+) -> tuple[Array, Array]:
     """`rtol`, no finer than rounding allows, and `atol` for each element of the packed state."""
     limits = min((jnp.finfo(x.dtype) for x in layout.leaves), key=lambda limits: limits.bits)
-    rtol, atol = (d if x is None else x for x, d in zip((rtol, atol), _TOLERANCES[limits.bits]))
+    who, dtype, (usual_rtol, usual_atol) = settings.who, y0.dtype, _TOLERANCES[limits.bits]
+    rtol = max(usual_rtol, settings.noise) if rtol is None else rtol
     for name, value in (("rtol", rtol), ("atol", atol)):
         for x in jax.tree.leaves(value):
             if not is_array(x) or jnp.iscomplexobj(x):
@@ -190,6 +201,12 @@ def _tolerances(who: str, rtol: Any, atol: Any, layout: Layout, dtype: Any) -> t
                 raise ValueError(f"{who}: {name} must be finite and not negative, but is {x}")
     if not is_array(rtol) or np.ndim(rtol):
         raise TypeError(f"{who}: rtol must be a scalar, not {rtol!r}")
+    if atol is None and settings.noise > usual_rtol:
+        # An element near zero takes up the rounding of the others, so atol must rise too; but not
+        # so far as to swamp a small state, or an rtol that was given.
+        size = jnp.fmin(jnp.abs(lax.stop_gradient(y0)).max(initial=0), 1)
+        atol = jnp.maximum(usual_atol, _NEAR_ZERO * jnp.minimum(rtol, settings.noise) * size)
+    atol = usual_atol if atol is None else atol
     try:
         each = [atol] * len(layout.leaves) if is_array(atol) else layout.frame.pick(atol)
         spread = [jnp.broadcast_to(jnp.asarray(a), x.shape) for a, x in zip(each, layout.leaves)]

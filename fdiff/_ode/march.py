@@ -84,6 +84,7 @@ def attempt(problem: Problem, settings: Settings, at: Cursor, atol: Array) -> Tr
         problem.rows,
         problem.rtol,
         atol,
+        settings.roundoff,
     )
     step = METHODS[settings.method].step(equation, at.y, t1 - at.t, at.slope)
     arc = Arc(at.t, t1, at.piece, at.y, step.end, step.bend)

@@ -16,11 +16,17 @@ RUNNING, MOVING_JUMP = -1, -2
 
 
 class Settings(NamedTuple):
-    """The options that shape the compiled code."""
+    """The options that shape the compiled code, and the epsilon of any rounding inside `f`."""
 
     who: str
     method: str
     max_steps: int
+    roundoff: float = 0.0
+
+    @property
+    def noise(self) -> float:
+        """The `rtol` below which more steps buy no accuracy: about the mean error of a rounding."""
+        return self.roundoff / 4
 
 
 class Report(NamedTuple):

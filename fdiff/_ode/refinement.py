@@ -20,6 +20,8 @@ from fdiff._tracing.lanes import choose
 _PASSES = 3
 # A step's error may be this many times `rtol` of a derivative's size before a pass is repeated.
 _SLACK = 100
+# But no more than this share of that size: under a coarse `rtol` the slack would leave no digit.
+_WORST_SHARE = 0.01
 # Rounding noise never meets a relative tolerance, so a further pass is given up after this many
 # steps beyond four times the last one's. The last pass then stands: it met the stated tolerance.
 _SPARE_STEPS = 4096
@@ -53,13 +55,15 @@ def refined(
     `sizes(peak)` is what each element's error is to be small against, or zero to leave it be.
     """
 
+    slack = jnp.clip(_WORST_SHARE / rtol, 1, _SLACK)
+
     def again(state: tuple, kept: tuple, live: Array) -> tuple[tuple, tuple]:
         count, _, atol, steps = state
         result, report, tally = integrate(atol, jnp.where(live, steps, 0))
         converged = report.status == Status.CONVERGED
         size = sizes(tally.peak)
         tighter = jnp.where(rtol * size > 0, jnp.minimum(atol, rtol * size), atol)
-        coarse = (tally.error > _SLACK * rtol * size) & (tighter * _SLACK < atol)
+        coarse = (tally.error > slack * rtol * size) & (tighter * slack < atol)
         steps = jnp.minimum(4 * jnp.minimum(report.steps, budget // 4) + _SPARE_STEPS, budget)
         kept = choose(live & (converged | (count == 0)), (result, report), kept)
         return (count + 1, converged & coarse.any(), tighter, steps), kept

@@ -46,7 +46,9 @@ def backwards(
 
     def step(at: march.Cursor, ring: Array, live: Array) -> tuple[march.Cursor, Array]:
         trial = march.attempt(problem, settings, at, atol)
-        after = watched(problem, watch, trial, march.settle(problem, settings, at, trial, budget))
+        after = watched(
+            problem, settings, watch, trial, march.settle(problem, settings, at, trial, budget)
+        )
         entry = ravel_pytree(trial.arc)[0]
         return after, write(ring, at.accepted % length, entry, live & trial.accepted)
 

@@ -15,7 +15,8 @@ class Equation(NamedTuple):
     """`z' = rate(z, u)`, where `u` is the time since the start of the step.
 
     The first `size` elements of `z` form `rows` blocks, each with `jacobian(z)` as its own
-    Jacobian. Any elements after them are integrals, which `rate` need not be given.
+    Jacobian. Any elements after them are integrals, which `rate` need not be given. `roundoff` is
+    the epsilon of any rounding inside `rate` that is coarser than `z`.
     """
 
     rate: Callable[[Array, Any], Array]
@@ -24,6 +25,7 @@ class Equation(NamedTuple):
     rows: int
     rtol: Array
     atol: Array
+    roundoff: float
 
     def excess(self, error: Array, start: Array, end: Array) -> Array:
         """The largest error as a multiple of its tolerance; infinite if anything is not finite."""

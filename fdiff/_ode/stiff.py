@@ -19,6 +19,9 @@ _NODES[-1] = 1
 # Where the defect is taken, and the weights that make each an estimate of the largest error.
 _PROBES, _PROBE_WEIGHTS = np.array([0, 0.43]), np.array([0.3, 1.3])
 _MAX_ITERATIONS = 12
+# The range of the share of the tolerance at which the iteration stops. Ten times the last change
+# counts as error, and that must leave the step room to grow.
+_SETTLED = 0.003, 0.03
 
 # From the increments at the nodes to the polynomial's values, or slopes, at other points.
 _POWERS = np.arange(1, 6)
@@ -71,7 +74,8 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
 
 def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array, Array]:
     """The increments at the nodes by a simplified Newton iteration, and their own error."""
-    enough = jnp.clip(10 * jnp.finfo(z.dtype).eps / equation.rtol, 0.003, 0.1)
+    eps = max(float(jnp.finfo(z.dtype).eps), equation.roundoff)
+    enough = jnp.clip(10 * eps / equation.rtol, *_SETTLED)
 
     def iterate(carry: tuple) -> tuple:
         count, increments, _, _ = carry

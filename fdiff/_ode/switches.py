@@ -15,7 +15,8 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._loop import Loop
 from fdiff._ode.march import Cursor, Trial
-from fdiff._ode.problem import MOVING_JUMP, Problem
+from fdiff._ode.problem import MOVING_JUMP, Problem, Settings
+from fdiff._ode.refinement import row_peaks
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact, push
@@ -32,6 +33,8 @@ _OUTCOMES: dict[str, Callable] = {
 _CUT = {"log", "log1p", "pow", "sqrt", "rsqrt"}
 _NOT_DECISIONS = {"is_finite", "bitcast_convert_type"}
 _HALVINGS = 40
+# A nudge of this many epsilons moves nearly every rounded value to another.
+_ROUNDINGS = 4
 
 
 class _Moving(NamedTuple):
@@ -151,7 +154,18 @@ def _generic(like: Array) -> Array:
     )
 
 
-def watched(problem: Problem, watch: Watch | None, trial: Trial, after: Cursor) -> Cursor:
+def _graininess(observe: Closure, y: Array, t: Array, roundoff: float, width: int) -> Array:
+    """For each element, how far its row can move by a few roundings inside the rate."""
+    nudge = _ROUNDINGS * roundoff * y * jnp.sin(1 + jnp.arange(y.size, dtype=y.dtype))
+    rate, up, down = lax.map(lambda y: observe(y, t), jnp.stack([y, y + nudge, y - nudge]))
+    # A real jump close by lies on one side only.
+    moved = jnp.nan_to_num(jnp.fmin(jnp.abs(up - rate), jnp.abs(down - rate)), posinf=0)
+    return row_peaks(moved + roundoff * jnp.abs(rate), rate.size // width)
+
+
+def watched(
+    problem: Problem, settings: Settings, watch: Watch | None, trial: Trial, after: Cursor
+) -> Cursor:
     """`after`, failed if the trial stepped over a moving jump."""
     if watch is None:
         return after
@@ -181,6 +195,11 @@ def watched(problem: Problem, watch: Watch | None, trial: Trial, after: Cursor) 
     thetas, rates = jnp.arange(2, dtype=arc.t0.dtype), jnp.zeros((2, observed), arc.y0.dtype)
     hashes = lax.map(decided, thetas)
     start = jnp.int32(0), trial.accepted & (hashes[0] != hashes[1]), thetas, rates, rates[0]
+    if settings.roundoff:
+        # A rate that rounds is a staircase, with a small jump even at a kink.
+        y, t = point(thetas[0])
+        grain = lambda: _graininess(watch.observe, y, t, settings.roundoff, problem.atol.size)
+        harmless += lax.cond(start[1], grain, lambda: rates[0])
     _, torn, thetas, _, _ = lax.while_loop(lambda c: c[1] & (c[0] < _HALVINGS), narrow, start)
     # Starting on a switch, as at rest with dry friction, is not crossing it.
     leaving = (arc.t0 == problem.ts[0]) & (thetas[0] < 100 * eps)

@@ -1,16 +1,28 @@
 """Everything that differs between the supported JAX releases (0.10.2 and later)."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jaxlib
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-# How XLA marks a call that is one CPU kernel. It promises nothing about these, and a misfit aborts
-# the process, so they are set only for the releases that were tested; later ones run without.
-KERNEL_MARKS = (
-    {"xla_cpu_small_call": "true", "inlineable": "false"} if jax.__version_info__ < (0, 13) else {}
-)
+# The releases on which tests/solve/test_fast_paths.py has passed with the marks below.
+MARKED_RELEASES = ("0.10.2", "0.12.2")
+
+
+def kernel_marks(ctx: Any) -> dict[str, str]:
+    """How XLA marks a call that is one CPU kernel; nothing where this lowering must not use that.
+
+    XLA promises nothing about the marks, and a misfit aborts the process. So they are only for the
+    releases that were tested, and never for an exported module, which any release may load.
+    """
+    tested = jax.__version__ == jaxlib.__version__ and jax.__version__ in MARKED_RELEASES
+    wanted = os.environ.get("FDIFF_DISABLE_XLA_ATTRIBUTES", "0") in ("", "0")
+    if tested and wanted and not ctx.module_context.lowering_parameters.for_export:
+        return {"xla_cpu_small_call": "true", "inlineable": "false"}
+    return {}
 
 
 def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:

@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from fdiff._tracing.compat import KERNEL_MARKS
+from fdiff._tracing.compat import kernel_marks
 
 # None of these becomes a call of a library, of the host or of another device; a kernel makes none.
 _PLAIN = """abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare constant
@@ -28,10 +28,10 @@ _inside = ContextVar("inside", default=False)
 
 def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
     """The lowering of `f`, as one kernel if it is all plain arithmetic on scalars of one dtype."""
-    avals = ctx.avals_in
+    avals, marks = ctx.avals_in, kernel_marks(ctx)
     alike = all(a.shape == () and a.dtype == avals[0].dtype for a in avals)
     unplaced = all(a.sharding.mesh.empty for a in avals)
-    if not (KERNEL_MARKS and alike and unplaced) or ctx.tokens_in or _inside.get():
+    if not (marks and alike and unplaced) or ctx.tokens_in or _inside.get():
         return mlir.lower_fun(f)(ctx, *operands)
 
     # XLA aborts on a kernel with an unused parameter, and a constant one becomes unused.
@@ -44,8 +44,8 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
     owners = (out.owner.operation for out in outs if isinstance(out, ir.OpResult))
     call = next((op for op in owners if op.name == "func.call"), None)
     if call is not None and all(map(_is_fit, _operations(call, ctx.module_context.symbol_table))):
-        marks: dict = {key: ir.StringAttr.get(value) for key, value in KERNEL_MARKS.items()}
-        call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(marks)
+        attributes: dict = {key: ir.StringAttr.get(value) for key, value in marks.items()}
+        call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(attributes)
     return outs
 
 

@@ -22,7 +22,7 @@ from fdiff._tracing.construct import Call
 from fdiff._tracing.matmul import Matmul
 from fdiff._tracing.walker import Scan, Walker, While, equations, inner_jaxprs
 
-_PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
+PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 # Whole tiles of a GPU's tensor cores and of a TPU's matrix unit; small products may bypass them.
 _PROBE_SIZE = 256
 # The first word of a `lax.DotAlgorithmPreset` -> its operands' significant bits. The rest are F8.
@@ -74,7 +74,7 @@ def _eps_of(atom: Any) -> float:
 
 def _is_product(eqn: JaxprEqn) -> bool:
     """Whether it is a product that may be coarser than its dtypes."""
-    if eqn.primitive.name not in _PRODUCTS:
+    if eqn.primitive.name not in PRODUCTS:
         return False
     precision = eqn.params["precision"]
     single = _eps(np.float32) in map(_eps_of, eqn.invars)
@@ -96,7 +96,8 @@ def _may_round(eqn: JaxprEqn) -> bool:
 
 def _algorithm_eps(algorithm: Any) -> float:
     if isinstance(algorithm, lax.DotAlgorithm):
-        operand = max(_eps(algorithm.lhs_precision_type), _eps(algorithm.rhs_precision_type))
+        types: tuple = algorithm.lhs_precision_type, algorithm.rhs_precision_type
+        operand = max(map(_eps, types))
         passes = algorithm.num_primitive_operations
     else:
         first, *_, last = algorithm.name.split("_")

@@ -7,6 +7,7 @@ from contextlib import suppress
 from threading import Event, Thread
 from typing import Any, NamedTuple
 
+from fdiff._tracing.precision import products
 from fdiff.testing._report import Report, Row, describe
 
 # An operator that holds a lock while it runs would block the probes with threads for ever.
@@ -39,7 +40,8 @@ class _Probe(NamedTuple):
 def _run(probe: _Probe, D: Callable) -> Row:
     expected = f"{probe.expected:g}"
     try:
-        got = float(probe.run(D))
+        with products("highest"):
+            got = float(probe.run(D))
     except Exception as error:
         return Row(probe.name, "refused", probe.may_refuse, expected=expected, note=describe(error))
     if math.isnan(got):
@@ -116,7 +118,8 @@ def _in_thread(thunk: Callable) -> Future:
 
     def work() -> None:
         try:
-            future.set_result(thunk())
+            with products("highest"):
+                future.set_result(thunk())
         except Exception as error:
             future.set_exception(error)
 

@@ -15,6 +15,8 @@ import numpy as np
 
 import fdiff
 from fdiff import reference
+from fdiff._tracing.closures import stage
+from fdiff._tracing.precision import products, roundoff
 from fdiff._tracing.trees import PyTree, is_array, split
 from fdiff.testing._report import Report, Row, describe
 
@@ -41,6 +43,9 @@ def cross_check(
     expected NaN. The tolerances default to about half the digits of each row's dtype. `devices`
     lists devices or platform names, by default one of each kind present. The reference gets arrays
     as lists, and JAX gets other real numbers as floats. Only floating arguments are traced.
+
+    Matrix products run at full float32, unless they name a precision or
+    `jax_default_matmul_precision` is set. The tolerances follow any coarser rounding that is left.
     """
     if not callable(program):
         raise TypeError(f"cross_check: program must be a function, not {type(program).__name__}")
@@ -50,7 +55,7 @@ def cross_check(
     name = getattr(program, "__name__", "program")
     runs = [_on_reference(program, args)]
     for device in _devices(devices):
-        with jax.default_device(device):
+        with jax.default_device(device), products("highest"):
             runs += _on_jax(program, args, device, jit)
     standard = _Standard(
         runs[0].entries if expected is None else _entries(expected),
@@ -91,15 +96,21 @@ def _on_jax(program: Callable, args: tuple, device: Any, jit: bool) -> Iterator[
     floats, frame = split(jax.tree.map(placed, args))
     # A frame lets strings and None in the result leave a compiled function.
     eager = lambda floats: split(program(fdiff, *frame.fill(floats)))
+    compiled, rounding = jax.jit(eager), 0.0
+    if jit:
+        with suppress(Exception):  # The compiled row will report it.
+            rounding = roundoff([stage(compiled, floats)])
     for backend in ("jax eager", "jax jit") if jit else ("jax eager",):
         leaves, entries, failure = floats, None, ""
         try:
-            leaves, out = jax.jit(eager)(floats) if backend == "jax jit" else eager(floats)
+            leaves, out = compiled(floats) if backend == "jax jit" else eager(floats)
             entries = _entries(out.fill(leaves))
         except Exception as error:
             failure = describe(error)
         dtype = max(map(jnp.result_type, leaves or [float]), key=_eps)
-        yield _Run(backend, device.platform, dtype.name, _eps(dtype), entries, failure)
+        yield _Run(
+            backend, device.platform, dtype.name, max(_eps(dtype), rounding), entries, failure
+        )
 
 
 def _devices(wanted: Sequence[Any] | None) -> list[Any]:

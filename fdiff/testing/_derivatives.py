@@ -13,10 +13,13 @@ import numpy as np
 
 from fdiff import numerical
 from fdiff._errors import FdiffError, NotDifferentiableError
+from fdiff._tracing.closures import stage
+from fdiff._tracing.precision import products, roundoff
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import promote, split
 from fdiff.testing._probes import Probe, along, probes
 from fdiff.testing._report import Report, Row, describe
+from fdiff.testing._unrounded import unrounded
 
 _MAX_ORDER = 5
 
@@ -40,19 +43,33 @@ def check_derivatives(f: Callable, *args: Any, order: int = 2) -> Report:
     "refused" (JAX does not offer that mode for `f`), "error", or "unconfirmed" (finite differences
     settle nothing, as at a kink). Refusals pass, unless every mode of an order is refused.
     Integers are held fixed, unless there is nothing else to differentiate.
+
+    Matrix products run at full float32, unless they name a precision or
+    `jax_default_matmul_precision` is set. The tolerance follows the coarsest rounding left in `f`.
     """
     if not callable(f):
         raise TypeError(f"check_derivatives: f must be a function, not {type(f).__name__}")
     if type(order) is not int or not 1 <= order <= _MAX_ORDER:
         raise ValueError(f"check_derivatives: order must be from 1 to {_MAX_ORDER}, not {order!r}")
     args = args if split(args)[0] else tuple(map(promote, args))
-    result = f(*args)
-    lines = probes(args, result)
-    dtypes = [jnp.finfo(jnp.result_type(leaf)).dtype for leaf in split((args, result))[0]]
-    coarsest = max(dtypes, key=lambda dtype: jnp.finfo(dtype).eps)
-    check = _Check(along(f, args), lines, coarsest, max(dtypes, key=lambda dtype: dtype.itemsize))
-    name = getattr(f, "__name__", "f")
-    return Report(f"check_derivatives of {name}", check.rows(order))
+    with products("highest"):
+        result = f(*args)
+        lines = probes(args, result)
+        dtypes = [jnp.finfo(jnp.result_type(leaf)).dtype for leaf in split((args, result))[0]]
+        coarsest = max(dtypes, key=lambda dtype: jnp.finfo(dtype).eps)
+        finest = max(dtypes, key=lambda dtype: dtype.itemsize)
+        check = _Check(along(f, args), lines, coarsest, finest, _roundoff(f, args))
+        name = getattr(f, "__name__", "f")
+        return Report(f"check_derivatives of {name}", check.rows(order))
+
+
+def _roundoff(f: Callable, args: tuple) -> float:
+    leaves, frame = split(args)
+    try:
+        traced = stage(lambda leaves: split(f(*frame.fill(leaves)))[0], leaves)
+    except Exception:  # The compiled rows will report it.
+        return 0.0
+    return roundoff([traced])
 
 
 class _Trial(NamedTuple):
@@ -85,6 +102,7 @@ class _Check:
     probes: list[Probe]
     coarsest: np.dtype
     finest: np.dtype
+    roundoff: float
 
     def rows(self, order: int) -> Iterator[Row]:
         # Rounding in a derivative that should be zero is set by the sizes of the lower ones.
@@ -122,25 +140,28 @@ class _Check:
         """What to compare with, and whether finite differences were accurate enough to tell."""
         if not done:
             return [], True
-        eps = float(jnp.finfo(self.coarsest).eps)
+        eps = max(float(jnp.finfo(self.coarsest).eps), self.roundoff)
         slack = lambda values: math.sqrt(eps) * abs(values) + eps ** (3 / 4) * sizes
         peer = lambda trial, noise: _Standard(
             f"{trial.name} ({trial.backend})", trial.values, slack(trial.values) + noise
         )
         if lower is None:
             return [peer(done[0], 100 * eps)], True
-        values, errors = np.array([self.difference(lower, probe) for probe in self.probes]).T
+        below = lower.function
+        if self.roundoff > jnp.finfo(self.coarsest).eps:
+            below = unrounded(below, np.zeros((), self.finest), self.probes[0].operands)
+        values, errors = np.array([self.difference(below, probe) for probe in self.probes]).T
         differences = _Standard("finite differences", values, slack(values) + 4 * errors)
         settled = bool(np.all(errors <= 0.05 * np.fmax(abs(values), sizes) + math.sqrt(eps)))
         plausible = [trial for trial in done if _first_miss(trial.values, differences) is None]
         return [differences, *(peer(trial, errors) for trial in plausible[:1])], settled
 
-    def difference(self, lower: _Trial, probe: Probe) -> tuple[float, float]:
+    def difference(self, below: Callable, probe: Probe) -> tuple[float, float]:
         """The slope of the order below, and a bound on its error."""
 
         def sample(t: Any) -> Any:
             try:
-                return self.coarsest.type(self.at(lower.function, probe, t))
+                return self.coarsest.type(self.at(below, probe, t))
             except FdiffError:
                 return self.coarsest.type(math.nan)
 

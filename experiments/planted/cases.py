@@ -6,6 +6,8 @@ A method is given only what it can work on; `DIETS` has the limits.
 - Of the first-order methods, only "iterate" is blind to units. The others get one unit for all
   unknowns. For optax, whose step is fixed, that unit is 1 and the start is near.
 - The callable returns its start: the answer, or a miss that the solver may refuse.
+- A curved problem for `stationary` starts near. It has no objective to descend, and far away the
+  gradient's norm has minima of its own, which trap any local method.
 - "newton-sparse" gets no rotations, which leaves the Jacobian banded.
 - Any method needs many steps in a narrow curved valley, and a matrix-free one on a wide spectrum.
   So a curved problem's weights span at most 1e6. Above 30 unknowns, all but three span at most
@@ -89,11 +91,12 @@ def draw_traits(rng, program, diet):
     # nor give a curved objective a second one.
     safe = not flaw and spread * program.eps < 3e-3 and not (program.has_objective and curvature)
     loaded = safe and pick(True, True, True, False)
+    trapping = program.solver == "stationary" and curvature and "near" in diet.starts
     return {
         "flaw": flaw,
         "units": pick(*diet.units),
         "rows": "plain" if program.solver == "fixed_point" else pick(*diet.units),
-        "start": pick(*diet.starts),
+        "start": "near" if trapping else pick(*diet.starts),
         "rotated": program.method != "newton-sparse" and pick(True, True, False),
         "loaded": loaded,
         "residual": pick(0, 10 ** rng.uniform(-3, 0)) if squares and loaded else 0,

@@ -26,7 +26,7 @@ FAMILIES = {
         cubic_chain, lambda xp, z: xp.exp(z) - z, lambda xp, z: xp.exp(z) - 1, extent=6
     ),
     "saturating": Family(
-        diffusion, lambda xp, z: xp.logaddexp(z, -z), lambda xp, z: xp.tanh(z), extent=4
+        diffusion, lambda xp, z: xp.logaddexp(z, -z), lambda xp, z: xp.tanh(z), extent=2.5
     ),
     "quartic": Family(waves, lambda xp, z: z**2 / 2 + z**4 / 4, lambda xp, z: z + z**3, extent=30),
 }

@@ -11,7 +11,8 @@ A method is given only what it can work on; `DIETS` has the limits.
 - "newton-sparse" gets no rotations, which leaves the Jacobian banded.
 - Any method needs many steps in a narrow curved valley, and a matrix-free one on a wide spectrum.
   So a curved problem's weights span at most 1e6. Above 30 unknowns, all but three span at most
-  1e3, and the outer rotation of a square system undoes the inner.
+  1e3, and the outer rotation of a square system undoes the inner. From 500 on, only
+  "newton-sparse" gets a different unit for each unknown or row; the others get a single odd one.
 """
 
 import math
@@ -42,7 +43,7 @@ DIETS = {
     "optax": Diet(10, 0.2, ("plain",), ("near",)),
     "callable": Diet(starts=("answer", "miss")),
 }
-SMALL = 30
+SMALL, LARGE = 30, 500
 
 
 class Case(NamedTuple):
@@ -92,10 +93,12 @@ def draw_traits(rng, program, diet):
     safe = not flaw and spread * program.eps < 3e-3 and not (program.has_objective and curvature)
     loaded = safe and pick(True, True, True, False)
     trapping = program.solver == "stationary" and curvature and "near" in diet.starts
+    crowded = program.size >= LARGE and program.method != "newton-sparse"
+    units = [kind for kind in diet.units if kind != "each" or not crowded]
     return {
         "flaw": flaw,
-        "units": pick(*diet.units),
-        "rows": "plain" if program.solver == "fixed_point" else pick(*diet.units),
+        "units": pick(*units),
+        "rows": "plain" if program.solver == "fixed_point" else pick(*units),
         "start": "near" if trapping else pick(*diet.starts),
         "rotated": program.method != "newton-sparse" and pick(True, True, False),
         "loaded": loaded,

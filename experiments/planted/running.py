@@ -8,15 +8,15 @@ import numpy as np
 import optax
 
 import fdiff
-from experiments.planted.cases import draw
+from experiments.planted.cases import LARGE, draw
 from experiments.planted.judging import judge
 from experiments.planted.problems import pose
 from experiments.rounding import rounded_products
 
 METHODS = {"None": None, "callable": lambda f, x0: x0, "optax": optax.sgd(0.5, momentum=0.5)}
 FIRST_ORDER = ("lbfgs", "gradient-descent", "optax", "iterate", "anderson")
-# From 500 unknowns on, a second-order method that cannot succeed would take minutes to give up.
-LARGE, LARGE_STEPS = 500, 200
+# On a large problem, a second-order method that cannot succeed would take minutes to give up.
+LARGE_STEPS = 200
 
 
 @contextlib.contextmanager

@@ -9,8 +9,8 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "fdiff"
 
 # Each part may import only those after it. `docs/architecture.md` lists them in the same order.
-LAYERS = """__main__ testing __init__ _derived _rewrite _ode _solve numerical _sparse _loop kinks
-    _operators math _taylor _tracing reference _errors""".split()  # noqa: SIM905
+LAYERS = """__main__ testing __init__ _derived _rewrite _ode _solve _linalg numerical _sparse _loop
+    kinks _operators math _taylor _tracing reference _errors""".split()  # noqa: SIM905
 
 
 def module_name(path):
@@ -59,7 +59,9 @@ def test_imports_point_down():
 
 
 def test_modules_form_no_cycle():
-    graph = {name: own_modules(imported(tree, typing_too=False)) for name, tree in SOURCES.items()}
+    # Taylor mode's rules name the walker that calls them, in annotations only.
+    strict = lambda name: layer(name) not in ("__init__", "_taylor")
+    graph = {name: own_modules(imported(tree, strict(name))) for name, tree in SOURCES.items()}
     assert set(TopologicalSorter(graph).static_order()) == set(SOURCES)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 Tree = Any
 
-ACCURACY = ("rtol", "atol", "max_steps")
+ACCURACY = ("rtol", "atol", "max_steps", "precision")
 _ADAPTERS = {"fdiff": "on_jax", "fdiff.reference": "on_reference"}
 
 

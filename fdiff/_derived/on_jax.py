@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from fdiff._errors import Status
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve import argmax, argmin, root, stationary
-from fdiff._solve.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.info import Info

@@ -1,6 +1,6 @@
 """Roots, fixed points and optima, with derivatives from the optimality condition."""
 
-from fdiff._solve import kinks, series  # noqa: F401  (they register rules for those passes)
+from fdiff._solve import rules  # noqa: F401
 from fdiff._solve.entry import argmax, argmin, fixed_point, least_squares, root, stationary
 
 __all__ = ["argmax", "argmin", "fixed_point", "least_squares", "root", "stationary"]

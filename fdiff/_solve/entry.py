@@ -7,12 +7,14 @@ from typing import Any, TypedDict, Unpack
 import jax.numpy as jnp
 
 from fdiff._errors import Status
-from fdiff._solve import methods, optimizer
+from fdiff._solve import choice
+from fdiff._solve.methods import optimizer
 from fdiff._solve.posing import Layout, holds, is_ordered, pose
 from fdiff._solve.progress import progress_bar
-from fdiff._solve.solve import Solve, Tools
-from fdiff._solve.tolerance import Tolerance
-from fdiff._tracing.info import Info
+from fdiff._solve.solution import SolveInfo, Tools
+from fdiff._solve.solve import Solve
+from fdiff._solve.verdict import Tolerance
+from fdiff._tracing import precision
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
@@ -32,6 +34,7 @@ class Options(TypedDict, total=False):
     check: bool
     linear_solve: Callable | None
     progress: bool
+    precision: str
 
 
 def root(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
@@ -51,7 +54,8 @@ def root(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
             `bounds=(lower, upper)`, outside which `f` is not evaluated; `rtol`, `atol` and
             `max_steps`; `has_aux`, if `f` returns `(value, aux)` and the answer is to be
             `(x, aux)`; `full_output`, to get `(x, info)` and never raise; `check=False`, to accept
-            the last iterate; `linear_solve(matvec, b)`, for the derivative; `progress`, for a bar.
+            the last iterate; `linear_solve(matvec, b)`, for the derivative; `progress`, for a bar;
+            `precision="default"`, to leave matrix products in `f` to the device.
     """
     return _solve("root", f, x0, None, options)
 
@@ -113,19 +117,20 @@ def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
     _check_options(name, {"f": f, "eq": eq, **options})
     get: Callable[..., Any] = options.get
     method, has_aux, full_output = get("method"), get("has_aux"), bool(get("full_output"))
-    kind = methods.family(name, method, get("bounds") is not None, eq is not None)
+    kind = choice.family(name, method, get("bounds") is not None, eq is not None)
     layout = Layout(name, x0)
-    with restated(name):
+    precision.check(name, products := get("precision", "highest"))
+    with restated(name), precision.products(products):
         value = (lambda x: _pair(name, f(x))[0]) if has_aux else f
         problem, start, eps = pose(layout, value, eq, get("bounds"))
         if is_concrete(start) and not full_output and not holds(start.finite):
             raise ValueError(f"{name}: x0 holds NaN or infinity")
         if not is_concrete(problem.box):
             start = choose(is_ordered(problem.box), start, start.full(jnp.nan))
-        named, system = methods.settle(name, kind, problem, start)
+        named, form = choice.settle(name, kind, problem, start)
         rtol, atol = (None if t is None else float(t) for t in (get("rtol"), get("atol")))
         steps = get("max_steps")
-        max_steps = methods.default_steps(named, start) if steps is None else int(steps)
+        max_steps = choice.default_steps(named, start) if steps is None else int(steps)
         tolerance, check = Tolerance(eps, rtol, atol), bool(get("check", True))
         solve = Solve(
             name,
@@ -138,15 +143,15 @@ def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
             raises=not full_output,
         )
 
-        tools = Tools(system)
+        tools = Tools(form)
         if kind == "given":
-            start = methods.call_method(layout, method, problem, start)
+            start = choice.call_method(layout, method, problem, start)
         if kind == "optax":
             staged = optimizer.staged(method, problem, start, layout.floats, layout.pack)
             tools = tools._replace(optimizer=staged)
         if linear_solve := get("linear_solve"):
             like = solve.result(problem, start, tools)
-            inverses = methods.stage_linear_solve(layout, linear_solve, problem, like.z, like.side)
+            inverses = choice.stage_linear_solve(layout, linear_solve, problem, like.z, like.side)
             tools = tools._replace(linear_solve=inverses)
         if get("progress"):
             tools = tools._replace(progress=progress_bar(name, max_steps, start.dtype))
@@ -157,7 +162,9 @@ def _solve(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
     answer = (x, f(x)[1]) if has_aux else x
     if not full_output:
         return answer
-    return answer, Info(found.status == Status.CONVERGED, found.status, found.steps, found.residual)
+    error = layout.floats(problem.unknowns(found.error))
+    converged = found.status == Status.CONVERGED
+    return answer, SolveInfo(converged, found.status, found.steps, found.residual, error)
 
 
 def _pair(name: str, result: Any) -> Any:

@@ -7,71 +7,83 @@ any order.
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fdiff._solve.linear import LinearSolve, Undefined, UserSolved
-from fdiff._solve.problem import Problem, free, restricted
-from fdiff._solve.systems import Scalar
-from fdiff._solve.vector import Vector
+from fdiff._linalg.dense import Augmented, Dense
+from fdiff._linalg.operator import Scaling
+from fdiff._linalg.vector import Vector
+from fdiff._solve.linear import LinearSolve, System, Undefined
+from fdiff._solve.problem import Problem, free, masked
+from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._tracing.closures import stage
 from fdiff._tracing.lanes import choose, constant_unless
 from fdiff._tracing.mesh import total, varying
 from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import perturbed
 
-if TYPE_CHECKING:
-    from fdiff._solve.solve import Solution, Solve, Tools
+
+def _is_lifted(problem: Problem, tools: Tools) -> bool:
+    dense = isinstance(tools.form, Dense) and not tools.linear_solve
+    return dense and problem.kind == "squares" and problem.eq is None
 
 
-def jacobian(problem: Problem, z: Vector, side: Vector | None) -> Callable:
-    """The condition's derivative in the unknowns, as a linear function."""
-    r, matvec, _ = problem.linearized(lambda z: (problem.condition(z, side), None), z)
-    return restricted(matvec, side, r)
+def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
+    """With a sum of squares' residuals as multipliers, so that no step squares its Jacobian."""
+    if not _is_lifted(problem, tools):
+        return found
+    s = problem.f(problem.box.pin(found.z, found.side)).ravel()
+    join = lambda v, last: v and Vector([*v.leaves, last])
+    longer = lambda units, unit: Scaling(*(join(v, jnp.full_like(s, unit)) for v in units))
+    known = found.conditioning
+    known = known._replace(
+        balanced=longer(known.balanced, 1), natural=longer(known.natural, jnp.inf)
+    )
+    side = join(found.side, jnp.zeros_like(s, jnp.int8))
+    return found._replace(z=join(found.z, s), side=side, conditioning=known)
 
 
-def _poison(solve: "Solve", found: "Solution") -> Vector:
+def _poison(solve: Settings, found: Solution) -> Vector:
     """Zeros, or NaN if there is no derivative; a multiple of `z`, so NaN at every order."""
     undefined = Undefined(solve.name, found.z.dtype, site=solve.site, raises=solve.raises)
     return found.z * undefined(found.usable & ~found.regular)
 
 
-def inverse(solve: "Solve", problem: Problem, tools: "Tools", found: "Solution") -> Callable:
-    """The linear function that undoes `jacobian`: NaN to every order if the solve is unusable."""
-    z, matvec, poison = found.z, jacobian(problem, found.z, found.side), _poison(solve, found)
+def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> Callable:
+    """The inverse of the condition's Jacobian: NaN to every order if the solve is unusable."""
+    z, side, poison = found.z, found.side, _poison(solve, found)
+    matvec = masked(problem.linearized(lambda z: (problem.condition(z, side), None), z)[1], side)
     wanted = found.usable | (not solve.full_output)
-    if tools.linear_solve:
-        system: Any = UserSolved(stage(matvec, z), (z, found.side), tools.linear_solve)
-    elif isinstance(tools.system, Scalar):
-        slope = matvec(z.full(1)) + poison
+    if tools.form is None and not tools.linear_solve:
+        slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
-    else:
-        system = tools.system.of(matvec, z)
+    form = Augmented() if _is_lifted(problem, tools) else tools.form
+    given = tools.linear_solve and (z, *tools.linear_solve)
+    system = System(stage(matvec, z), side, form, found.conditioning, given, problem.modes)
     symmetric = problem.kind != "root"
     definite = problem.minimises and problem.eq is None and solve.check
-    linear = LinearSolve(
-        solve.name, symmetric, definite, solve.tolerance, site=solve.site, raises=solve.raises
-    )
+    traits = solve.name, symmetric, definite, solve.tolerance, solve.check
+    linear = LinearSolve(*traits, site=solve.site, raises=solve.raises)
     return lambda b: linear(system, wanted, b) * (poison + 1)
 
 
 # A nest asks for the same rule again at each order, so its trace is kept. `site` is part of that.
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _traced_once(solve: "Solve", site: str, *args: Any) -> Vector:
+def _traced_once(solve: Settings, site: str, *args: Any) -> Vector:
     return simplified(partial(_tangent, solve), *args)
 
 
 def tangent(
-    solve: "Solve", problem: Problem, tools: "Tools", found: "Solution", dproblem: Problem
+    solve: Settings, problem: Problem, tools: Tools, found: Solution, dproblem: Problem
 ) -> Vector:
     """The change of the solution for a change `dproblem` of the closed-over values and bounds."""
     return _traced_once(solve, solve.site, problem, tools, found, dproblem)
 
 
 def _tangent(
-    solve: "Solve", problem: Problem, tools: "Tools", found: "Solution", dproblem: Problem
+    solve: Settings, problem: Problem, tools: Tools, found: Solution, dproblem: Problem
 ) -> Vector:
     if solve.full_output:
         # A failed lane may sit where the derivatives are NaN. Selecting on the way in and on the
@@ -79,10 +91,11 @@ def _tangent(
         leaves, directions, frame = perturbed(problem, dproblem)
         problem = frame.fill(constant_unless(found.usable, leaves))
         dproblem = frame.blank().fill([jnp.where(found.usable, d, 0) for d in directions])
+    count, found = len(found.z.leaves), lifted(problem, tools, found)
     change = problem.pushed(lambda p: -p.condition(found.z, found.side), dproblem)
     # A value may move the solution without appearing in `change`, by moving a kink. Reverse mode
     # would give it a gradient of zero unless the NaN is made to depend on it.
     moves = total(jax.tree.leaves(dproblem), varying(found.z)).astype(found.z.dtype)
     change = free(found.side, change, 0) + _poison(solve, found) * moves
-    dz = inverse(solve, problem, tools, found)(change)
+    dz = Vector(inverse(solve, problem, tools, found)(change).leaves[:count])
     return jax.tree.map(lambda d: jnp.where(found.usable, d, 0), dz) if solve.full_output else dz

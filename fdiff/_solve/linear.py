@@ -1,6 +1,6 @@
 """The linear solve inside a derivative, and the marker for a derivative that does not exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
-from fdiff._solve.systems import MatrixFree, System
-from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.vector import Vector
+from fdiff._linalg.dense import Dense
+from fdiff._linalg.refinement import refined
+from fdiff._linalg.vector import Vector
+from fdiff._solve.problem import free, static
+from fdiff._solve.verdict import Tolerance
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.lanes import choose
@@ -46,32 +48,52 @@ class Undefined(Construct):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class UserSolved(MatrixFree):
-    """An operator with the user's `linear_solve` for it and its transpose, both taken on trust."""
+class System:
+    """A Jacobian or its transpose, on the components that `side` leaves free."""
 
-    at: Any = None
-    inverses: tuple[Closure, ...] = ()
+    matvec: Closure
+    side: Vector | None
+    form: Any
+    known: Any
+    # The solution, and the user's solves with the Jacobian and its transpose there; or nothing.
+    given: tuple
+    modes: str = static()
+    flipped: bool = static(default=False)
 
-    def transposed(self, like: Vector) -> "UserSolved":
-        return UserSolved(super().transposed(like).matvec, self.at, self.inverses[::-1])
-
-    def solve(self, b: Vector, definite: bool, tolerance: Tolerance) -> tuple[Vector, Array]:
-        x = self.inverses[0](*self.at, b)
-        return x, x.finite()
+    def __call__(self, v: Vector) -> Vector:
+        if not self.flipped:
+            return self.matvec(v)
+        if self.modes == "forward" and self.form is not None and self.form.explicit:
+            return Dense().of(self.matvec, v).transposed(v)(v)
+        return jax.linear_transpose(self.matvec, v)(v)[0]
 
 
 @dataclass(frozen=True)
 class LinearSolve(Construct):
-    """`(system, wanted, b) -> x`: NaN unless accurate, and zero where `wanted` is false."""
+    """`(system, wanted, b) -> x`: zero unless `wanted`, and with `check`, NaN unless accurate."""
 
     name: str
     symmetric: bool
     definite: bool
     tolerance: Tolerance
+    check: bool
 
     def run(self, system: System, wanted: Array, b: Vector) -> Vector:
-        x, accurate = system.solve(choose(wanted, b, b.full(0)), self.definite, self.tolerance)
-        return choose(wanted, choose(accurate, x, x.full(jnp.nan)), x.full(0))
+        x, accurate = self._solved(system, choose(wanted, free(system.side, b, 0), b.full(0)))
+        x = choose(accurate, free(system.side, x, 0), x.full(jnp.nan))
+        return choose(wanted, x, x.full(0))
+
+    def _solved(self, system: System, b: Vector) -> tuple[Vector, Array]:
+        if system.given:
+            x = system.given[1 + system.flipped](system.given[0], system.side, b)
+            return x, x.finite()
+        operator, known, tolerance = system.form.of(system.matvec, b), system.known, self.tolerance
+        if system.flipped:
+            operator = operator.transposed(b) or system.form.of(system, b)
+            known = known.transposed
+        inverse = operator.factor(known.balanced, free(system.side, b * 0, 1), self.definite)
+        x, error = refined(system, inverse, known, b, tolerance.linear, tolerance.rtol)
+        return x, (error <= tolerance.derivative) if self.check else x.finite()
 
     def result(self, system: System, wanted: Array, b: Vector) -> Vector:
         return b
@@ -84,8 +106,8 @@ class LinearSolve(Construct):
         return x, self(system, wanted, change)
 
     def transpose(self, args: tuple, cotangent: Vector) -> Vector:
-        system, wanted, b = args
-        return self(system if self.symmetric else system.transposed(b), wanted, cotangent)
+        system, wanted, _ = args
+        return self(replace(system, flipped=system.flipped == self.symmetric), wanted, cotangent)
 
     def failed(self, args: tuple, outs: Vector) -> Array:
         return args[2].finite() & ~outs.finite()

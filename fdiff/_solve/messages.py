@@ -1,13 +1,18 @@
 """What a failed solve says."""
 
-from typing import TYPE_CHECKING
+import math
+
+import numpy as np
 
 from fdiff._errors import ConvergenceError, Status
 from fdiff._solve.problem import Problem
+from fdiff._solve.solution import Settings, Solution
 from fdiff._tracing.blame import cause, may_hold_failure
 
-if TYPE_CHECKING:
-    from fdiff._solve.solve import Solution, Solve
+# A failure with a smaller relative error than this is near an answer.
+_NEAR_MISS = 0.1
+# The error varies from one stopping point to the next, so the `rtol` to try is this much above it.
+_MARGIN = 3
 
 _WHAT = {
     Status.MAX_STEPS: "no convergence",
@@ -30,7 +35,7 @@ _ADVICE = {
 }
 
 
-def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceError:
+def failure(solve: Settings, problem: Problem, found: Solution) -> ConvergenceError:
     status, inner = Status(int(found.status)), None
     if status == Status.NON_FINITE:
         inner = cause(problem.evaluate, found.trial)
@@ -39,7 +44,7 @@ def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceE
         inner = cause(lambda x: problem.linearized(problem.evaluate, x)[1](x.full(1)), found.trial)
     if inner is not None:
         status = Status.INNER_FAILED
-    advice = inner or _ADVICE[status]
+    advice = inner or _near_miss(solve, found) or _ADVICE[status]
     if solve.method == "given" and status == Status.STALLED:
         advice = "The method's answer is not a solution. Tighten its tolerance, or loosen rtol."
     if inner is None and not problem.box.absent and problem.box.on(found.trial).any():
@@ -52,3 +57,27 @@ def failure(solve: "Solve", problem: Problem, found: "Solution") -> ConvergenceE
     )
     error.__cause__ = inner
     return error
+
+
+def _near_miss(solve: Settings, found: Solution) -> str | None:
+    """What limits the accuracy, for a search that ended beside an answer or was lost in rounding."""
+    if int(found.status) not in (Status.STALLED, Status.MAX_STEPS):
+        return None
+    accuracy, eps, causes = float(found.accuracy), solve.tolerance.eps, []
+    condition = 1.0 if found.conditioning is None else float(found.conditioning.number)
+    if accuracy < _NEAR_MISS:
+        rtol = 10.0 ** math.ceil(math.log10(_MARGIN * max(accuracy, eps)))
+        causes.append(f"The relative error reached is {accuracy:.0e}; rtol={rtol:.0e} accepts it.")
+    if int(found.status) == Status.MAX_STEPS:
+        return " ".join([*causes, "Raise max_steps to go on."]) if causes else None
+    if solve.tolerance.loose < condition * eps < math.inf:
+        causes.append(
+            f"The cause may be precision: the condition number after scaling is {condition:.0e} or "
+            f"more, and the arithmetic rounds to {eps:.0e}. If a solution exists, use float64 or "
+            "reformulate so that no equation or unknown nearly repeats the others."
+        )
+    elif causes:
+        causes.append(f"The limit is precision: f is noisy, or its rounding of {eps:.0e} shows.")
+    if causes and eps > np.finfo(found.z.dtype).eps:
+        causes.append('A cast or a matrix product in f is coarse; see precision="highest".')
+    return " ".join(causes) or None

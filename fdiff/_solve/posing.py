@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Box, Problem
-from fdiff._solve.vector import Vector
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.mesh import vary, varying
+from fdiff._tracing.precision import roundoff
 from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact, promote, split
 from fdiff._tracing.walker import equations, has_custom_rule
 
@@ -140,7 +141,7 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
 def pose(
     layout: Layout, f: Callable, eq: Callable | None, bounds: Any
 ) -> tuple[Problem, Vector, float]:
-    """The problem, its start, and the precision of the least precise of `x` and `f(x)`."""
+    """The problem, its start, and the machine epsilon of its least precise arithmetic."""
     outputs: list[Any] = []
 
     def posed(x: Vector) -> Any:
@@ -168,8 +169,9 @@ def pose(
     if constraints and constraints.result.size > start.size:
         raise ValueError(f"{layout.name}: eq returns more numbers than there are unknowns")
     eps = max(float(jnp.finfo(t).eps) for t in [*layout.dtypes, *(t.dtype for t in outputs)])
-    modes = _modes([closure, constraints] if constraints else [closure])
-    return Problem(closure, constraints, box, KINDS[layout.name], modes), start, eps
+    closures = [closure, constraints] if constraints else [closure]
+    traits = KINDS[layout.name], _modes(closures), layout.name == "fixed_point"
+    return Problem(closure, constraints, box, *traits), start, max(eps, roundoff(closures))
 
 
 def _weakened(leaf: Any, weak: bool) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._solve.vector import Vector, nonzero
+from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.mesh import varying
 from fdiff._tracing.simplify import simplified
@@ -73,12 +73,9 @@ def free(side: Vector | None, yes: Vector, no: Any) -> Vector:
     return yes if side is None else side.map(lambda s, a, b: jnp.where(s == 0, a, b), yes, no)
 
 
-def restricted(matvec: Callable, side: Vector | None, r: Vector) -> Callable:
-    """The operator on the free components, beside a multiple of the identity on the held ones."""
-    if side is None:
-        return matvec
-    scale = nonzero(lax.stop_gradient(r).largest())
-    return lambda v: free(side, matvec(free(side, v, 0)), v * scale)
+def masked(matvec: Callable, side: Vector | None) -> Callable:
+    """The operator on the free components, and zero on the held ones."""
+    return lambda v: free(side, matvec(free(side, v, 0)), 0)
 
 
 @jax.tree_util.register_dataclass
@@ -96,6 +93,8 @@ class Problem:
     box: Box
     kind: str = static()
     modes: str = static()
+    # Whether a root's `f` is `x` less the user's map.
+    is_fixed_point: bool = static(default=False)
 
     @property
     def minimises(self) -> bool:
@@ -121,15 +120,22 @@ class Problem:
         return self.with_gradient(self.objective, x)
 
     def unknowns(self, z: Vector) -> Vector:
-        """`z` without the constraint's multipliers, which follow the unknowns in it."""
-        return z if self.eq is None else Vector(z.leaves[: len(self.f.parameters[0].leaves)])
+        """`z` without the multipliers, which follow the unknowns in it."""
+        return Vector(z.leaves[: len(self.f.parameters[0].leaves)])
 
     def condition(self, z: Vector, side: Vector | None) -> Vector:
-        """Zero in the free components at the solution `z`, whatever the closed-over values."""
+        """Zero in the free components at the solution `z`, whatever the closed-over values.
+
+        The multipliers are those of `eq`. Those of a sum of squares, if any, are its residuals.
+        """
         x = self.box.pin(self.unknowns(z), side and self.unknowns(side))
-        if (eq := self.eq) is None:
-            return self.evaluate(x)[0]
         multipliers = Vector(z.leaves[len(x.leaves) :])
+        if not multipliers.leaves:
+            return self.evaluate(x)[0]
+        if (eq := self.eq) is None:
+            residuals = lambda x: Vector([self.f(x).ravel()])
+            gradient, _ = self.with_gradient(lambda x: multipliers.dot(residuals(x)), x)
+            return Vector(gradient.leaves + (residuals(x) - multipliers).leaves)
         gradient, _ = self.with_gradient(lambda x: self.objective(x) + multipliers.dot(eq(x)), x)
         return Vector(gradient.leaves + eq(x).leaves)
 

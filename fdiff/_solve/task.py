@@ -1,45 +1,81 @@
-"""What a run of Newton's method is given, and what it returns."""
+"""What a method is given, and what it returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from fdiff._solve.problem import Box
-from fdiff._solve.systems import System
-from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.vector import Vector
+from fdiff._linalg.operator import Operator
+from fdiff._linalg.refinement import Conditioning
+from fdiff._linalg.vector import Vector
+from fdiff._solve.problem import Box, Problem
+from fdiff._solve.verdict import ZERO, Evidence, Tolerance
 
 
 @dataclass(frozen=True)
 class Task:
-    """One run of Newton's method. `linearized(x)` gives the residual, its derivative, the value."""
+    """`evaluate(x)` gives the residual or gradient and the value; `problem` may pose more."""
 
-    linearized: Callable[[Vector], tuple[Vector, Callable, Array]]
+    problem: Problem
+    evaluate: Callable[[Vector], tuple[Vector, Array]]
     minimise: bool
     box: Box
-    system: System
+    # How to store the Jacobian or Hessian; `None` for one unknown.
+    form: Operator | None
     tolerance: Tolerance
     max_steps: int | Array
-    # If given, the run fails rather than move further from its start.
-    leash: Vector | None = None
-    report: Callable | None = None
-    # Whether the function is small enough to compile a second time, for a quicker first attempt.
-    cheap: bool = False
-    # Whether it runs in many lanes, where the safeguards are worth a branch around them.
-    crowded: bool = False
-    # Whether the way in which the start was reached shows that a solution there is regular.
-    vouched: Array | bool = False
+    # Takes the step count and the residual's largest component, for a progress bar.
+    report: Callable[[Array, Array], object] | None = None
+    # The residuals, if `evaluate` is for half their sum of squares.
+    residuals: Callable[[Vector], Vector] | None = None
+    # Whether to leave their second derivatives out of the Hessian until the answer is near.
+    gauss_newton: bool = False
+    # Whether the start is another method's answer, and how far from it the solution may then lie.
+    finishing: bool = False
+    radius: Vector | None = None
+    # Whether it runs in so many lanes that the time of a call matters more than that to compile.
+    wide: bool = False
+    # Whether a method that brings no evidence is to be finished, and whether to be judged at all.
+    check: bool = True
+    judged: bool = True
+    optimizer: Any = None
+
+    def aim(self, x: Vector, start: Vector) -> Vector:
+        """For a method without a Jacobian, and so without a unit for each unknown."""
+        return self.tolerance.aim(x, ZERO * jnp.maximum(x.norm(), start.norm()) / x.size**0.5)
+
+    def progress(self, steps: Array, r: Vector) -> None:
+        if self.report is not None:
+            self.report(steps, r.largest())
+
+
+class Approach(NamedTuple):
+    """The end of a method that brings no evidence. Newton's method goes on from there."""
+
+    x: Vector
+    steps: Array
+    # Whether it stopped by its own test rather than for lack of steps.
+    settled: Array
 
 
 class Outcome(NamedTuple):
-    x: Vector
+    evidence: Evidence
+    # -1 or 1 where a lower or upper bound holds an unknown.
     side: Vector | None
-    status: Array
     steps: Array
     residual: Array
-    # Whether the solution is isolated and smooth, so that it has a derivative.
-    regular: Array
     # The last point evaluated, at which a failure can be replayed.
     trial: Vector
+    # For the derivative's linear solve; `None` for one unknown.
+    conditioning: Conditioning | None = None
+
+
+def unexamined(x: Vector, finite: Any, out_of_steps: Any) -> Evidence:
+    """No evidence for `x` at all."""
+    unknown, yes = jnp.full((), jnp.inf, x.dtype), jnp.ones((), bool)
+    sizes = abs(x), abs(x), x.full(jnp.inf)
+    return Evidence(
+        x, *sizes, unknown, unknown, unknown, ~yes, yes, yes & finite, yes & out_of_steps
+    )

@@ -25,6 +25,11 @@ def kernel_marks(ctx: Any) -> dict[str, str]:
     return {}
 
 
+# Before 0.12, LAPACK splits a batch over XLA's threads and waits for them, so two factorisations
+# that run at once can leave no thread to do the work.
+BATCHED_LAPACK_DEADLOCKS = jax.__version_info__ < (0, 12)
+
+
 def opened(jaxpr: Any) -> tuple[Jaxpr, list[Any]]:
     """Split an open or closed jaxpr into code and constants. From 0.12 they are one class."""
     return (jaxpr.jaxpr, list(jaxpr.consts)) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, [])

@@ -1,5 +1,6 @@
 """Selecting and indexing inside loops, whose lanes under `vmap` may finish at different times."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from fdiff._tracing.mesh import either
 from fdiff._tracing.trees import PyTree, is_inexact
 
 # Under `vmap`, `lax.cond` on this runs one branch, and `lax.while_loop` selects none of its state.
@@ -17,6 +19,16 @@ in_any_lane.def_vmap(lambda size, batched, holds: (in_any_lane(holds.any()), Fal
 def choose(which: Any, yes: PyTree, no: PyTree) -> PyTree:
     """One of two pytrees of equal structure."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(which, a, b), yes, no)
+
+
+def when(which: Any, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    """`compute()` where `which` holds. Under `vmap` it is skipped if no lane needs it."""
+    if which is True:
+        return compute()
+    # JAX cannot batch a branch on `in_any_lane` along an explicit mesh axis.
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return either(which, compute, lambda: otherwise)
+    return choose(which, either(in_any_lane(which), compute, lambda: otherwise), otherwise)
 
 
 def spread(flags: Any, x: Any) -> Any:

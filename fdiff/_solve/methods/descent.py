@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._solve.approach import Approach, Run
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.problem import free
-from fdiff._solve.vector import Vector, nonzero
+from fdiff._solve.task import Approach, Task
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import either, iterate
 
@@ -56,8 +56,8 @@ class _State(NamedTuple):
     settled: Array
 
 
-def descend(run: Run, start: Vector, memory: int) -> Approach:
-    problem, box = run.problem, run.problem.box
+def descend(task: Task, start: Vector, memory: int) -> Approach:
+    problem, box = task.problem, task.box
 
     def advance(s: _State) -> _State:
         first, x = s.steps < 0, box.clip(s.x + s.direction)
@@ -65,7 +65,7 @@ def descend(run: Run, start: Vector, memory: int) -> Approach:
         step, finite = x - s.x, gradient.finite() & lax.is_finite(value)
         slope = s.gradient.dot(step)
         # Once values differ by rounding alone, the slopes at both ends estimate the decrease.
-        level = jnp.abs(value - s.value) <= 8 * run.tolerance.eps * jnp.abs(s.value)
+        level = jnp.abs(value - s.value) <= 8 * task.tolerance.eps * jnp.abs(s.value)
         fall = jnp.where(level, (slope + gradient.dot(step)) / 2, value - s.value)
         moved = finite & (first | (fall < 1e-4 * jnp.minimum(slope, 0)))
 
@@ -81,12 +81,12 @@ def descend(run: Run, start: Vector, memory: int) -> Approach:
             )
 
         s = either(moved, accept, lambda: s._replace(direction=s.direction * 0.3))
-        run.report(s.steps + 1, s.gradient.largest())
-        error = (s.direction / run.tolerance.aim(s.x)).largest()
+        task.progress(s.steps + 1, s.gradient)
+        error = (s.direction / task.aim(s.x, start)).largest()
         return s._replace(steps=s.steps + 1, settled=~(error > 1) | first & ~finite)
 
     zero, zeros = jnp.zeros((), start.dtype), start.full(0)
     empty = _Memory([zeros] * memory, [zeros] * memory, [zero] * memory, zero)
     first = _State(start, zero, zeros, empty, zeros, jnp.int32(-1), jnp.zeros((), bool))
-    end = iterate(lambda s: ~s.settled & (s.steps < run.max_steps), advance, first)
+    end = iterate(lambda s: ~s.settled & (s.steps < task.max_steps), advance, first)
     return Approach(end.x, end.steps, end.settled)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem
-from fdiff._solve.solve import Solution, Solve, Tools
-from fdiff._solve.vector import Vector
+from fdiff._solve.solution import Solution, Tools
+from fdiff._solve.solve import Solve
 from fdiff._tracing.closures import Closure
 from fdiff.kinks import _flow as flow
 from fdiff.kinks._find import VISITING, Visitor, sits_on_kink

@@ -1,19 +1,18 @@
 """Choosing the method and its linear algebra, and plugging in the user's own."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fdiff._solve import implicit
-from fdiff._solve.dense import Dense
+from fdiff._linalg.dense import Dense
+from fdiff._linalg.matrix_free import MatrixFree
+from fdiff._linalg.operator import Operator
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.posing import Layout
-from fdiff._solve.problem import Problem
-from fdiff._solve.systems import MatrixFree, Scalar, System
-from fdiff._solve.vector import Vector
+from fdiff._solve.problem import Problem, free, masked
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import is_concrete
@@ -31,7 +30,7 @@ _METHODS = {
     "least_squares": (*_MINIMA, "levenberg-marquardt"),
 }
 # Solver -> the most unknowns for which the default forms the matrix.
-_DENSE_UP_TO = {"fixed_point": 100, "root": 1000, "stationary": 1000}
+_DENSE_UP_TO = {"fixed_point": 100, "root": 1000, "stationary": 1000, "least_squares": 1000}
 # The most numbers that forming it may hold at once.
 _DENSE_WORKSPACE = 2**26
 
@@ -57,22 +56,36 @@ def family(name: str, method: Any, bounded: bool, constrained: bool) -> str | No
     return kind
 
 
-def settle(name: str, kind: str | None, problem: Problem, start: Vector) -> tuple[str, System]:
-    """The method as `Solve` names it, and the empty system that says what linear algebra to use."""
-    system: System
+def settle(
+    name: str, kind: str | None, problem: Problem, start: Vector
+) -> tuple[str, Operator | None]:
+    """The method's key in `METHODS`, and the form of its operator; none for one unknown."""
+    form: Operator | None
     if start.size == 1 and problem.eq is None:
-        system = Scalar()
+        form = None
     elif kind == "newton-sparse":
-        system = import_module("fdiff._solve.sparse").system_for(problem, start)
+        form = _sparse(problem, start)
     elif kind == "newton" or (kind != "newton-krylov" and _suits_dense(name, problem, start)):
-        system = Dense()
+        form = Dense()
     else:
-        system = MatrixFree()
+        form = MatrixFree(transposable=problem.modes != "forward")
     if kind is None and name == "least_squares":
-        return "levenberg-marquardt", system
-    if kind is None and name == "fixed_point" and isinstance(system, MatrixFree):
-        return "iterate-while-fast", system
-    return "newton" if kind is None or kind in _NEWTON else kind, system
+        return "levenberg-marquardt", form
+    if kind is None and name == "fixed_point" and form is not None:
+        return "iterate-or-newton", form
+    return "newton" if kind is None or kind in _NEWTON else kind, form
+
+
+def _sparse(problem: Problem, start: Vector) -> Operator:
+    """The patterns are found now: inside the solve, constant indices and matrices are traced."""
+    from fdiff._linalg.sparse import Sparse, plan_of  # SciPy's solvers are slow to import.
+
+    if (eq := problem.eq) is None:
+        return Sparse(plans=(plan_of(lambda x: problem.evaluate(x)[0], start),))
+    penalised = lambda x: problem.objective(x) + eq(x).dot(eq(x))
+    z = Vector(start.leaves + eq.result.map(lambda c: jnp.zeros(c.shape, c.dtype)).leaves)
+    approach = plan_of(lambda x: problem.with_gradient(penalised, x)[0], start)
+    return Sparse(plans=(approach, plan_of(lambda z: problem.condition(z, None), z)))
 
 
 def default_steps(method: str, start: Vector) -> int:
@@ -142,7 +155,10 @@ def stage_linear_solve(
         return Vector((*layout.pack(x).leaves, *multipliers))
 
     def inverse(transposed: bool, z: Vector, side: Vector | None, b: Vector) -> Vector:
-        matvec = implicit.jacobian(problem, z, side)
+        r, jacobian, _ = problem.linearized(lambda z: (problem.condition(z, side), None), z)
+        # The rows of held components are a multiple of the identity, of a size like the others'.
+        scale = nonzero(lax.stop_gradient(r).largest())
+        matvec = lambda v: free(side, masked(jacobian, side)(v), v * scale)
         apply = (lambda v: jax.linear_transpose(matvec, z)(v)[0]) if transposed else matvec
         return read(linear_solve(lambda tree: show(apply(read(tree))), show(b)))
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from fdiff._solve.approach import Approach, Run
+from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem, free
-from fdiff._solve.vector import Vector
+from fdiff._solve.task import Approach, Task
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate, vary, varying
@@ -48,25 +48,25 @@ def staged(
     return Optimizer(init, stage(update, start, start, value, init.result))
 
 
-def optimize(run: Run, start: Vector, optimizer: Optimizer, stop_early: bool) -> Approach:
-    problem = run.problem
+def optimize(task: Task, start: Vector) -> Approach:
+    problem, optimizer = task.problem, task.optimizer
 
     def advance(carry: tuple) -> tuple:
         x, state, before, slope_before, steps, _ = carry
         gradient, value = problem.evaluate(x)
         moved, state = optimizer.update(x, gradient, value, state)
         slope = free(problem.box.pressed(x, gradient), gradient, 0)
-        run.report(steps, slope.largest())
+        task.progress(steps, slope)
         # The curvature along the last step turns the gradient into a distance. It may be far above
         # the least curvature, hence the margin.
         distance = slope * ((x - before).norm() / (slope - slope_before).norm())
-        close = (distance / run.tolerance.aim(x)).largest() <= 1e-2
-        settled = stop_early & (steps > 0) & (close | (slope.largest() == 0))
+        close = (distance / task.aim(x, start)).largest() <= 1e-2
+        settled = task.check & (steps > 0) & (close | (slope.largest() == 0))
         # A point where the function is not finite is kept only if the failure is to be reported.
         broken = ~(gradient.finite() & moved.finite())
         following = choose(settled | broken, x, problem.box.clip(moved))
         return following, state, x, slope, steps + 1, settled | broken
 
     first = start, optimizer.init(start), start, start.full(0), jnp.int32(0), jnp.zeros((), bool)
-    x, _, _, _, steps, settled = iterate(lambda c: ~c[5] & (c[4] < run.max_steps), advance, first)
+    x, _, _, _, steps, settled = iterate(lambda c: ~c[5] & (c[4] < task.max_steps), advance, first)
     return Approach(x, steps, settled)

@@ -37,6 +37,9 @@ class Vector:
     def __truediv__(self, other: Any) -> "Vector":
         return self.map(operator.truediv, other)
 
+    def __pow__(self, exponent: Any) -> "Vector":
+        return self.map(operator.pow, exponent)
+
     def __neg__(self) -> "Vector":
         return self.map(lax.neg)
 
@@ -57,12 +60,16 @@ class Vector:
         return self.map(lax.is_finite)._reduce(jnp.all, operator.and_)
 
     def dot(self, other: "Vector") -> Array:
-        return (self * other)._reduce(jnp.sum, operator.add)
+        return (self * other).sum()
 
     def largest(self) -> Array:
         """The largest magnitude; NaN if any component is."""
-        # XLA's vectorised maximum may skip a NaN, which a sum does not.
-        within = lambda x: jnp.max(x, initial=0) + jnp.sum(jnp.where(jnp.isnan(x), x, 0))
+
+        # XLA's vectorised maximum may skip a NaN. As an integer, a magnitude's bits keep its order.
+        def within(x: Array) -> Array:
+            bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+            return lax.bitcast_convert_type(jnp.max(bits, initial=0), x.dtype)
+
         return abs(self)._reduce(within, lax.max)
 
     def norm(self) -> Array:
@@ -84,16 +91,35 @@ class Vector:
     def full(self, value: Any, dtype: Any = None) -> "Vector":
         return self.map(lambda x: jnp.full_like(x, value, dtype or x.dtype))
 
-    def scattered(self, seed: int = 0) -> "Vector":
+    def scattered(self, seed: Any = 0) -> "Vector":
         """Fixed pseudo-random components, of magnitude 1/2 to 1: a direction of no symmetry."""
         if self.size == 1:
             return self.full(1)
 
-        def leaf(index: int, x: Array) -> Array:
-            u = jax.random.uniform(jax.random.key(1000 * seed + index), x.shape, x.dtype, -1, 1)
-            return jnp.zeros_like(x) + (u + jnp.where(u < 0, -1, 1)) / 2
+        # The finaliser of MurmurHash3 on each index, which compiles far sooner than `jax.random`.
+        def leaf(x: Array, first: int) -> Array:
+            bits = lax.iota(np.uint32, x.size) + (np.uint32(first) + offset)
+            for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+                bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+            u = lax.bitcast_convert_type(bits, np.int32).astype(x.dtype) * 2.0**-32
+            return jnp.zeros_like(x) + (u + jnp.where(u < 0, -0.5, 0.5)).reshape(x.shape)
 
-        return Vector(leaf(i, x) for i, x in enumerate(self.leaves))
+        offset = (jnp.asarray(seed, np.uint32) + 1) * np.uint32(0x9E3779B9)
+        return Vector(map(leaf, self.leaves, np.cumsum([0, *(x.size for x in self.leaves)])))
+
+    def at_least(self, other: Any) -> "Vector":
+        return self.map(jnp.maximum, other)
+
+    def positive_or(self, other: Any) -> "Vector":
+        """The components that are positive and finite, and `other` in place of the rest."""
+        return self.map(lambda x, y: jnp.where((x > 0) & (x < jnp.inf), x, y), other)
+
+    def exceeds(self, bound: Any) -> Array:
+        """Whether a component is above its bound, or NaN."""
+        return self.map(lambda x, b: ~(x <= b), bound).any()
+
+    def sum(self) -> Array:
+        return self._reduce(jnp.sum, operator.add)
 
     def ravel(self) -> Array:
         return jnp.concatenate([jnp.ravel(x) for x in self.leaves])

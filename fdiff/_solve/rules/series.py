@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._linalg.vector import Vector
 from fdiff._solve import implicit
-from fdiff._solve.linear import LinearSolve
+from fdiff._solve.linear import LinearSolve, System
 from fdiff._solve.problem import Problem, free
-from fdiff._solve.solve import Solution, Solve, Tools
-from fdiff._solve.systems import System
-from fdiff._solve.vector import Vector
+from fdiff._solve.solution import Solution, Tools
+from fdiff._solve.solve import Solve
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, flags, heads, leaves
 from fdiff._taylor.series import Series, moves
 from fdiff._tracing.lanes import constant_unless
@@ -31,10 +31,11 @@ def _solve(walker: Expansion, solve: Solve, problem: Problem, start: Vector, too
         return found
     masked = partial(_fixed_unless, found.usable) if solve.full_output else lambda tree: tree
     problem = masked(problem)
-    condition = lambda problem, z: free(found.side, problem.condition(z, found.side), 0)
-    inverse = implicit.inverse(solve, heads(problem), tools, found)
-    z = _implicit(walker, partial(walker.apply, condition, problem), found.z, inverse)
-    return found._replace(z=masked(z))
+    whole = implicit.lifted(heads(problem), tools, found)
+    condition = lambda problem, z: free(whole.side, problem.condition(z, whole.side), 0)
+    inverse = implicit.inverse(solve, heads(problem), tools, whole)
+    z = _implicit(walker, partial(walker.apply, condition, problem), whole.z, inverse)
+    return found._replace(z=masked(Vector(z.leaves[: len(found.z.leaves)])))
 
 
 def _linear_solve(

@@ -1,14 +1,17 @@
 """Fixed-point iteration, plain and with Anderson's acceleration. The residual is `x - f(x)`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from fdiff._solve.approach import Approach, Run
-from fdiff._solve.vector import Vector, nonzero
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.task import Approach, Task
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate
+
+# The slowest contraction that the estimate of the remaining distance allows for.
+_SLOWEST = 0.99
 
 
 class _State(NamedTuple):
@@ -21,15 +24,14 @@ class _State(NamedTuple):
     residuals: list[Vector]
     steps: Array
     settled: Array
-    contracted: Array
 
 
-def iterate_map(run: Run, start: Vector, memory: int, slowest: float = float("inf")) -> Approach:
+def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.inf) -> Approach:
     """Gives up, for Newton's method to take over, when a step contracts by less than `slowest`."""
 
     def advance(s: _State) -> _State:
         x, first = s.trial, s.steps < 0
-        r = run.problem.f(x)
+        r = task.problem.f(x)
         size, image = r.norm(), x - r
         rate = jnp.where(first, 0, size / s.size)
         if memory:
@@ -37,23 +39,19 @@ def iterate_map(run: Run, start: Vector, memory: int, slowest: float = float("in
             images = [(image - (s.x - s.r)) * scale, *s.images[:-1]]
             s = s._replace(images=images, residuals=[(r - s.r) * scale, *s.residuals[:-1]])
             image = _mixed(image, r, s.images, s.residuals)
-        run.report(s.steps + 1, r.largest())
+        task.progress(s.steps + 1, r)
         # What is left to go is the sum of a geometric series of steps.
-        room = run.tolerance.aim(x) * (1 - jnp.minimum(rate, 0.99))
-        close = ~(abs(r) - room).map(lambda excess: excess > 0).any()
-        worse = ~jnp.isfinite(size) | (rate > max(slowest, 1))
-        settled = close | worse | (rate > slowest)
-        contracted = close & (rate <= 0.9) & (s.steps > 2) & (memory == 0)
-        s = s._replace(settled=settled, contracted=contracted)
-        x, trial = choose(worse, s.x, x), run.problem.box.clip(image)
+        close = ~abs(r).exceeds(task.aim(x, start) * (1 - jnp.minimum(rate, _SLOWEST)))
+        close |= (rate >= 1) & ~abs(r).exceeds(task.aim(x, start))
+        worse = ~jnp.isfinite(size) | (rate > jnp.maximum(slowest, 1))
+        x, trial = choose(worse, s.x, x), task.box.clip(image)
+        s = s._replace(settled=close | worse | (rate > slowest))
         return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1)
 
     zeros, zero, no = start.full(0), jnp.zeros((), start.dtype), jnp.zeros((), bool)
-    first = _State(
-        start, start, zeros, zero, [zeros] * memory, [zeros] * memory, jnp.int32(-1), no, no
-    )
-    end = iterate(lambda s: ~s.settled & (s.steps < run.max_steps), advance, first)
-    return Approach(end.x, end.steps, end.settled, end.contracted)
+    first = _State(start, start, zeros, zero, [zeros] * memory, [zeros] * memory, jnp.int32(-1), no)
+    end = iterate(lambda s: ~s.settled & (s.steps < task.max_steps), advance, first)
+    return Approach(end.x, end.steps, end.settled)
 
 
 def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vector]) -> Vector:

@@ -1,0 +1,1 @@
+"""Linear algebra in interchangeable forms: dense, sparse and matrix-free. It knows no solver."""

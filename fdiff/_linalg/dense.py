@@ -1,0 +1,134 @@
+"""Dense matrices: LU and Cholesky, and QR for the Hessian of a sum of squares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+from fdiff._linalg.operator import Inverse, Operator, Scaling, Solved
+from fdiff._linalg.vector import Vector
+from fdiff._tracing.compat import BATCHED_LAPACK_DEADLOCKS
+
+_times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
+
+
+def _lapack(f: Callable, *args: Array) -> Any:
+    """`f(*args)`, one lane at a time where a batch could hang."""
+    if not BATCHED_LAPACK_DEADLOCKS:
+        return f(*args)
+    return lax.platform_dependent(*args, cpu=sequential_vmap(lambda *xs: f(*xs)), default=f)
+
+
+def _divided(triangle: Array, b: Array, **how: bool) -> Array:
+    return lax.linalg.triangular_solve(triangle, b, left_side=True, **how)
+
+
+def _inverse(matrix: Array, definite: bool) -> Callable[[Array], Array]:
+    """It gives NaN if the matrix is singular, or is to be definite and is not."""
+    if definite:
+        lower = _lapack(jnp.linalg.cholesky, matrix)
+        solve = lambda m, b: _divided(m, _divided(m, b, lower=True), lower=True, transpose_a=True)
+        return partial(_lapack, solve, lower)
+    lu, _, order = _lapack(lax.linalg.lu, matrix)
+    solve = lambda m, b: _divided(m, _divided(m, b, lower=True, unit_diagonal=True))
+    return lambda b: _lapack(solve, lu, b[order])
+
+
+def columns_of(matvec: Callable, like: Vector) -> Array:
+    column = lambda unit: matvec(like.full(0) + like.unravel(unit)).ravel()
+    return jax.vmap(column, out_axes=1)(jnp.eye(like.size, dtype=like.dtype))
+
+
+def _scaled(matrix: Array, scaling: Scaling) -> Array:
+    n = len(matrix)
+    return matrix / scaling.rows.ravel()[:n, None] * scaling.columns.ravel()[:n]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Dense(Operator):
+    matrix: Any = None
+
+    def of(self, matvec: Callable, like: Vector) -> "Dense":
+        return Dense(columns_of(matvec, like))
+
+    def __call__(self, v: Vector) -> Vector:
+        return v.unravel(_times(self.matrix, v.ravel()))
+
+    def transposed(self, like: Vector) -> "Dense":
+        return Dense(self.matrix.T)
+
+    def row_sizes(self, columns: Vector) -> Vector:
+        return columns.unravel((jnp.abs(self.matrix) * columns.ravel()).max(1))
+
+    def diagonal(self, like: Vector) -> Vector:
+        return like.unravel(jnp.where(jnp.eye(like.size, dtype=bool), self.matrix, 0).sum(1))
+
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        solve = _inverse(_scaled(self.matrix, scaling) + jnp.diag(shift.ravel()), definite)
+        return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gram(Dense):
+    """`JᵀJ + bend`, solved through `J = QR` so as not to square the condition number of `J`.
+
+    Given a right-hand side with a row for each residual too, it solves the augmented system
+    `[[bend, Jᵀ], [J, -I]]`. Its `matrix` serves only for products and sizes.
+    """
+
+    q: Any = None
+    r: Any = None
+    bend: Any = None
+    # The residuals' length over the model's. Their rounding is what `(JᵀJ)⁻¹` amplifies.
+    misfit: Any = 0.0
+
+    @classmethod
+    def of_columns(cls, columns: Array) -> "Gram":
+        """From the columns of the augmented system that belong to the unknowns."""
+        n = columns.shape[1]
+        missing = max(2 * n - len(columns), 0)
+        q, r = _lapack(jnp.linalg.qr, jnp.pad(columns[n:], ((0, missing), (0, 0))))
+        return cls(_times(r.T, r) + columns[:n], q[: len(columns) - n], r, columns[:n])
+
+    def at(self, x: Vector, residuals: Vector) -> "Gram":
+        model = Vector([self.r * x.ravel()]).norm()
+        return replace(self, misfit=residuals.norm() / (model + residuals.norm() + 1e-30))
+
+    def resolution(self, scaling: Scaling) -> Array:
+        eps = jnp.finfo(self.r.dtype).eps
+        bend = jnp.abs(_scaled(self.bend, scaling)).max()
+        return eps * jnp.minimum(eps + self.misfit + bend, 1)
+
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        n = len(self.r)
+        stacked = [self.r * scaling.columns.ravel()[:n], jnp.diag(shift.ravel()[:n] ** 0.5)]
+        q, r = _lapack(jnp.linalg.qr, jnp.concatenate(stacked))
+        back = partial(_lapack, partial(_divided, transpose_a=True), r)
+        # The whole is Rᵀ(I + R⁻ᵀ bend R⁻¹)R, and the middle is near I for a good fit.
+        middle = jnp.eye(n, dtype=r.dtype) + back(back(_scaled(self.bend, scaling)).T)
+        through = _inverse(middle, definite)
+
+        def solve(b: Array) -> Array:
+            if len(b) == n:
+                return _lapack(_divided, r, through(back(b)))
+            y = through(back(b[:n]) + _times(_times(b[n:], self.q), q[:n]))
+            return jnp.append(_lapack(_divided, r, y), _times(self.q, _times(q[:n], y)) - b[n:])
+
+        return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Augmented(Operator):
+    """The form that makes a `Gram` of an augmented system, whose last leaf is the residuals."""
+
+    def of(self, matvec: Callable, like: Vector) -> Gram:
+        x, residuals = Vector(like.leaves[:-1]), jnp.zeros_like(like.leaves[-1])
+        return Gram.of_columns(columns_of(lambda v: matvec(Vector([*v.leaves, residuals])), x))

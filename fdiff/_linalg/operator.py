@@ -1,0 +1,83 @@
+"""The one interface to a square linear operator, whatever form it is stored in."""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._linalg.vector import Vector
+
+
+class Scaling(NamedTuple):
+    """A unit for each equation and each unknown. `A` in these units is `A * columns / rows`."""
+
+    rows: Vector
+    columns: Vector
+
+    @classmethod
+    def symmetric(cls, columns: Vector) -> "Scaling":
+        return cls(columns**-1, columns)
+
+    @property
+    def transposed(self) -> "Scaling":
+        return Scaling(self.columns**-1, self.rows**-1)
+
+
+class Goal(NamedTuple):
+    """The share of a right-hand side that an iteration may leave, also after weighting both."""
+
+    share: Array | float
+    weights: Vector
+
+
+class Solved(NamedTuple):
+    x: Vector
+    # The share of the weighted right-hand side that is left: zero for a direct solve.
+    left: Array
+    # False if the operator proved singular, or not positive definite although it was to be. An
+    # iteration then returns in `x` a direction of negative curvature.
+    sound: Array
+    products: Array | int = 0
+
+    @classmethod
+    def directly(cls, x: Vector) -> "Solved":
+        """From factors, which are NaN if there are none."""
+        return cls(x, jnp.zeros((), x.dtype), x.finite())
+
+
+Inverse = Callable[[Vector, Goal], Solved]
+
+
+class Operator:
+    """A pytree. An empty one only names a form, and `of` fills it."""
+
+    # Whether its entries are stored: sizes are then exact, and a second solve costs little.
+    explicit: ClassVar[bool] = True
+
+    def of(self, matvec: Callable, like: Vector) -> "Operator":
+        """The linear function `matvec`, on vectors like `like`, in this form."""
+        raise NotImplementedError
+
+    def __call__(self, v: Vector) -> Vector:
+        raise NotImplementedError
+
+    def transposed(self, like: Vector) -> "Operator | None":
+        """`None` if JAX cannot transpose it."""
+        raise NotImplementedError
+
+    def row_sizes(self, columns: Vector) -> Vector:
+        """The size of the largest term in each row of a product with `columns`."""
+        raise NotImplementedError
+
+    def diagonal(self, like: Vector) -> Vector:
+        """Of an explicit operator."""
+        raise NotImplementedError
+
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        """The solver for this operator in the units of `scaling`, plus the diagonal `shift`."""
+        raise NotImplementedError
+
+    def resolution(self, scaling: Scaling) -> Array | float:
+        """The singular value, in those units, that rounding cannot tell from zero."""
+        return float(jnp.finfo(scaling.rows.dtype).eps)

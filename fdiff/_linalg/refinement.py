@@ -1,0 +1,85 @@
+"""A linear solve that measures its own error, by iterative refinement."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._linalg.operator import Goal, Inverse, Scaling
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._tracing.lanes import choose
+from fdiff._tracing.mesh import iterate
+
+# Corrections that no longer shrink are samples of the rounding, and one may be small by chance.
+_SAMPLES = 3
+_MOST_ROUNDS = 12
+# The share of its residual that a correction leaves: it needs only its first digits.
+_CORRECTION = 1e-2
+
+
+class Conditioning(NamedTuple):
+    """What is known of an operator beforehand."""
+
+    # The units that equilibrate it, and those in which its solutions matter.
+    balanced: Scaling
+    natural: Scaling
+    # Its condition number in the former; infinite if unknown.
+    number: Array
+
+    @property
+    def transposed(self) -> "Conditioning":
+        return Conditioning(self.balanced.transposed, self.natural.transposed, self.number)
+
+
+class _State(NamedTuple):
+    x: Vector
+    r: Vector
+    error: Array
+    # The last correction's relative size, and how many have failed to halve the one before.
+    change: Array
+    samples: Array
+    rounds: Array
+
+
+def refined(
+    matvec: Callable, inverse: Inverse, known: Conditioning, b: Vector, aim: float, enough: float
+) -> tuple[Vector, Array]:
+    """The solution and its relative error. `inverse` is approximate, in the balanced units.
+
+    The first solve leaves the share `aim` of `b`. Corrections follow until the error is `enough`.
+    """
+    rows, columns = known.balanced
+    weights, eps = (rows / known.natural.rows).positive_or(0), jnp.finfo(b.dtype).eps
+
+    def advance(s: _State) -> _State:
+        first = s.rounds == 0
+        goal = Goal(
+            jnp.where(first, aim, jnp.minimum(_CORRECTION, 1 / known.number) + aim), weights
+        )
+        step, left, sound, _ = inverse(s.r, goal)
+        x = s.x + step
+        # A multiple of the solution is rounded afresh.
+        stretch = (1 + s.rounds / 7).astype(b.dtype)
+        r = (b - matvec(x * columns * stretch) / stretch) / rows
+        size = nonzero(x.largest())
+        change = step.largest() / size
+        shrinks = change < s.change / 2
+        seen = jnp.where(shrinks, change, jnp.maximum(change, jnp.where(s.samples, s.error, 0)))
+        bound = known.number * (r.norm() / size + eps)
+        # A component that the others dwarf shows only in its own equation.
+        natural = ((b / rows * weights).largest(), (x * columns / known.natural.columns).largest())
+        dwarfed = (r * weights).largest() / nonzero(jnp.maximum(*natural))
+        samples = s.samples + (~shrinks | (change <= enough))
+        measured = jnp.where((samples >= _SAMPLES) | ~shrinks | (left > 0), seen, jnp.inf)
+        measured = jnp.where(first | (left > 0.5), jnp.inf, measured)
+        error = jnp.where(sound, jnp.maximum(jnp.fmin(bound, measured), dwarfed), jnp.nan)
+        done = (error <= enough) & (shrinks | (bound <= enough)) | (samples >= _SAMPLES)
+        done |= ~sound | (left > 0.5)
+        return _State(x, r, error, change, samples, jnp.where(done, _MOST_ROUNDS, s.rounds + 1))
+
+    endless = jnp.full((), jnp.inf, b.dtype)
+    start = _State(b.full(0), b / rows, endless, endless, jnp.int32(0), jnp.int32(0))
+    end = iterate(lambda s: s.rounds < _MOST_ROUNDS, advance, start)
+    nothing = b.largest() == 0
+    return choose(nothing, b, end.x * columns), jnp.where(nothing, 0, end.error)

@@ -1,0 +1,92 @@
+"""Equilibration: units in which every row and column of an operator has a size near one.
+
+Neither a condition number nor the norm of a residual means anything before that.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._linalg.operator import Operator, Scaling
+from fdiff._linalg.vector import Vector
+from fdiff._tracing.lanes import choose
+from fdiff._tracing.mesh import iterate
+
+# Sizes within this factor of the typical one are left alone. Estimated sizes scatter about as
+# much, and following that scatter would worsen an operator that is already well scaled.
+_BAND = 4.0
+# A symmetric sweep halves the exponent of an imbalance, so these mend any that floats can hold.
+_SWEEPS = 10
+
+
+def _beyond_band(log: Array) -> Array:
+    return log - jnp.clip(log, -jnp.log(_BAND), jnp.log(_BAND))
+
+
+def _correction(sizes: Vector) -> tuple[Vector, Array]:
+    """What to divide by to bring `sizes` near one, and whether they were alike already."""
+    known = sizes.map(lambda s: (s > 0) & (s < jnp.inf))
+    logs = sizes.positive_or(1).map(jnp.log)
+    typical = logs.sum() / jnp.maximum(known.sum(), 1).astype(sizes.dtype)
+    outlying = known.where((logs - typical).map(_beyond_band), 0)
+    return (outlying + typical).map(jnp.exp), outlying.largest() <= jnp.log(2)
+
+
+def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:
+    """The units that a point implies, which change as those of any row or unknown do.
+
+    That of a row is its largest term, and that of an unknown the least size at which it would be
+    the largest term of some row. `x` is positive. An empty row has the unit zero.
+    """
+    rows = operator.row_sizes(x)
+    if (transposed := operator if symmetric else operator.transposed(x)) is None:
+        return Scaling(rows, x)
+    columns = transposed.row_sizes((rows**-1).positive_or(0)) ** -1
+    return Scaling(rows, columns.positive_or(x).at_least(x))
+
+
+def symmetric(operator: Operator, known: Scaling) -> Scaling:
+    """Ruiz's scaling, from the units `known` so far, which stay where a row is empty."""
+    if operator.explicit:
+        # Jacobi's is the limit for a definite matrix; one sweep then bounds any other's entries.
+        columns = (abs(operator.diagonal(known.rows)) ** -0.5).positive_or(known.columns)
+        sizes = operator.row_sizes(columns) * columns
+        return Scaling.symmetric(columns * (sizes**-0.5).positive_or(1))
+
+    def sweep(state: tuple) -> tuple:
+        columns, _, sweeps = state
+        correction, alike = _correction(operator.row_sizes(columns) * columns)
+        return columns * correction**-0.5, alike, sweeps + 1
+
+    going = lambda state: ~state[1] & (state[2] < _SWEEPS)
+    return Scaling.symmetric(iterate(going, sweep, (known.columns, False, 0))[0])
+
+
+def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
+    """Rows, then columns, from the best of three guesses of the columns.
+
+    One pass cannot tell a large column from the rows that it crosses, and many passes converge
+    slowly. So if the `known` units fail, it tries columns first, and then the sizes of the positive
+    point `x`. The best leaves the largest determinant.
+    """
+    transposed = operator.transposed(x)
+
+    def attempt(state: tuple) -> tuple:
+        best, _, guess = state
+        columns = choose(guess == 2, x, known.columns)
+        by_rows, rows_alike = _correction(operator.row_sizes(columns) / known.rows)
+        rows = choose(guess == 1, known.rows, known.rows * by_rows)
+        alike: Any = guess > 0
+        if transposed is not None:
+            by_columns, alike = _correction(transposed.row_sizes(rows**-1) * columns)
+            columns /= by_columns
+        gain = (columns / best.columns).map(lax.log) - (rows / best.rows).map(lax.log)
+        better = (guess == 0) | (gain.map(_beyond_band).sum() > 0)
+        return (
+            choose(better, Scaling(rows, columns), best),
+            (guess == 0) & rows_alike & alike,
+            guess + 1,
+        )
+
+    return iterate(lambda state: ~state[1] & (state[2] < 3), attempt, (known, False, 0))[0]

@@ -1,0 +1,79 @@
+"""Sparse matrices: entries by coloured passes, factors by SciPy on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
+from fdiff._linalg.superlu import HostSolver
+from fdiff._linalg.vector import Vector
+from fdiff._sparse.plan import Plan, plan_for
+from fdiff._tracing.closures import stage
+from fdiff._tracing.mesh import vary, varying
+
+
+def plan_of(f: Callable[[Vector], Vector], like: Vector) -> Plan:
+    """The plan for the Jacobian of `f`, with the whole diagonal stored so that it can be shifted."""
+    shifted = lambda xs, _: list((f(Vector(xs)) + Vector(xs)).leaves)
+    return plan_for("newton-sparse", stage(shifted, list(like.leaves), []))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sparse(Operator):
+    entries: Any = None
+    # An empty one has a plan for each size of operator that it may be asked to hold.
+    plans: tuple[Plan, ...] = field(default=(), metadata={"static": True})
+    flipped: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def _places(self) -> np.ndarray:
+        return self.plans[0].indices.T[:: -1 if self.flipped else 1]
+
+    def of(self, matvec: Callable, like: Vector) -> "Sparse":
+        transposed = lambda v: jax.linear_transpose(matvec, like)(v)[0]
+        on_lists = lambda f: lambda vs: list(f(like.full(0) + Vector(vs)).leaves)
+        passes = {"forward": on_lists(matvec), "reverse": on_lists(transposed)}
+        plan = next(plan for plan in self.plans if plan.pattern.shape[0] == like.size)
+        entries = plan.entries(lambda mode: (passes[mode], list(like.leaves)), like.dtype)
+        return Sparse(entries, (plan,))
+
+    def __call__(self, v: Vector) -> Vector:
+        rows, columns = self._places
+        return v.unravel(jax.ops.segment_sum(self.entries * v.ravel()[columns], rows, v.size))
+
+    def transposed(self, like: Vector) -> "Sparse":
+        return replace(self, flipped=not self.flipped)
+
+    def row_sizes(self, columns: Vector) -> Vector:
+        terms = jnp.abs(self.entries) * columns.ravel()[self._places[1]]
+        return columns.unravel(jax.ops.segment_max(terms, self._places[0], columns.size))
+
+    def diagonal(self, like: Vector) -> Vector:
+        return like.unravel(self.entries[np.flatnonzero(np.equal(*self._places))])
+
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        rows, columns = self._places
+        entries = self.entries / scaling.rows.ravel()[rows] * scaling.columns.ravel()[columns]
+        matrix = _words(entries + jnp.where(rows == columns, shift.ravel()[rows], 0))
+        host = HostSolver(self.plans[0].pattern, self.flipped, definite, shift.dtype)
+
+        def solve(b: Vector, goal: Goal) -> Solved:
+            vector = _words(b.ravel())
+            like = jax.ShapeDtypeStruct(vector.shape, vector.dtype)
+            words = jax.pure_callback(host, like, matrix, vector, vmap_method="expand_dims")
+            words = words if vector.size == b.size else words.reshape(b.size, -1)
+            x = lax.bitcast_convert_type(vary(words, varying((matrix, b))), b.dtype)
+            return Solved.directly(b.unravel(x))
+
+        return solve
+
+
+def _words(x: Array) -> Array:
+    """Floats travel as their bits: a callback's thread does not see `with jax.enable_x64()`."""
+    return lax.bitcast_convert_type(x, np.uint32).ravel()

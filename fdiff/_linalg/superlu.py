@@ -1,0 +1,82 @@
+"""The host's half of a sparse solve, by SuperLU in double precision."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csgraph, csr_array
+from scipy.sparse.linalg import SuperLU, splu
+
+# A pivot is taken from the diagonal, which keeps the factors sparse, unless it is smaller than
+# this share of its column's largest entry.
+_DIAGONAL_SHARE = 0.01
+
+
+class HostSolver:
+    """`(entries, b) -> x` on any number of lanes, as 32-bit words; NaN where there is no `x`.
+
+    It keeps its last factors, for further right-hand sides.
+    """
+
+    def __init__(self, pattern: csr_array, flipped: bool, definite: bool, dtype: Any) -> None:
+        self.pattern, self.flipped, self.definite, self.dtype = pattern, flipped, definite, dtype
+        self.last: tuple = (None, None, None)
+
+    def __call__(self, *words: Any) -> np.ndarray:
+        entries, bs = (np.ascontiguousarray(w).view(self.dtype).astype(np.float64) for w in words)
+        lanes = np.broadcast_shapes(entries.shape[:-1], bs.shape[:-1])
+        bs = np.broadcast_to(bs, (*lanes, bs.shape[-1]))
+        xs = np.full(bs.shape, np.nan, self.dtype)
+        # Lanes that share a matrix share its factors.
+        matrices = entries.reshape(-1, self.pattern.nnz)
+        owners = np.arange(len(matrices)).reshape(entries.shape[:-1])
+        owners = np.where(np.isfinite(bs).all(-1) & np.isfinite(entries).all(-1), owners, -1)
+        with np.errstate(all="ignore"):
+            for owner in np.unique(owners[owners >= 0]):
+                _, matrix, factors = self._factored(matrices[owner])
+                if factors is not None:
+                    b = bs[owners == owner].T
+                    x = factors.solve(b)
+                    # This wins back the digits that preferring the diagonal may have cost.
+                    xs[owners == owner] = (x + factors.solve(b - matrix @ x)).T
+        return xs.view(np.uint32)
+
+    def _factored(self, entries: np.ndarray) -> tuple:
+        if not np.array_equal((found := self.last)[0], entries):
+            layout = self.pattern
+            matrix = csr_array((entries, layout.indices, layout.indptr), layout.shape, copy=True)
+            matrix = matrix.T.tocsr() if self.flipped else matrix
+            factors = _cholesky((matrix + matrix.T) / 2) if self.definite else _lu(matrix)
+            found = self.last = entries, matrix, factors
+        return found
+
+
+def _splu(matrix: csr_array, share: float, symmetric: bool) -> SuperLU | None:
+    """`None` if a pivot is exactly zero."""
+    # Minimum degree halves the fill, but takes quadratic time on a long row or column.
+    longest = max(np.diff(matrix.indptr).max(), np.bincount(matrix.indices, minlength=1).max())
+    symmetric &= longest <= 10 * matrix.shape[0] ** 0.5
+    ordering = "MMD_AT_PLUS_A" if symmetric else "COLAMD"
+    try:
+        return splu(matrix.tocsc(), ordering, share, options={"SymmetricMode": bool(symmetric)})
+    except RuntimeError as error:
+        if "singular" not in str(error):
+            raise
+        return None
+
+
+def _lu(matrix: csr_array) -> SuperLU | None:
+    matrix.eliminate_zeros()
+    diagonal = np.abs(matrix.diagonal())
+    # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
+    if not diagonal.all() and csgraph.structural_rank(matrix) < len(diagonal):
+        return None
+    on_diagonal = (diagonal >= abs(matrix).max(0).toarray().ravel() / 8).all()
+    return _splu(matrix, _DIAGONAL_SHARE, on_diagonal)
+
+
+def _cholesky(matrix: csr_array) -> SuperLU | None:
+    """The factors of a symmetric matrix, if it is positive definite: if all pivots are positive."""
+    factors = _splu(matrix, 0.0, True) if (matrix.diagonal() > 0).all() else None
+    if factors is None or (factors.perm_r != factors.perm_c).any():
+        return None
+    return factors if (factors.U.diagonal() > 0).all() else None

@@ -1,0 +1,217 @@
+"""The linear model at one point: its units, its condition, and Newton's step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._linalg import scaling
+from fdiff._linalg.dense import Dense, Gram, columns_of
+from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling
+from fdiff._linalg.refinement import Conditioning
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.problem import free, masked
+from fdiff._solve.task import Task
+from fdiff._tracing.lanes import choose, when
+from fdiff._tracing.mesh import either, iterate
+
+# An operator is singular if its least singular value is within this many roundings of zero.
+_RANK = 4
+# A singular operator is shifted by its resolution to this power. A null direction then takes
+# only the square root of a rounding from the step, and a gap of that size sets it apart.
+_SHIFT = 0.75
+# A random vector of n components has about 1/√n of its length along any one direction. A solve
+# that leaves this much of that has met every direction, the weakest too.
+_EVERY_DIRECTION = 0.25
+# The most of its right-hand side that an iterative solve leaves.
+LOOSEST = 0.1
+# After an iterative solve of more products than this, a new scaling is cheap beside the next one.
+_RESCALE_AFTER = 24
+
+
+class Model(NamedTuple):
+    # Newton's step. At a singular operator, its part that the equations determine.
+    step: Vector
+    # At a singular operator, the rest: the residual's null component over the shift.
+    drift: Vector
+    # The error, in natural units, that an iterative solve may have left in the step.
+    unsolved: Array
+    conditioning: Conditioning
+    singular: Array
+    # If false, an iterative solve's `step` follows negative curvature.
+    convex: Array
+    products: Array
+
+    @classmethod
+    def blank(cls, x: Vector) -> "Model":
+        zeros, ones, no = x.full(0), Scaling(x.full(1), x.full(1)), jnp.zeros((), bool)
+        unknown = jnp.full((), jnp.inf, x.dtype)
+        known = Conditioning(ones, ones, unknown)
+        return cls(zeros, zeros, unknown, known, no, ~no, jnp.int32(_RESCALE_AFTER + 1))
+
+    @property
+    def unit(self) -> Vector:
+        return self.conditioning.natural.columns
+
+
+class Request(NamedTuple):
+    """How much to find out at a point."""
+
+    # The size of each unknown, above zero.
+    size: Vector
+    # Whether the model is to serve a verdict. If not, an iterative solve stops at `forcing`.
+    thorough: Any
+    forcing: Array
+    # A probe takes its condition and its shift from the last model, and solves only for what the
+    # step `back` to the answer misses.
+    probing: Array
+    back: Vector
+
+
+def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
+    """The residual, the value, and `(side, exact) ->` the operator on the free components.
+
+    Unless `exact`, the Hessian of a sum of squares is Gauss and Newton's.
+    """
+    problem, form = task.problem, task.form
+    assert form is not None
+    if (residuals := task.residuals) is None:
+        r, matvec, value = problem.linearized(task.evaluate, x)
+        return r, value, lambda side, exact: form.of(masked(matvec, side), x)
+
+    def pulled(x: Vector, weights: Vector) -> Vector:
+        return problem.with_gradient(lambda x: residuals(x).dot(weights), x)[0]
+
+    y, forward, _ = problem.linearized(lambda x: (residuals(x), None), x)
+    backward = lambda y: problem.with_gradient(lambda v: forward(v).dot(y), x)[0]
+    bend = lambda: problem.linearized(lambda x: (pulled(x, y), None), x)[1]
+
+    def operator(side: Vector | None, exact: Any) -> Operator:
+        if isinstance(form, Dense):
+            jacobian = columns_of(lambda v: forward(free(side, v, 0)), x)
+            flat = jnp.zeros_like(jacobian, shape=(x.size, x.size))
+            second = when(exact, lambda: columns_of(masked(bend(), side), x), flat)
+            return Gram.of_columns(jnp.concatenate([second, jacobian])).at(x, y)
+        second = bend()
+        hessian = lambda v: backward(forward(v)) + either(exact, lambda: second(v), lambda: v * 0)
+        return form.of(masked(hessian, side), x)
+
+    return backward(y), y.dot(y) / 2, operator
+
+
+def analyse(
+    task: Task, operator: Operator, r: Vector, held: Vector, last: Model, ask: Request
+) -> Model:
+    """`held` is 1 in the components that a bound holds, where the operator is empty."""
+    known, deep = last.conditioning, operator.explicit or ask.thorough
+    stale = operator.explicit or ask.thorough & ~ask.probing | (last.products > _RESCALE_AFTER)
+    balanced = when(stale, lambda: _balanced(task, operator, known, ask.size), known.balanced)
+    rows, columns = balanced
+    typical = columns * ((ask.size / columns).norm() / r.size**0.5)
+    roughly = Scaling(rows * 0, typical.at_least(ask.size))
+    natural = when(deep, lambda: scaling.natural(operator, ask.size, task.minimise), roughly)
+    weights = (rows / natural.rows).positive_or(0)
+    # Entries of size one add up in a product, and so does their rounding.
+    gain = 1.0
+    if operator.explicit:
+        gain = jnp.maximum((operator(columns * r.scattered()) / rows).largest(), 1)
+    resolution = operator.resolution(balanced)
+    back = choose(ask.probing & ~last.singular, ask.back, r * 0)
+    target = -when(ask.probing, lambda: r + operator(back), r) / rows
+    # What an iterative solve leaves must not show beside the aim, or beside a probe's distance.
+    aim = task.tolerance.aim(ask.size, natural.columns)
+    fine = jnp.where(ask.probing, 1 / 8, 1 / 128) / (natural.columns / aim).largest()
+
+    def goal(condition: Array) -> Goal:
+        share = fine / condition / nonzero((target * weights).norm())
+        share = jnp.clip(share, task.tolerance.eps**2, jnp.where(ask.probing, 1, LOOSEST))
+        return Goal(jnp.where(ask.thorough & (condition < jnp.inf), share, ask.forcing), weights)
+
+    def attempt(state: tuple) -> tuple:
+        shifted = state[1]
+        shift = jnp.where(shifted, gain * resolution**_SHIFT, 0).astype(r.dtype)
+        inverse = operator.factor(balanced, held + shift, task.minimise)
+        first = jnp.where(deep & ~ask.probing, int(not operator.explicit), 2)
+        limit = jnp.where(shifted, jnp.inf, 1 / (_RANK * gain * resolution))
+        condition = jnp.where(ask.probing, known.number / gain, jnp.where(deep, 0, jnp.inf))
+        found = _solves(inverse, target, goal, shift, limit, first, condition.astype(r.dtype))
+        again = ~found.sound & ~shifted & deep & ~ask.probing
+        return found, shifted | again, again
+
+    nothing = _Solves.start(r, 0, known.number)
+    found, singular, _ = iterate(
+        lambda state: state[2], attempt, (nothing, ask.probing & last.singular, True)
+    )
+    condition = found.condition * gain
+    unsolved = jnp.where(found.left > 0, condition * found.left * (target * weights).norm(), 0)
+    step = choose(found.step.finite(), found.step, target)
+    if task.minimise:
+        step = choose(found.sound | (step.dot(target) >= 0), step, -step)
+    return Model(
+        (step - found.drift) * columns + back,
+        found.drift * columns,
+        jnp.where(found.sound, unsolved, jnp.inf),
+        Conditioning(balanced, natural, condition),
+        singular,
+        found.sound | (not task.minimise),
+        found.products,
+    )
+
+
+def _balanced(task: Task, operator: Operator, known: Conditioning, size: Vector) -> Scaling:
+    if task.minimise:
+        return scaling.symmetric(operator, known.balanced)
+    return scaling.general(operator, known.balanced, size)
+
+
+class _Solves(NamedTuple):
+    stage: Array
+    condition: Array
+    step: Vector
+    drift: Vector
+    left: Array
+    sound: Array
+    products: Array
+
+    @classmethod
+    def start(cls, like: Vector, stage: Any, condition: Array) -> "_Solves":
+        zeros, zero = like.full(0), jnp.zeros((), like.dtype)
+        return cls(jnp.int32(stage), condition, zeros, zeros, zero, zero == 0, jnp.int32(0))
+
+
+def _solves(
+    inverse: Inverse,
+    target: Vector,
+    goal: Callable[[Array], Goal],
+    shift: Array,
+    limit: Array,
+    first: Array,
+    condition: Array,
+) -> _Solves:
+    """Up to four solves in one loop, so that the solver is compiled once.
+
+    Stages 0 and 1 solve for random vectors, which measures the inverse: above `limit`, it is not
+    sound. Stage 2 solves for `target`. With a shift, stage 3 filters the null part from that step.
+    """
+    everywhere = Goal(jnp.full((), _EVERY_DIRECTION / target.size**0.5, shift.dtype), target * 0)
+
+    def advance(s: _Solves) -> _Solves:
+        sampling, stepping = s.stage < 2, s.stage == 2
+        b = choose(sampling, target.scattered(s.stage), choose(stepping, target, s.step * shift))
+        x, left, sound, products = inverse(b, choose(sampling, everywhere, goal(s.condition)))
+        size = jnp.where(left <= 2 * everywhere.share, x.largest(), jnp.inf)
+        sound &= ~sampling | (lax.max(size, x.norm()) <= limit)
+        return _Solves(
+            s.stage + 1,
+            jnp.where(sampling, jnp.maximum(s.condition, size), s.condition),
+            choose(stepping | ~sound, x, s.step),
+            choose((s.stage == 3) & sound, x, s.drift),
+            jnp.where(stepping, left, s.left),
+            sound,
+            jax.lax.select(stepping, jnp.int32(products), s.products),
+        )
+
+    going = lambda s: s.sound & (s.stage < 3 + (shift > 0))
+    return iterate(going, advance, _Solves.start(target, first, condition))

@@ -1,0 +1,237 @@
+"""Newton's method in several unknowns: it searches, and then surveys its answer for the verdict.
+
+One loop evaluates the function at one point each turn, so that compile time does not multiply with
+the depth of nested solves. That point is a step, a probe, or the current point again.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._errors import Status
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.methods import search, survey
+from fdiff._solve.methods.model import LOOSEST, Model, Request, analyse, linearized
+from fdiff._solve.methods.search import Point, Region
+from fdiff._solve.methods.survey import History, Survey
+from fdiff._solve.problem import free
+from fdiff._solve.task import Outcome, Task
+from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, judge
+from fdiff._tracing.lanes import choose, when
+from fdiff._tracing.mesh import iterate
+
+# A step that is below this share of the last one is progress, even if the merit cannot show it.
+_SHRINKS = 0.95
+# After so many steps without progress of either kind, there is none to be had.
+_IDLE_STEPS = 30
+# A failed step within this many floors of the answer may be the noise of `f`: worth a survey.
+_NOISY = 4
+# A drift of up to this many roundings over the shift is not followed, as it may be only rounding.
+_DRIFT = 16
+
+
+class _State(NamedTuple):
+    at: Point
+    model: Model
+    history: History
+    region: Region
+    survey: Survey
+    trial: Vector
+    # Whether `trial` is the current point again, and whether its model is to serve a verdict.
+    revisit: Array
+    thorough: Array
+    # Whether the current model does.
+    examined: Array
+    # The size of Newton's step here over that at the last point; zero at the first.
+    contraction: Array
+    forcing: Array
+    # Whether a survey has failed before, and whether the one under way is the last.
+    doubted: Array
+    final: Array
+    # The value below which negative curvature at a probe is news.
+    ledge: Array
+    finite: Array
+    idle: Array
+    steps: Array
+    ended: Array
+
+
+def newton(task: Task, start: Vector) -> Outcome:
+    assert task.form is not None
+    if task.form.explicit and [leaf.ndim for leaf in start.leaves] != [1]:
+        return _on_one_leaf(task, start)
+    zero, no, none = jnp.zeros((), start.dtype), jnp.zeros((), bool), jnp.int32(0)
+    side = None if task.box.absent or not task.minimise else start.full(0, jnp.int8)
+    first = _State(
+        Point(start, zero, start.full(0), side),
+        Model.blank(start),
+        History(abs(start), start.full(0), start.full(0)),
+        Region.around(task, start),
+        Survey.begin(start, 0),
+        start,
+        ~no,
+        no | task.finishing | _is_always_thorough(task),
+        no,
+        *(zero, zero + LOOSEST, no, no, zero + jnp.inf, ~no, none, none, no),
+    )
+    end = iterate(lambda s: ~s.ended, lambda s: _turn(task, start, s), first)
+    seen = end.survey.evidence(task, end.at, end.model, end.history)
+    x = choose(end.survey.probe > 0, seen.x, end.at.x)
+    seen = seen._replace(x=x, finite=end.finite, out_of_steps=end.steps >= task.max_steps)
+    if task.finishing:
+        seen = seen._replace(out_of_steps=no)
+    residual, known = end.at.r.largest(), end.model.conditioning
+    return Outcome(seen, end.at.side, end.steps, residual, end.trial, known)
+
+
+def _on_one_leaf(task: Task, like: Vector) -> Outcome:
+    """A stored matrix gathers the unknowns anyway, and one leaf compiles sooner than many."""
+    is_vector = lambda node: isinstance(node, Vector)
+    each = lambda f, tree: jax.tree.map(
+        lambda v: f(v) if is_vector(v) else v, tree, is_leaf=is_vector
+    )
+    flat = lambda tree: each(lambda v: Vector([v.ravel()]), tree)
+    shaped = lambda tree: each(lambda v: like.unravel(v.leaves[0]), tree)
+    on_flat: Any = lambda f: f and (lambda x: flat(f(shaped(x))))
+    functions = {"evaluate": on_flat(task.evaluate), "residuals": on_flat(task.residuals)}
+    flattened = replace(task, **functions, box=flat(task.box), radius=flat(task.radius))
+    return shaped(newton(flattened, flat(like)))
+
+
+def _is_always_thorough(task: Task) -> bool:
+    return task.form is not None and task.form.explicit and not task.gauss_newton
+
+
+def _size(task: Task, start: Vector, x: Vector) -> Vector:
+    least = abs(start).positive_or(jnp.minimum(nonzero(x.largest()), 1)) * NEGLIGIBLE
+    return abs(x) + least + (task.tolerance.given_atol or 0.0)
+
+
+def _step(task: Task, s: _State, at: Point, model: Model) -> Vector:
+    """Newton's step, with the drift once that is more than rounding, or a survey has said so."""
+    eps = float(jnp.finfo(at.x.dtype).eps)
+    follow = s.doubted | ((model.drift / model.unit).largest() > _DRIFT * eps**0.25)
+    step = model.step + model.drift * follow
+    return step if at.side is None else free(at.side, step, task.box.pin(at.x, at.side) - at.x)
+
+
+def _turn(task: Task, start: Vector, s: _State) -> _State:
+    probing, x, unit = s.survey.probe > 0, s.trial, s.model.unit
+    gradient, value, operator_on = linearized(task, x)
+    side = s.region.sides(task, x, gradient)
+    side = side and choose(probing, s.at.side, side)
+    new = Point(x, value, free(side, gradient, 0), side)
+    # An infinite slope into a bound is no obstacle.
+    finite = new.r.finite() & lax.is_finite(value)
+    stepping = ~probing & ~s.revisit
+    seen = search.progress(task, s.at, s.model, new)
+    near = ~abs(x - s.at.x).exceeds(unit * task.tolerance.near) & s.model.convex
+    plausible = seen.clear | seen.level | near & ~s.doubted
+
+    def modelled() -> tuple[Model, Region]:
+        operator, held = operator_on(side, s.thorough), free(side, x * 0, 1)
+        size = _size(task, start, choose(probing, s.at.x, x))
+        back = free(side, survey.target(task, s.at, s.model) - x, 0)
+        thorough = _is_always_thorough(task) or s.thorough
+        ask = Request(size, thorough, s.forcing, probing, back)
+        model = analyse(task, operator, new.r, held, s.model, ask)
+        region = choose(stepping, s.region.accepted(seen.gain), s.region)
+        region = region._replace(
+            radius=jnp.where(probing, jnp.where(model.convex, jnp.inf, jnp.nan), region.radius),
+            rejections=region.rejections * s.revisit,
+        )
+        step = _step(task, s, new, model)
+        return model, region.planned(task, operator, new, model, step, held)
+
+    unknown = s.model._replace(unsolved=jnp.full_like(value, jnp.inf))
+    model, region = when(finite & (~stepping | plausible), modelled, (unknown, s.region))
+    extent = lambda at, model: (_step(task, s, at, model) / unit).largest()
+    contraction = extent(new, model) / extent(s.at, s.model)
+    shrinks = (contraction < _SHRINKS) & model.convex & s.model.convex
+    stepped = stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely)
+    # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
+    # search goes on from there only if it has come down since it last did.
+    escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)
+    ledge = s.at.value - jnp.abs(value - s.at.value) - task.tolerance.eps * jnp.abs(s.at.value)
+    moved = stepped | escapes | s.revisit & finite
+
+    def surveyed() -> tuple[Survey, Array]:
+        found = s.survey.after(task, s.at, s.model, s.history, new, model)
+        verdict = judge(found.evidence(task, s.at, s.model, s.history), task.tolerance)
+        return found, verdict.status == Status.CONVERGED
+
+    found, converged = when(probing, surveyed, (s.survey, jnp.zeros((), bool)))
+    rows = s.model.conditioning.balanced.rows
+    # Eisenstat and Walker's forcing term: solve as well as the model last proved to be.
+    forcing = jnp.clip(((new.r / rows).norm() / (s.at.r / rows).norm()) ** 2, LOOSEST**4, LOOSEST)
+    fruitless = stepping & ~(stepped & (seen.clear | shrinks))
+    rejected = s.region.rejected(task, new._replace(r=gradient))
+    s = s._replace(
+        at=choose(moved, new, s.at),
+        model=choose(moved, model, s.model),
+        history=choose(moved, s.history.after(new), s.history),
+        region=choose(moved, region, choose(stepping, rejected, s.region)),
+        survey=found,
+        examined=jnp.where(moved, s.thorough & ~escapes, s.examined),
+        contraction=jnp.where(stepped, contraction, s.contraction),
+        forcing=jnp.where(stepped & (forcing > 0), forcing, s.forcing),
+        ledge=jnp.where(escapes, ledge, s.ledge),
+        finite=finite | probing,
+        idle=s.idle + (stepped & fruitless),
+        steps=s.steps + (stepping | escapes),
+    )
+    task.progress(s.steps, s.at.r)
+    return _next(task, start, s, probing & ~escapes, converged & ~escapes, fruitless)
+
+
+def _next(
+    task: Task, start: Vector, s: _State, probing: Array, converged: Array, fruitless: Array
+) -> _State:
+    """The state with the next turn's point: a probe, the current point again, or a step."""
+    tolerance, at, model = task.tolerance, s.at, s.model
+    newton, step = abs(_step(task, s, at, model)), s.region.trial(task, at)
+    error = newton + model.unit * jnp.where(s.examined, model.unsolved, 0)
+    aim, rounding = tolerance.aim(at.x, model.unit), abs(at.x) * tolerance.eps
+    # Slow convergence goes on to the end: the function may only have detail finer than the aim.
+    given = tolerance.given_rtol is not None or tolerance.given_atol is not None
+    close = ~error.exceeds(aim) & ((s.contraction <= CONTRACTION) | given)
+    noisy = fruitless & ~newton.exceeds(tolerance.floor(at.x, model.unit) * _NOISY)
+    least = _size(task, start, at.x) - abs(at.x)
+    exact = ~newton.exceeds(rounding * 8 + least * tolerance.eps**0.5) & model.convex
+    stuck = ~abs(s.region.step).exceeds(rounding + least * tolerance.eps) | ~step.finite()
+    spent = s.steps >= task.max_steps
+    if task.radius is not None:
+        spent |= abs(step - start).exceeds(task.radius)
+    final = exact | stuck | spent | (s.idle >= _IDLE_STEPS)
+    ready = ~probing & (final | (close | noisy) & model.convex & ~s.doubted)
+
+    # A survey that fails early sends the search on, now to the very end.
+    refuted = probing & ~converged & (s.survey.probe == survey.WIDE)
+    hopeless = ready & s.examined & ~model.convex | spent & ~probing & error.exceeds(model.unit)
+    ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
+    begins = ready & s.examined & ~ended
+    found = choose(begins, Survey.begin(at.x, 0), s.survey)
+    goes_on = (begins | probing & ~refuted) & ~ended
+    probe = jnp.where(ended & probing, found.probe, (found.probe + 1) * goes_on)
+    found = found._replace(probe=probe.astype(jnp.int32))
+    afresh = refuted | ready & ~s.examined
+    revisit = afresh | ~goes_on & s.region.wants_new_direction & ~s.revisit
+    beside = when(goes_on, lambda: found.point(task, at, model, s.history), step)
+
+    relative = (newton / model.unit).largest()
+    last = relative * jnp.maximum(relative, s.contraction / 2) <= tolerance.rtol * LOOSEST
+    slow = s.thorough | (s.contraction > CONTRACTION) & task.gauss_newton
+    thorough = afresh | goes_on | last | slow & (relative <= tolerance.near)
+    return s._replace(
+        region=s.region._replace(radius=jnp.where(afresh, jnp.nan, s.region.radius)),
+        survey=found,
+        trial=choose(ended & ~probing, s.trial, choose(revisit | ended, at.x, beside)),
+        revisit=revisit,
+        thorough=thorough | _is_always_thorough(task),
+        doubted=s.doubted | refuted,
+        final=jnp.where(begins, final, s.final),
+        ended=ended,
+    )

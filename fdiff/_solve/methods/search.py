@@ -1,0 +1,154 @@
+"""How Newton's method gets near from far away: a trust region, and backtracking within it."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._linalg import region
+from fdiff._linalg.operator import Operator, Scaling
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.methods.model import Model
+from fdiff._solve.problem import free
+from fdiff._solve.task import Task
+from fdiff._tracing.lanes import choose, when
+
+# The roundings by which two values or residuals must differ for that to mean anything.
+_NOISE = 8
+# A first step of a dense minimisation moves the start by this share: a long one may land on a far
+# plateau. A root's residual would show that, and an iterative solve is too costly to cut short.
+_CAUTIOUS, _BOLD = 0.1, 100.0
+# Shares of the first-order decrease below which the radius is halved, and above which it grows.
+# Newton's step on a quadratic gains a half.
+_POOR, _GOOD, _GROWTH = 0.1, 0.4, 2.5
+# A rejected step is cut to this share, and then to its square and cube.
+_RETREAT, _RETREATS = 0.3, 3
+# The most by which an unknown's unit in the region grows in a step. An unknown that loses its
+# influence would otherwise be sent off to where it has none (Moré 1978).
+_MEMORY = 1.5
+# The share of its distance that a step leaves to a bound on which the function is not finite.
+_TO_BOUNDARY = 0.01
+# Within this share of its last step, an unknown that presses on a bound is held there. It would
+# otherwise cut the others' steps short (Bertsekas 1982).
+_ALMOST_ON = 0.1
+
+
+class Point(NamedTuple):
+    """An evaluated point. `r` is zero in the components that `side` says a bound holds."""
+
+    x: Vector
+    value: Array
+    r: Vector
+    side: Vector | None
+
+
+class Progress(NamedTuple):
+    """A trial beside the point that it was made from."""
+
+    # The merit fell by more than rounding; it changed by no more than that; it seems to have fallen.
+    clear: Array
+    level: Array
+    likely: Array
+    # The fall over what the first-order model promised.
+    gain: Array
+
+
+def progress(task: Task, old: Point, model: Model, new: Point) -> Progress:
+    step, (rows, columns) = new.x - old.x, model.conditioning.balanced
+    rounding = _NOISE * task.tolerance.eps
+    if task.minimise:
+        fall, noise = old.value - new.value, rounding * jnp.abs(old.value)
+        promised = jnp.abs(old.r.dot(step))
+        # The slopes at both ends estimate a fall that the values are too coarse to show.
+        estimate = -(old.r + new.r).dot(step) / 2
+    else:
+        before = (old.r / rows).norm()
+        estimate = fall = before - (new.r / rows).norm()
+        noise = rounding * (old.x / columns).norm()
+        share = (step / columns).norm() / nonzero(((model.step + model.drift) / columns).norm())
+        promised = before * jnp.minimum(share, 1)
+    clear, level = fall > noise, jnp.abs(fall) <= noise
+    return Progress(clear, level, estimate > 0, jnp.where(clear, fall, estimate) / promised)
+
+
+class Region(NamedTuple):
+    """The next step, and the radius in the units `metric`; NaN if it is to be chosen anew."""
+
+    step: Vector
+    radius: Array
+    metric: Vector
+    rejections: Array
+    # Components at whose bound the function is not finite, as `x log x` at 0. They only near it.
+    open: Vector | None
+
+    @classmethod
+    def around(cls, task: Task, start: Vector) -> "Region":
+        open = None if task.box.absent else start.full(False, bool)
+        unset = jnp.full((), jnp.nan, start.dtype)
+        return cls(start.full(0), unset, start.full(jnp.inf), jnp.int32(0), open)
+
+    @property
+    def wants_new_direction(self) -> Array:
+        return (self.rejections > 0) & (self.rejections % _RETREATS == 0)
+
+    def sides(self, task: Task, x: Vector, gradient: Vector) -> Vector | None:
+        if self.open is None or not task.minimise:
+            return None
+        return task.box.pressed(x, gradient, self.open.where(0, abs(self.step) * _ALMOST_ON))
+
+    def accepted(self, gain: Array) -> "Region":
+        length = (self.step / self.metric).norm()
+        radius = jnp.where(gain > _GOOD, jnp.maximum(self.radius, _GROWTH * length), self.radius)
+        return self._replace(radius=jnp.where(gain < _POOR, length / 2, radius))
+
+    def rejected(self, task: Task, trial: Point) -> "Region":
+        cut = _RETREAT ** jnp.minimum(self.rejections + 1, _RETREATS).astype(self.radius.dtype)
+        open = self.open
+        if open is not None:
+            broken = trial.r.map(lambda r, on: on & ~lax.is_finite(r), task.box.on(trial.x))
+            cut = jnp.where(broken.map(lambda now, known: now & ~known, open).any(), 1, cut)
+            open = broken.map(jnp.logical_or, open)
+        step = self.step * cut
+        return Region(step, (step / self.metric).norm(), self.metric, self.rejections + 1, open)
+
+    def planned(
+        self, task: Task, operator: Operator, at: Point, model: Model, newton: Vector, held: Vector
+    ) -> "Region":
+        """The step from a new point, where Newton's would be `newton`."""
+        rows, metric = model.conditioning.balanced
+        cautious = task.minimise and operator.explicit
+        if cautious:
+            metric = metric.map(jnp.minimum, self.metric * _MEMORY)
+            rows = metric**-1
+        r, newton = at.r / rows, newton / metric
+        extent = jnp.maximum((at.x / metric).norm() * _CAUTIOUS, r.norm())
+        # At a saddle, the step must be long enough to show in the value.
+        visible = jnp.sqrt(task.tolerance.loose * jnp.abs(at.value))
+        extent = jnp.where(model.convex, extent, nonzero(jnp.maximum(extent, visible)))
+        radius = self.radius * (self.step / metric).norm() / (self.step / self.metric).norm()
+        radius = jnp.where(radius > 0, radius, extent * (1 if cautious else _BOLD / _CAUTIOUS))
+
+        def shortened() -> Vector:
+            if not operator.explicit:
+                length = jnp.where(model.convex, radius, jnp.minimum(radius, extent / _CAUTIOUS))
+                return newton * (length / nonzero(newton.norm()))
+            if task.minimise:
+                return region.least(operator, Scaling(rows, metric), held, r, radius)
+            return region.dogleg(operator, Scaling(rows, metric), r, newton, radius)
+
+        step = when(~model.convex | (newton.norm() > radius), shortened, newton)
+        if at.side is not None:
+            onto = (task.box.pin(at.x, at.side) - at.x) / metric
+            # Negative curvature leads down both ways, and a bound may close one of them.
+            room = lambda step: ((task.box.clip(at.x + step * metric) - at.x) / metric).norm()
+            closed = ~model.convex & (room(step) < _POOR * room(-step)) & (self.rejections == 0)
+            step = free(at.side, choose(closed, -step, step), onto)
+        return self._replace(step=step * metric, radius=radius, metric=metric)
+
+    def trial(self, task: Task, at: Point) -> Vector:
+        x = task.box.clip(at.x + self.step)
+        if self.open is None:
+            return x
+        x = choose(self.rejections == 0, task.box.pin(x, at.side), x)
+        barred = self.open.map(jnp.logical_and, task.box.on(x))
+        return barred.where(x + (at.x - x) * _TO_BOUNDARY, x)

@@ -1,0 +1,189 @@
+"""The probes around an answer, and the evidence that they give.
+
+They go in four rounds, and end as soon as the verdict accepts the answer. Most need only the first.
+
+1. One probe, a tolerance away. If it leads back, rounding is bounded by the condition number.
+2. Four, a few roundings away. The scatter of their Newton steps is the error that is really there.
+3. Two, on either side along the direction that led back worst.
+4. The same further out, for a solution that is singular or that rounding has flattened.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.methods.model import Model
+from fdiff._solve.methods.search import Point
+from fdiff._solve.problem import free
+from fdiff._solve.task import Task
+from fdiff._solve.verdict import CONTRACTION, ZERO, Evidence, is_linear
+from fdiff._tracing.lanes import choose
+
+# The last probe of each round.
+CHECK, SCATTER, BESIDE, WIDE = 1, 5, 7, 9
+# So many roundings move every component, and also cover those that add up in one equation.
+_ULPS = 4
+# The farthest that the first probe goes, as a share of the unit, however loose the tolerance.
+_FARTHEST = 1e-2
+# The third round stays this many times the scatter away, so that scatter is not taken for a miss.
+_CLEARANCE = 8
+# A residual within this many times its rounding, predicted and measured, may be only rounding.
+_ROUNDING = 16
+# Newton's step leads this much of the way back to a root of multiplicity up to 20.
+_INWARD = 0.05
+
+
+class History(NamedTuple):
+    """Of the accepted points: each unknown's largest size; each residual's, and its last above 0."""
+
+    reach: Vector
+    peak: Vector
+    last: Vector
+
+    def after(self, at: Point) -> "History":
+        size = abs(at.r)
+        reach, peak = self.reach.at_least(abs(at.x)), self.peak.at_least(size)
+        return History(reach, peak, size.positive_or(self.last))
+
+    def has_faded(self, task: Task, terms: Vector) -> Array:
+        """Whether an equation has dwindled to nothing, slope and all, as `exp` and `tanh` do."""
+        least = jnp.finfo(terms.dtype).tiny ** 0.5
+        faint = (self.peak * task.tolerance.eps**0.5).at_least(least) - self.last
+        return terms.map(lambda t, f, last: (t == 0) & (f > 0) & (last > 0), faint, self.last).any()
+
+
+class Survey(NamedTuple):
+    # The number of the probe under way, or 0.
+    probe: Array
+    # The range of the misses in the second round, and the largest since.
+    low: Vector
+    high: Vector
+    miss: Vector
+    # The largest miss of the first two rounds.
+    weak: Vector
+    # The largest change of each residual within a few roundings.
+    jitter: Vector
+    # The least and the greatest drift in the second round, along the answer's own.
+    drifts: Array
+    contraction: Array
+    variation: Array
+    # Whether the drift pointed back from both of the last probes.
+    bracketed: Array
+    # Whether some probe had a residual at all, and whether an equation had faded at one.
+    rises: Array
+    faded: Array
+
+    @classmethod
+    def begin(cls, x: Vector, probe: int) -> "Survey":
+        zeros, zero, no = x.full(0), jnp.zeros((), x.dtype), jnp.zeros((), bool)
+        drifts = jnp.ones(2, x.dtype)
+        return cls(jnp.int32(probe), *[zeros] * 5, drifts, zero + jnp.inf, zero, ~no, no, no)
+
+    def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
+        """How far this probe may go in each component."""
+        tolerance, unit = task.tolerance, model.unit
+        check = tolerance.aim(at.x, unit).map(jnp.minimum, unit * _FARTHEST)
+        linear = is_linear(model.conditioning.number, self.variation, tolerance)
+        reach = history.reach.positive_or(1)
+        wide = choose(linear, reach.at_least(1), reach / ZERO).at_least(unit)
+        floor = tolerance.floor(at.x, choose(self.probe > BESIDE, wide, unit)) / 2
+        span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), floor)
+        scattering = (self.probe > CHECK) & (self.probe <= SCATTER)
+        return (span * ~scattering).at_least(unit * (_ULPS * tolerance.eps))
+
+    def point(self, task: Task, at: Point, model: Model, history: History) -> Vector:
+        """Where this probe lies."""
+        span, random = self._span(task, at, model, history), at.x.scattered(self.probe + 1)
+        drifting = (self.probe > BESIDE) & (model.drift.largest() > 0)
+        along = choose(drifting, model.drift / span, self.weak / model.unit)
+        along = choose(along.largest() > 0, along / along.largest(), at.x.scattered())
+        clear = jnp.maximum(_CLEARANCE * ((self.high - self.low) / span).largest(), 1)
+        sideways = along * jnp.where(self.probe % 2 == 0, clear, -clear)
+        offset = free(at.side, choose(self.probe > SCATTER, sideways, random) * span, 0)
+        # Two probes stay by the point itself, to see how its residual is rounded.
+        centre = choose((self.probe == 2) | (self.probe == 3), at.x, target(task, at, model))
+        x = task.box.clip(centre + offset)
+        return x if task.box.absent else task.box.on(x).where(task.box.clip(centre - offset), x)
+
+    def after(
+        self, task: Task, at: Point, model: Model, history: History, probe: Point, there: Model
+    ) -> "Survey":
+        """With what the probe showed. `there.unsolved` is infinite if it showed nothing."""
+        n, answer, unit = self.probe, target(task, at, model), model.unit
+        span, offset = self._span(task, at, model, history), probe.x - answer
+        miss = free(at.side, offset + there.step, 0)
+        size = abs(miss) + unit * there.unsolved
+        contraction = (size / span).largest() / (offset / span).largest()
+        contraction = jnp.where(n % 2 == 1, jnp.maximum(contraction, self.contraction), contraction)
+        contraction = jnp.where(n == CHECK, (size / span).largest() * 2, contraction)
+        scattering = (n > CHECK) & (n <= SCATTER)
+        weaker = (n <= SCATTER) & ((miss / unit).largest() > (self.weak / unit).largest())
+
+        columns = model.conditioning.balanced.columns
+        length = nonzero((model.drift / columns).norm())
+        drift = (there.drift / columns / length).dot(model.drift / columns / length)
+        drifts = jnp.stack([jnp.minimum(drift, self.drifts[0]), jnp.maximum(drift, self.drifts[1])])
+        terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
+        variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
+        return Survey(
+            n,
+            choose(scattering, self.low.map(jnp.minimum, miss - unit * there.unsolved), self.low),
+            choose(scattering, self.high.at_least(miss + unit * there.unsolved), self.high),
+            choose(n > SCATTER, size.at_least(self.miss * (n % 2)), self.miss),
+            choose(weaker & (there.unsolved < jnp.inf), miss, self.weak),
+            choose((n == 2) | (n == 3), self.jitter.at_least(abs(probe.r - at.r)), self.jitter),
+            jnp.where(scattering, drifts, self.drifts),
+            jnp.where(scattering, jnp.inf, contraction),
+            jnp.maximum(self.variation, variation),
+            self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > 0)),
+            self.rises | (probe.r.largest() > 0),
+            self.faded | history.has_faded(task, free(at.side, terms, 1)) & (n > BESIDE),
+        )
+
+    def evidence(self, task: Task, at: Point, model: Model, history: History) -> Evidence:
+        """After the last probe of a round; otherwise, or with no probe, it proves nothing."""
+        eps, n, unit = task.tolerance.eps, self.probe, model.unit
+        condition, terms = model.conditioning.number, model.conditioning.natural.rows
+        x = task.box.clip(target(task, at, model) + (self.low + self.high) / 2)
+        step = abs(target(task, at, model) - at.x).at_least(abs(model.step))
+        predicted = step + unit * (model.unsolved + _ULPS * eps * condition * (n == CHECK))
+        measured = (self.high - self.low).at_least(self.miss) + unit * model.unsolved
+
+        rounding = ~abs(at.r).exceeds((terms * eps + self.jitter) * _ROUNDING)
+        rounding |= ~step.exceeds(unit * eps**0.5)
+        # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
+        floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
+        # Along a family the drift is rounding, and varies by its own size. In a valley it is steady.
+        family = model.singular & (2 * self.drifts[0] <= self.drifts[1])
+        inward = jnp.where(model.singular, self.bracketed, self.contraction <= 1 - _INWARD)
+        enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
+        contraction = jnp.where(
+            model.singular | (n == BESIDE - 1) | (n == WIDE - 1), jnp.inf, self.contraction
+        )
+        # Such a solution is known to lie between the probes, and no better.
+        irregular = enclosed & ~(contraction <= CONTRACTION)
+        wide = choose(inward, history.reach.positive_or(1).at_least(unit), unit) / ZERO
+        scatter = (self.high - self.low + unit * model.unsolved).at_least(step)
+        scatter = choose(family, scatter, scatter.at_least(self.miss))
+        error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))
+        yes = jnp.ones((), bool)
+        return Evidence(
+            choose(x.finite(), x, at.x),
+            choose(irregular, wide, unit),
+            history.reach,
+            free(at.side, error, step),
+            condition,
+            contraction,
+            self.variation,
+            enclosed,
+            model.convex,
+            yes,
+            ~yes,
+        )
+
+
+def target(task: Task, at: Point, model: Model) -> Vector:
+    """Where Newton's step leads."""
+    return task.box.pin(task.box.clip(at.x + model.step), at.side)

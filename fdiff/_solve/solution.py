@@ -1,0 +1,62 @@
+"""A solve's settings and what it finds, which the search, the derivative and the messages share."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from fdiff._linalg.operator import Operator
+from fdiff._linalg.vector import Vector
+from fdiff._solve.verdict import Tolerance
+from fdiff._tracing.closures import Closure
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.info import Info
+
+
+@dataclass(frozen=True)
+class Settings(Construct):
+    """The settings that shape the compiled code. `method` is a key of `METHODS`."""
+
+    name: str
+    method: str
+    tolerance: Tolerance
+    max_steps: int
+    check: bool
+    full_output: bool
+
+
+class Tools(NamedTuple):
+    """The settings that hold arrays or users' functions."""
+
+    # How to store the Jacobian or Hessian; `None` for one unknown.
+    form: Operator | None
+    optimizer: Any = None
+    # The user's solves with the Jacobian and with its transpose, or nothing.
+    linear_solve: tuple[Closure, ...] = ()
+    progress: Closure | None = None
+
+
+class Solution(NamedTuple):
+    # The unknowns, followed by the multipliers of `eq`.
+    z: Vector
+    side: Vector | None
+    # Whether the answer is returned and differentiated; with `check=False`, converged or not.
+    usable: Array
+    regular: Array
+    status: Array
+    steps: Array
+    residual: Array
+    trial: Vector
+    # Only with `full_output`.
+    error: Any
+    accuracy: Array
+    conditioning: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SolveInfo(Info):
+    """`error` is like `x`: each component's estimated error, or infinity if there is no estimate."""
+
+    error: Any

@@ -11,8 +11,11 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from fdiff._linalg.operator import Inverse, Operator, Scaling, Solved
-from fdiff._linalg.vector import Vector
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._tracing.compat import BATCHED_LAPACK_DEADLOCKS
+
+# A dependent column stands off by a rounding times the others' condition number.
+_CLEAR = 0.6
 
 _times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
@@ -86,20 +89,37 @@ class Gram(Dense):
     q: Any = None
     r: Any = None
     bend: Any = None
+    # What a short step would leave of the residuals, and the augmented right-hand side of the step.
+    leftover: Any = None
+    pull: Any = None
     # The residuals' length over the model's. Their rounding is what `(JᵀJ)⁻¹` amplifies.
     misfit: Any = 0.0
 
     @classmethod
-    def of_columns(cls, columns: Array) -> "Gram":
-        """From the columns of the augmented system that belong to the unknowns."""
-        n = columns.shape[1]
-        missing = max(2 * n - len(columns), 0)
-        q, r = _lapack(jnp.linalg.qr, jnp.pad(columns[n:], ((0, missing), (0, 0))))
-        return cls(_times(r.T, r) + columns[:n], q[: len(columns) - n], r, columns[:n])
+    def of_jacobian(cls, jacobian: Array, held: Array | None = None) -> "Gram":
+        """Gauss and Newton's. `held` is 1 for the columns that are empty."""
+        m, n = jacobian.shape
+        below = jnp.zeros((max(n - m, 0), n), jacobian.dtype) if held is None else jnp.diag(held)
+        q, r = _lapack(jnp.linalg.qr, jnp.concatenate([jacobian, below]))
+        r = r if held is None else r * (1 - held)
+        return cls(_times(r.T, r), q[:m], r, jnp.zeros_like(r))
 
-    def at(self, x: Vector, residuals: Vector) -> "Gram":
+    def fitted(self, residuals: Array, held: Array) -> Array:
+        """The step that leaves the least of `residuals`, by the Jacobian alone."""
+        return -_lapack(_divided, self.r + jnp.diag(held), _times(residuals, self.q))
+
+    def has_full_rank(self, held: Array) -> Array:
+        """Whether each column stands clear of those before it, by far more than their rounding."""
+        r = jnp.abs(self.r) + jnp.diag(held)
+        return (jnp.diag(r) > jnp.finfo(r.dtype).eps ** _CLEAR * r.max(0)).all()
+
+    def bent(self, bend: Array) -> "Gram":
+        return replace(self, matrix=self.matrix + bend, bend=bend)
+
+    def at(self, x: Vector, residuals: Vector, leftover: Vector, pull: Vector) -> "Gram":
         model = Vector([self.r * x.ravel()]).norm()
-        return replace(self, misfit=residuals.norm() / (model + residuals.norm() + 1e-30))
+        misfit = residuals.norm() / nonzero(model + residuals.norm())
+        return replace(self, leftover=leftover.ravel(), pull=pull, misfit=misfit)
 
     def resolution(self, scaling: Scaling) -> Array:
         eps = jnp.finfo(self.r.dtype).eps
@@ -131,4 +151,5 @@ class Augmented(Operator):
 
     def of(self, matvec: Callable, like: Vector) -> Gram:
         x, residuals = Vector(like.leaves[:-1]), jnp.zeros_like(like.leaves[-1])
-        return Gram.of_columns(columns_of(lambda v: matvec(Vector([*v.leaves, residuals])), x))
+        columns = columns_of(lambda v: matvec(Vector([*v.leaves, residuals])), x)
+        return Gram.of_jacobian(columns[x.size :]).bent(columns[: x.size])

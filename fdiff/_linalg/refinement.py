@@ -36,8 +36,9 @@ class _State(NamedTuple):
     x: Vector
     r: Vector
     error: Array
-    # The last correction's relative size, and how many have failed to halve the one before.
+    # The last correction's relative size, the largest since they ceased to halve, and their number.
     change: Array
+    seen: Array
     samples: Array
     rounds: Array
 
@@ -65,7 +66,7 @@ def refined(
         size = nonzero(x.largest())
         change = step.largest() / size
         shrinks = change < s.change / 2
-        seen = jnp.where(shrinks, change, jnp.maximum(change, jnp.where(s.samples, s.error, 0)))
+        seen = jnp.where(shrinks, change, jnp.maximum(change, jnp.where(s.samples, s.seen, 0)))
         bound = known.number * (r.norm() / size + eps)
         # A component that the others dwarf shows only in its own equation.
         natural = ((b / rows * weights).largest(), (x * columns / known.natural.columns).largest())
@@ -76,10 +77,11 @@ def refined(
         error = jnp.where(sound, jnp.maximum(jnp.fmin(bound, measured), dwarfed), jnp.nan)
         done = (error <= enough) & (shrinks | (bound <= enough)) | (samples >= _SAMPLES)
         done |= ~sound | (left > 0.5)
-        return _State(x, r, error, change, samples, jnp.where(done, _MOST_ROUNDS, s.rounds + 1))
+        rounds = jnp.where(done, _MOST_ROUNDS, s.rounds + 1)
+        return _State(x, r, error, change, seen, samples, rounds)
 
     endless = jnp.full((), jnp.inf, b.dtype)
-    start = _State(b.full(0), b / rows, endless, endless, jnp.int32(0), jnp.int32(0))
+    start = _State(b.full(0), b / rows, endless, endless, endless, jnp.int32(0), jnp.int32(0))
     end = iterate(lambda s: s.rounds < _MOST_ROUNDS, advance, start)
     nothing = b.largest() == 0
     return choose(nothing, b, end.x * columns), jnp.where(nothing, 0, end.error)

@@ -24,13 +24,13 @@ def _beyond_band(log: Array) -> Array:
     return log - jnp.clip(log, -jnp.log(_BAND), jnp.log(_BAND))
 
 
-def _correction(sizes: Vector) -> tuple[Vector, Array]:
+def _correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
     """What to divide by to bring `sizes` near one, and whether they were alike already."""
     known = sizes.map(lambda s: (s > 0) & (s < jnp.inf))
     logs = sizes.positive_or(1).map(jnp.log)
     typical = logs.sum() / jnp.maximum(known.sum(), 1).astype(sizes.dtype)
     outlying = known.where((logs - typical).map(_beyond_band), 0)
-    return (outlying + typical).map(jnp.exp), outlying.largest() <= jnp.log(2)
+    return (sizes.positive_or(1) if exact else (outlying + typical).map(jnp.exp)), outlying.largest() <= jnp.log(2)
 
 
 def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:
@@ -63,30 +63,33 @@ def symmetric(operator: Operator, known: Scaling) -> Scaling:
     return Scaling.symmetric(iterate(going, sweep, (known.columns, False, 0))[0])
 
 
-def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
+def general(operator: Operator, known: Scaling, x: Vector, doubtful: Array) -> Scaling:
     """Rows, then columns, from the best of three guesses of the columns.
 
     One pass cannot tell a large column from the rows that it crosses, and many passes converge
-    slowly. So if the `known` units fail, it tries columns first, and then the sizes of the positive
-    point `x`. The best leaves the largest determinant.
+    slowly. So if the `known` units fail or are `doubtful`, it tries columns first, and then the
+    sizes of the positive point `x`. The best leaves the largest determinant.
     """
-    transposed = operator.transposed(x)
+    transposed, exact = operator.transposed(x), operator.explicit
 
     def attempt(state: tuple) -> tuple:
         best, _, guess = state
         columns = choose(guess == 2, x, known.columns)
-        by_rows, rows_alike = _correction(operator.row_sizes(columns) / known.rows)
+        by_rows, rows_alike = _correction(operator.row_sizes(columns) / known.rows, exact)
         rows = choose(guess == 1, known.rows, known.rows * by_rows)
         alike: Any = guess > 0
         if transposed is not None:
-            by_columns, alike = _correction(transposed.row_sizes(rows**-1) * columns)
+            by_columns, alike = _correction(transposed.row_sizes(rows**-1) * columns, exact)
             columns /= by_columns
         gain = (columns / best.columns).map(lax.log) - (rows / best.rows).map(lax.log)
-        better = (guess == 0) | (gain.map(_beyond_band).sum() > 0)
+        better = (guess == 0) | ((gain if exact else gain.map(_beyond_band)).sum() > jnp.log(2))
         return (
             choose(better, Scaling(rows, columns), best),
-            (guess == 0) & rows_alike & alike,
+            (guess == 0) & rows_alike & alike & ~doubtful,
             guess + 1,
         )
 
-    return iterate(lambda state: ~state[1] & (state[2] < 3), attempt, (known, False, 0))[0]
+    best = iterate(lambda state: ~state[1] & (state[2] < 3), attempt, (known, False, 0))[0]
+    # A factor common to both is free, and would drift from one call to the next.
+    common = jnp.exp(best.columns.map(lax.log).sum() / x.size)
+    return Scaling(best.rows / common, best.columns / common)

@@ -11,9 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from fdiff._linalg.dense import Augmented, Dense
-from fdiff._linalg.operator import Scaling
+from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.linear import LinearSolve, System, Undefined
 from fdiff._solve.problem import Problem, free, masked
@@ -25,16 +26,17 @@ from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import perturbed
 
 
-def _is_lifted(problem: Problem, tools: Tools) -> bool:
-    dense = isinstance(tools.form, Dense) and not tools.linear_solve
-    return dense and problem.kind == "squares" and problem.eq is None
+def is_lifted(problem: Problem, form: Operator | None) -> bool:
+    return isinstance(form, Dense) and problem.kind == "squares" and problem.eq is None
 
 
 def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
     """With a sum of squares' residuals as multipliers, so that no step squares its Jacobian."""
-    if not _is_lifted(problem, tools):
+    if tools.linear_solve or not is_lifted(problem, tools.form):
         return found
     s = problem.f(problem.box.pin(found.z, found.side)).ravel()
+    if found.leftover is not None:
+        s += lax.stop_gradient(found.leftover - s)
     join = lambda v, last: v and Vector([*v.leaves, last])
     longer = lambda units, unit: Scaling(*(join(v, jnp.full_like(s, unit)) for v in units))
     known = found.conditioning
@@ -59,7 +61,7 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     if tools.form is None and not tools.linear_solve:
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
-    form = Augmented() if _is_lifted(problem, tools) else tools.form
+    form = Augmented() if is_lifted(problem, tools.form) else tools.form
     given = tools.linear_solve and (z, *tools.linear_solve)
     system = System(stage(matvec, z), side, form, found.conditioning, given, problem.modes)
     symmetric = problem.kind != "root"

@@ -52,6 +52,8 @@ class Solution(NamedTuple):
     error: Any
     accuracy: Array
     conditioning: Any
+    # The residuals of a dense sum of squares, less what is only the rounding of `z`.
+    leftover: Any
 
 
 @jax.tree_util.register_dataclass

@@ -59,7 +59,7 @@ class Solve(Settings):
             judged=self.check or self.full_output,
             optimizer=tools.optimizer,
         )
-        seen, side, steps, residual, trial, known = METHODS[self.method](task, box.clip(start))
+        seen, side, steps, residual, trial, *known = METHODS[self.method](task, box.clip(start))
         status, regular, accuracy = judge(seen, self.tolerance)
         if progress:
             progress(steps, residual, True)
@@ -74,9 +74,9 @@ class Solve(Settings):
             # The last step was taken after the last evaluation.
             residual = free(side, problem.condition(seen.x, side), 0).largest()
             z, error = seen.x, seen.error.map(lambda e: jnp.where(e >= 0, e, jnp.inf))
-        side = side and side * usable
+        side, known[1] = side and side * usable, known[1] if self.check else None
         return Solution(
-            z, side, usable, regular, status, steps, residual, trial, error, accuracy, known
+            z, side, usable, regular, status, steps, residual, trial, error, accuracy, *known
         )
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
@@ -87,7 +87,9 @@ class Solve(Settings):
         flag, count, number = like(bool), like(jnp.int32), like(start.dtype)
         known = tools.form and Conditioning(Scaling(z, z), Scaling(z, z), number)
         error = z if self.full_output else None
-        return Solution(z, side, flag, flag, count, count, number, start, error, number, known)
+        lifts = self.check and implicit.is_lifted(problem, tools.form)
+        extras = error, number, known, like(start.dtype, (problem.f.result.size,)) if lifts else None
+        return Solution(z, side, flag, flag, count, count, number, start, *extras)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         problem, start, tools = args

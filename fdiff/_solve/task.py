@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._linalg.dense import Dense
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector
@@ -42,6 +43,10 @@ class Task:
     judged: bool = True
     optimizer: Any = None
 
+    @property
+    def is_lifted(self) -> bool:
+        return self.residuals is not None and isinstance(self.form, Dense)
+
     def aim(self, x: Vector, start: Vector) -> Vector:
         """For a method without a Jacobian, and so without a unit for each unknown."""
         return self.tolerance.aim(x, ZERO * jnp.maximum(x.norm(), start.norm()) / x.size**0.5)
@@ -70,6 +75,7 @@ class Outcome(NamedTuple):
     trial: Vector
     # For the derivative's linear solve; `None` for one unknown.
     conditioning: Conditioning | None = None
+    leftover: Array | None = None
 
 
 def unexamined(x: Vector, finite: Any, out_of_steps: Any) -> Evidence:
@@ -77,5 +83,5 @@ def unexamined(x: Vector, finite: Any, out_of_steps: Any) -> Evidence:
     unknown, yes = jnp.full((), jnp.inf, x.dtype), jnp.ones((), bool)
     sizes = abs(x), abs(x), x.full(jnp.inf)
     return Evidence(
-        x, *sizes, unknown, unknown, unknown, ~yes, yes, yes & finite, yes & out_of_steps
+        x, *sizes, *[unknown] * 4, ~yes, yes, yes & finite, yes & out_of_steps
     )

@@ -21,7 +21,7 @@ CONTRACTION = 0.25
 # The relative change of the Jacobian, between the probes, up to which the function is linear.
 VARIATION = 0.25
 # A component that is below this share of its unit counts as zero, and has no relative error.
-ZERO = 0.1
+ZERO = 0.03
 # Below this share of its start, an unknown is not resolved further. A solution of exactly zero
 # offers no other scale; this one leaves room for units of 1e-12 from a start of one.
 NEGLIGIBLE = 1e-15
@@ -99,6 +99,8 @@ class Evidence(NamedTuple):
     # The worst probe's miss over its distance; infinite without probes, or with no inverse.
     contraction: Array
     variation: Array
+    # The relative change of the inverse within a rounding of `x`, which a derivative inherits.
+    sensitivity: Array
     # The residual is no more than rounding, and changes sign between the probes.
     enclosed: Array
     # False if a minimisation has met negative curvature.
@@ -139,4 +141,4 @@ def judge(seen: Evidence, tolerance: Tolerance) -> Verdict:
     ):
         status = lax.select(holds, lax.full_like(status, ending), status)
     accuracy = (seen.error / (abs(seen.x) + unit * ZERO)).largest()
-    return Verdict(status, converged & regular, accuracy)
+    return Verdict(status, converged & regular & (seen.sensitivity <= tolerance.derivative), accuracy)

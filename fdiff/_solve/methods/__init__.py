@@ -58,7 +58,7 @@ def _as_it_is(task: Task, near: Approach) -> Outcome:
     r, value = task.evaluate(near.x)
     side = task.box.pressed(near.x, r) if task.minimise else None
     seen = unexamined(near.x, r.finite() & jnp.isfinite(value), True)
-    known = task.form and Model.blank(near.x).conditioning
+    known = task.form and Model.blank(task, near.x).conditioning
     return Outcome(seen, side, near.steps, free(side, r, 0).largest(), near.x, known)
 
 
@@ -91,7 +91,7 @@ def _iterate_or_newton(task: Task, start: Vector) -> Outcome:
         return x, again, choose(useless, blank, end), attempts + 1
 
     no, none = jnp.zeros((), bool), jnp.int32(0)
-    known = Model.blank(start).conditioning
+    known = Model.blank(task, start).conditioning
     nothing = Outcome(unexamined(start, ~no, no), None, none, start.largest(), start, known)
     return iterate(lambda state: state[1], advance, (start, ~no, nothing, none))[2]
 

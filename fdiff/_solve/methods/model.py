@@ -1,6 +1,7 @@
 """The linear model at one point: its units, its condition, and Newton's step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array, lax
 
 from fdiff._linalg import scaling
 from fdiff._linalg.dense import Dense, Gram, columns_of
-from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling
+from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.problem import free, masked
@@ -25,6 +26,8 @@ _SHIFT = 0.75
 # A random vector of n components has about 1/√n of its length along any one direction. A solve
 # that leaves this much of that has met every direction, the weakest too.
 _EVERY_DIRECTION = 0.25
+# From this strain on, rounding disturbs a step about as much as a fading slope guides it.
+STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
 LOOSEST = 0.1
 # After an iterative solve of more products than this, a new scaling is cheap beside the next one.
@@ -39,17 +42,25 @@ class Model(NamedTuple):
     # The error, in natural units, that an iterative solve may have left in the step.
     unsolved: Array
     conditioning: Conditioning
+    # The condition number times the resolution. Near one, rounding swallows a direction.
+    strain: Array
     singular: Array
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
     products: Array
+    # Of a dense sum of squares: the residuals at the solution, which are its multipliers.
+    leftover: Array | None
+    # Whether their Jacobian has full rank.
+    determined: Array
 
     @classmethod
-    def blank(cls, x: Vector) -> "Model":
+    def blank(cls, task: Task, x: Vector) -> "Model":
         zeros, ones, no = x.full(0), Scaling(x.full(1), x.full(1)), jnp.zeros((), bool)
         unknown = jnp.full((), jnp.inf, x.dtype)
         known = Conditioning(ones, ones, unknown)
-        return cls(zeros, zeros, unknown, known, no, ~no, jnp.int32(_RESCALE_AFTER + 1))
+        leftover = jnp.zeros(task.problem.f.result.size, x.dtype) if task.is_lifted else None
+        products = jnp.int32(_RESCALE_AFTER + 1)
+        return cls(zeros, zeros, unknown, known, unknown, no, ~no, products, leftover, no)
 
     @property
     def unit(self) -> Vector:
@@ -64,39 +75,48 @@ class Request(NamedTuple):
     # Whether the model is to serve a verdict. If not, an iterative solve stops at `forcing`.
     thorough: Any
     forcing: Array
-    # A probe takes its condition and its shift from the last model, and solves only for what the
-    # step `back` to the answer misses.
+    # A probe takes its units and its shift from the last model. An iterative solve there is only
+    # for what the step `back` to the answer misses.
     probing: Array
     back: Vector
 
 
 def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
-    """The residual, the value, and `(side, exact) ->` the operator on the free components.
+    """The residual, the value, and `(side, ask, unit) ->` the operator on the free components.
 
-    Unless `exact`, the Hessian of a sum of squares is Gauss and Newton's.
+    The Hessian of a sum of squares is Gauss and Newton's unless the model is to be thorough. Its
+    second derivatives are then weighted by the residuals that a short step would leave: those that
+    it removes would swamp the curvature along a weak direction.
     """
     problem, form = task.problem, task.form
     assert form is not None
     if (residuals := task.residuals) is None:
         r, matvec, value = problem.linearized(task.evaluate, x)
-        return r, value, lambda side, exact: form.of(masked(matvec, side), x)
-
-    def pulled(x: Vector, weights: Vector) -> Vector:
-        return problem.with_gradient(lambda x: residuals(x).dot(weights), x)[0]
+        return r, value, lambda side, ask, unit: form.of(masked(matvec, side), x)
 
     y, forward, _ = problem.linearized(lambda x: (residuals(x), None), x)
     backward = lambda y: problem.with_gradient(lambda v: forward(v).dot(y), x)[0]
-    bend = lambda: problem.linearized(lambda x: (pulled(x, y), None), x)[1]
 
-    def operator(side: Vector | None, exact: Any) -> Operator:
-        if isinstance(form, Dense):
-            jacobian = columns_of(lambda v: forward(free(side, v, 0)), x)
-            flat = jnp.zeros_like(jacobian, shape=(x.size, x.size))
-            second = when(exact, lambda: columns_of(masked(bend(), side), x), flat)
-            return Gram.of_columns(jnp.concatenate([second, jacobian])).at(x, y)
-        second = bend()
-        hessian = lambda v: backward(forward(v)) + either(exact, lambda: second(v), lambda: v * 0)
-        return form.of(masked(hessian, side), x)
+    def bend(weights: Vector) -> Callable:
+        pulled = lambda x: problem.with_gradient(lambda x: residuals(x).dot(weights), x)
+        return problem.linearized(pulled, x)[1]
+
+    def operator(side: Vector | None, ask: Request, unit: Vector) -> Operator:
+        if not isinstance(form, Dense):
+            second = bend(y + forward(choose(ask.probing, ask.back, x * 0)))
+            curved = lambda v: either(ask.thorough, lambda: second(v), lambda: v * 0)
+            return form.of(masked(lambda v: backward(forward(v)) + curved(v), side), x)
+        held = free(side, x * 0, 1).ravel()
+        jacobian = columns_of(lambda v: forward(free(side, v, 0)), x)
+        gram = Gram.of_jacobian(jacobian, None if side is None else held)
+        step = x.unravel(gram.fitted(y.ravel(), held))
+        short = ~abs(step).exceeds(unit * task.tolerance.near)
+        leftover = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
+        second = when(ask.thorough, lambda: columns_of(masked(bend(leftover), side), x), gram.bend)
+        # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
+        passed = leftover * short
+        pull = Vector([*free(side, -backward(passed), 0).leaves, (passed - y).ravel()])
+        return gram.bent(second).at(x, y, leftover, pull)
 
     return backward(y), y.dot(y) / 2, operator
 
@@ -106,7 +126,7 @@ def analyse(
 ) -> Model:
     """`held` is 1 in the components that a bound holds, where the operator is empty."""
     known, deep = last.conditioning, operator.explicit or ask.thorough
-    stale = operator.explicit or ask.thorough & ~ask.probing | (last.products > _RESCALE_AFTER)
+    stale = ~ask.probing & (deep | (last.products > _RESCALE_AFTER))
     balanced = when(stale, lambda: _balanced(task, operator, known, ask.size), known.balanced)
     rows, columns = balanced
     typical = columns * ((ask.size / columns).norm() / r.size**0.5)
@@ -118,8 +138,9 @@ def analyse(
     if operator.explicit:
         gain = jnp.maximum((operator(columns * r.scattered()) / rows).largest(), 1)
     resolution = operator.resolution(balanced)
-    back = choose(ask.probing & ~last.singular, ask.back, r * 0)
-    target = -when(ask.probing, lambda: r + operator(back), r) / rows
+    returning = not operator.explicit and ask.probing & ~last.singular
+    back = choose(returning, ask.back, r * 0)
+    target = -when(returning, lambda: r + operator(back), r) / rows
     # What an iterative solve leaves must not show beside the aim, or beside a probe's distance.
     aim = task.tolerance.aim(ask.size, natural.columns)
     fine = jnp.where(ask.probing, 1 / 8, 1 / 128) / (natural.columns / aim).largest()
@@ -133,10 +154,11 @@ def analyse(
         shifted = state[1]
         shift = jnp.where(shifted, gain * resolution**_SHIFT, 0).astype(r.dtype)
         inverse = operator.factor(balanced, held + shift, task.minimise)
-        first = jnp.where(deep & ~ask.probing, int(not operator.explicit), 2)
-        limit = jnp.where(shifted, jnp.inf, 1 / (_RANK * gain * resolution))
-        condition = jnp.where(ask.probing, known.number / gain, jnp.where(deep, 0, jnp.inf))
-        found = _solves(inverse, target, goal, shift, limit, first, condition.astype(r.dtype))
+        first = 0 if operator.explicit else jnp.where(deep & ~ask.probing, 1, 2)
+        limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (_RANK * gain * resolution))
+        condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
+        solve = partial(_through_residuals, operator, inverse, rows)
+        found = _solves(solve, target, goal, shift, limit, first, condition.astype(r.dtype))
         again = ~found.sound & ~shifted & deep & ~ask.probing
         return found, shifted | again, again
 
@@ -154,16 +176,31 @@ def analyse(
         found.drift * columns,
         jnp.where(found.sound, unsolved, jnp.inf),
         Conditioning(balanced, natural, condition),
+        jnp.where(singular, 1, condition * resolution),
         singular,
         found.sound | (not task.minimise),
         found.products,
+        operator.leftover if isinstance(operator, Gram) else None,
+        isinstance(operator, Gram) and operator.has_full_rank(held.ravel()),
     )
 
 
 def _balanced(task: Task, operator: Operator, known: Conditioning, size: Vector) -> Scaling:
     if task.minimise:
         return scaling.symmetric(operator, known.balanced)
-    return scaling.general(operator, known.balanced, size)
+    return scaling.general(operator, known.balanced, size, known.number > 1 / task.tolerance.near)
+
+
+def _through_residuals(
+    operator: Operator, inverse: Inverse, rows: Vector, b: Vector, goal: Goal, stepping: Array
+) -> Solved:
+    """The step for a sum of squares comes from its residuals: their gradient has lost digits."""
+    if not isinstance(operator, Gram):
+        return inverse(b, goal)
+    *gradient, residuals = operator.pull.leaves
+    whole = Vector([*choose(stepping, Vector(gradient) / rows, b).leaves, residuals * stepping])
+    found = inverse(whole, goal)
+    return found._replace(x=Vector(found.x.leaves[:-1]))
 
 
 class _Solves(NamedTuple):
@@ -182,7 +219,7 @@ class _Solves(NamedTuple):
 
 
 def _solves(
-    inverse: Inverse,
+    solve: Callable[[Vector, Goal, Array], Solved],
     target: Vector,
     goal: Callable[[Array], Goal],
     shift: Array,
@@ -200,7 +237,8 @@ def _solves(
     def advance(s: _Solves) -> _Solves:
         sampling, stepping = s.stage < 2, s.stage == 2
         b = choose(sampling, target.scattered(s.stage), choose(stepping, target, s.step * shift))
-        x, left, sound, products = inverse(b, choose(sampling, everywhere, goal(s.condition)))
+        wanted = choose(sampling, everywhere, goal(s.condition))
+        x, left, sound, products = solve(b, wanted, stepping)
         size = jnp.where(left <= 2 * everywhere.share, x.largest(), jnp.inf)
         sound &= ~sampling | (lax.max(size, x.norm()) <= limit)
         return _Solves(

@@ -67,8 +67,8 @@ def newton(task: Task, start: Vector) -> Outcome:
     side = None if task.box.absent or not task.minimise else start.full(0, jnp.int8)
     first = _State(
         Point(start, zero, start.full(0), side),
-        Model.blank(start),
-        History(abs(start), start.full(0), start.full(0)),
+        Model.blank(task, start),
+        History(abs(start), start.full(0), start.full(0), no, no),
         Region.around(task, start),
         Survey.begin(start, 0),
         start,
@@ -84,7 +84,7 @@ def newton(task: Task, start: Vector) -> Outcome:
     if task.finishing:
         seen = seen._replace(out_of_steps=no)
     residual, known = end.at.r.largest(), end.model.conditioning
-    return Outcome(seen, end.at.side, end.steps, residual, end.trial, known)
+    return Outcome(seen, end.at.side, end.steps, residual, end.trial, known, end.model.leftover)
 
 
 def _on_one_leaf(task: Task, like: Vector) -> Outcome:
@@ -132,11 +132,11 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     plausible = seen.clear | seen.level | near & ~s.doubted
 
     def modelled() -> tuple[Model, Region]:
-        operator, held = operator_on(side, s.thorough), free(side, x * 0, 1)
         size = _size(task, start, choose(probing, s.at.x, x))
         back = free(side, survey.target(task, s.at, s.model) - x, 0)
         thorough = _is_always_thorough(task) or s.thorough
         ask = Request(size, thorough, s.forcing, probing, back)
+        operator, held = operator_on(side, ask, unit), free(side, x * 0, 1)
         model = analyse(task, operator, new.r, held, s.model, ask)
         region = choose(stepping, s.region.accepted(seen.gain), s.region)
         region = region._replace(
@@ -152,6 +152,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     contraction = extent(new, model) / extent(s.at, s.model)
     shrinks = (contraction < _SHRINKS) & model.convex & s.model.convex
     stepped = stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely)
+    stepped &= near | seen.decisive | ~search.flattens(task, s.model, model)
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
     # search goes on from there only if it has come down since it last did.
     escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)
@@ -172,7 +173,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     s = s._replace(
         at=choose(moved, new, s.at),
         model=choose(moved, model, s.model),
-        history=choose(moved, s.history.after(new), s.history),
+        history=choose(moved, s.history.after(task, s.at, s.model, new), s.history),
         region=choose(moved, region, choose(stepping, rejected, s.region)),
         survey=found,
         examined=jnp.where(moved, s.thorough & ~escapes, s.examined),

@@ -229,6 +229,7 @@ def _outcome(rules: _Rules, box: Box, least: Array, max_steps: Array, s: _State)
         lax.full_like(bend, 1),
         bend,
         bend,
+        bend,
         enclosed,
         regular | enclosed | ~(rules.usable(s.slope) < 0),
         ~(s.has(_BROKEN) & (closed | _broken_start(s))),

@@ -8,7 +8,7 @@ from jax import Array, lax
 from fdiff._linalg import region
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.model import Model
+from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.problem import free
 from fdiff._solve.task import Task
 from fdiff._tracing.lanes import choose, when
@@ -26,6 +26,10 @@ _RETREAT, _RETREATS = 0.3, 3
 # The most by which an unknown's unit in the region grows in a step. An unknown that loses its
 # influence would otherwise be sent off to where it has none (Moré 1978).
 _MEMORY = 1.5
+# The most by which the inverse of the Jacobian may grow in a step.
+import os
+_FLATTER = float(os.environ.get('FL',30))
+_TINY = float(os.environ.get('TI',1e-4))
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 _TO_BOUNDARY = 0.01
 # Within this share of its last step, an unknown that presses on a bound is held there. It would
@@ -49,6 +53,8 @@ class Progress(NamedTuple):
     clear: Array
     level: Array
     likely: Array
+    # It fell to next to nothing.
+    decisive: Array
     # The fall over what the first-order model promised.
     gain: Array
 
@@ -58,7 +64,7 @@ def progress(task: Task, old: Point, model: Model, new: Point) -> Progress:
     rounding = _NOISE * task.tolerance.eps
     if task.minimise:
         fall, noise = old.value - new.value, rounding * jnp.abs(old.value)
-        promised = jnp.abs(old.r.dot(step))
+        promised, before = jnp.abs(old.r.dot(step)), jnp.abs(old.value)
         # The slopes at both ends estimate a fall that the values are too coarse to show.
         estimate = -(old.r + new.r).dot(step) / 2
     else:
@@ -68,7 +74,19 @@ def progress(task: Task, old: Point, model: Model, new: Point) -> Progress:
         share = (step / columns).norm() / nonzero(((model.step + model.drift) / columns).norm())
         promised = before * jnp.minimum(share, 1)
     clear, level = fall > noise, jnp.abs(fall) <= noise
-    return Progress(clear, level, estimate > 0, jnp.where(clear, fall, estimate) / promised)
+    decisive = jnp.abs(before - fall) <= before / _FLATTER
+    gain = jnp.where(clear, fall, estimate) / promised
+    return Progress(clear, level, estimate > 0, decisive, gain)
+
+
+def flattens(task: Task, old: Model, new: Model) -> Array:
+    """Whether a step has landed on a plateau, which the progress in other directions can hide."""
+    before, after = old.conditioning, new.conditioning
+    stretch = (after.balanced.columns / before.balanced.columns).largest()
+    stretch *= (before.balanced.rows / after.balanced.rows).largest()
+    growth = after.number * stretch / before.number
+    grows = (growth > _FLATTER ** (1 + task.gauss_newton)) & (growth < jnp.inf)
+    return old.convex & new.convex & (grows | new.singular & (old.strain < STRAINED))
 
 
 class Region(NamedTuple):
@@ -134,7 +152,11 @@ class Region(NamedTuple):
                 return newton * (length / nonzero(newton.norm()))
             if task.minimise:
                 return region.least(operator, Scaling(rows, metric), held, r, radius)
-            return region.dogleg(operator, Scaling(rows, metric), r, newton, radius)
+            # Newton's direction lowers every residual, the faintest too. Only where it fails does
+            # the step turn towards the steepest descent of their norm.
+            bent = region.dogleg(operator, Scaling(rows, metric), r, newton, radius)
+            failed = model.singular | (self.rejections > 0) | (radius < _TINY * newton.norm())
+            return choose(failed, bent, newton * (radius / newton.norm()))
 
         step = when(~model.convex | (newton.norm() > radius), shortened, newton)
         if at.side is not None:

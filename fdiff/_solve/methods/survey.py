@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.model import Model
+from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.methods.search import Point
 from fdiff._solve.problem import free
 from fdiff._solve.task import Task
@@ -41,11 +41,21 @@ class History(NamedTuple):
     reach: Vector
     peak: Vector
     last: Vector
+    # Whether the last long step ran along a direction that rounding had all but swallowed. The
+    # search then did not arrive: it lost sight of a slope.
+    blind: Array
+    # Whether the data have determined every parameter of a fit. If they cease to, the fit has not
+    # found a family but run onto a plateau.
+    determined: Array
 
-    def after(self, at: Point) -> "History":
-        size = abs(at.r)
-        reach, peak = self.reach.at_least(abs(at.x)), self.peak.at_least(size)
-        return History(reach, peak, size.positive_or(self.last))
+    def after(self, task: Task, old: Point, model: Model, new: Point) -> "History":
+        size, length = abs(new.r), (abs(new.x - old.x) / model.unit).largest()
+        reach, peak = self.reach.at_least(abs(new.x)), self.peak.at_least(size)
+        drifted = length > 2 * (model.step / model.unit).largest()
+        strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
+        blind = jnp.where(model.singular, drifted, strained)
+        blind = jnp.where(length > _ULPS * task.tolerance.loose, blind, self.blind)
+        return History(reach, peak, size.positive_or(self.last), blind, self.determined | model.determined)
 
     def has_faded(self, task: Task, terms: Vector) -> Array:
         """Whether an equation has dwindled to nothing, slope and all, as `exp` and `tanh` do."""
@@ -69,6 +79,7 @@ class Survey(NamedTuple):
     drifts: Array
     contraction: Array
     variation: Array
+    sensitivity: Array
     # Whether the drift pointed back from both of the last probes.
     bracketed: Array
     # Whether some probe had a residual at all, and whether an equation had faded at one.
@@ -79,7 +90,7 @@ class Survey(NamedTuple):
     def begin(cls, x: Vector, probe: int) -> "Survey":
         zeros, zero, no = x.full(0), jnp.zeros((), x.dtype), jnp.zeros((), bool)
         drifts = jnp.ones(2, x.dtype)
-        return cls(jnp.int32(probe), *[zeros] * 5, drifts, zero + jnp.inf, zero, ~no, no, no)
+        return cls(jnp.int32(probe), *[zeros] * 5, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
 
     def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """How far this probe may go in each component."""
@@ -88,8 +99,8 @@ class Survey(NamedTuple):
         linear = is_linear(model.conditioning.number, self.variation, tolerance)
         reach = history.reach.positive_or(1)
         wide = choose(linear, reach.at_least(1), reach / ZERO).at_least(unit)
-        floor = tolerance.floor(at.x, choose(self.probe > BESIDE, wide, unit)) / 2
-        span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), floor)
+        span = choose(self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7)
+        span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), span)
         scattering = (self.probe > CHECK) & (self.probe <= SCATTER)
         return (span * ~scattering).at_least(unit * (_ULPS * tolerance.eps))
 
@@ -125,8 +136,10 @@ class Survey(NamedTuple):
         length = nonzero((model.drift / columns).norm())
         drift = (there.drift / columns / length).dot(model.drift / columns / length)
         drifts = jnp.stack([jnp.minimum(drift, self.drifts[0]), jnp.maximum(drift, self.drifts[1])])
+        noise = 2 * (self.drifts[1] - self.drifts[0])
         terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
+        change = jnp.abs(there.conditioning.number / model.conditioning.number - 1) / _ULPS
         return Survey(
             n,
             choose(scattering, self.low.map(jnp.minimum, miss - unit * there.unsolved), self.low),
@@ -137,7 +150,8 @@ class Survey(NamedTuple):
             jnp.where(scattering, drifts, self.drifts),
             jnp.where(scattering, jnp.inf, contraction),
             jnp.maximum(self.variation, variation),
-            self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > 0)),
+            jnp.where((n == 2) | (n == 3), jnp.fmax(self.sensitivity, change), self.sensitivity),
+            self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > noise)),
             self.rises | (probe.r.largest() > 0),
             self.faded | history.has_faded(task, free(at.side, terms, 1)) & (n > BESIDE),
         )
@@ -156,7 +170,8 @@ class Survey(NamedTuple):
         # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
         floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
         # Along a family the drift is rounding, and varies by its own size. In a valley it is steady.
-        family = model.singular & (2 * self.drifts[0] <= self.drifts[1])
+        family = model.singular & (2 * self.drifts[0] <= self.drifts[1]) & ~history.blind
+        family &= ~history.determined | (at.value == 0)
         inward = jnp.where(model.singular, self.bracketed, self.contraction <= 1 - _INWARD)
         enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
         contraction = jnp.where(
@@ -176,7 +191,8 @@ class Survey(NamedTuple):
             free(at.side, error, step),
             condition,
             contraction,
-            self.variation,
+            jnp.where(n == WIDE, jnp.fmin(self.variation, contraction), self.variation),
+            self.sensitivity,
             enclosed,
             model.convex,
             yes,

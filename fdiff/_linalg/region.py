@@ -7,13 +7,15 @@ from jax import Array
 
 from fdiff._linalg.operator import Goal, Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._tracing.lanes import choose
+from fdiff._tracing.lanes import choose, when
 from fdiff._tracing.mesh import iterate
 
 # How near the radius a step's length must come. The model is no more accurate than that.
 _SLACK = 0.1
 # Bisection of the shift's exponent and then of its digits takes fewer rounds than this.
 _ROUNDS = 30
+# A step along the gradient that is below this share of the radius may be nearing a saddle.
+_SADDLE = 1e-3
 
 
 def dogleg(
@@ -72,8 +74,14 @@ def least(
     first = jnp.maximum(pull.norm() / 2, smallest**0.5)
     start = _Shift(first, high * 0 + smallest, high, pull / high, pull.scattered() * (-held + 1), 0)
     end = iterate(lambda s: s.rounds < _ROUNDS, advance, start)
-    # At a saddle the gradient says nothing; what is left of the radius goes to negative curvature.
     lowest = end.lowest * scaling.columns
+    curvature = lowest.dot(operator(lowest))
+    # The model's minimum lies far along negative curvature, where the model holds least. With that
+    # curvature reflected, the step follows the gradient instead.
+    solve = lambda: operator.factor(scaling, held - 2 * curvature, definite=True)(pull, exactly).x
+    reflected = when(curvature < 0, solve, pull * 0)
+    follows = (reflected.norm() > _SADDLE) & (reflected.norm() < 1)
+    # At a saddle the gradient says nothing; what is left of the radius goes to negative curvature.
     slant, spare = end.step.dot(end.lowest), jnp.maximum(1 - end.step.dot(end.step), 0)
     onward = jnp.where(slant < 0, -1, 1) * jnp.sqrt(slant**2 + spare) - slant
-    return (end.step + end.lowest * jnp.where(lowest.dot(operator(lowest)) < 0, onward, 0)) * radius
+    return choose(follows, reflected, end.step + end.lowest * (onward * (curvature < 0))) * radius

@@ -46,13 +46,21 @@ def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:
     return Scaling(rows, columns.positive_or(x).at_least(x))
 
 
+def jacobi(operator: Operator, otherwise: Vector) -> Vector:
+    return (abs(operator.diagonal(otherwise)) ** -0.5).positive_or(otherwise)
+
+
+def bounded(operator: Operator, columns: Vector) -> Scaling:
+    """These units, cut down so that a symmetric operator has no entry above one."""
+    sizes = operator.row_sizes(columns) * columns
+    return Scaling.symmetric(columns * sizes.at_least(1).positive_or(1) ** -0.5)
+
+
 def symmetric(operator: Operator, known: Scaling) -> Scaling:
     """Ruiz's scaling, from the units `known` so far, which stay where a row is empty."""
     if operator.explicit:
         # Jacobi's is the limit for a definite matrix; one sweep then bounds any other's entries.
-        columns = (abs(operator.diagonal(known.rows)) ** -0.5).positive_or(known.columns)
-        sizes = operator.row_sizes(columns) * columns
-        return Scaling.symmetric(columns * (sizes**-0.5).positive_or(1))
+        return bounded(operator, jacobi(operator, known.columns))
 
     def sweep(state: tuple) -> tuple:
         columns, _, sweeps = state

@@ -17,7 +17,7 @@ _MARGIN = 3
 _WHAT = {
     Status.MAX_STEPS: "no convergence",
     Status.STALLED: "no further progress",
-    Status.NON_FINITE: "the function or its derivative is NaN or infinite",
+    Status.NON_FINITE: "the function or its derivative is NaN or infinite, or underflows",
     Status.WRONG_CURVATURE: "the point reached has the wrong curvature",
     Status.INNER_FAILED: "a computation inside its function failed",
 }

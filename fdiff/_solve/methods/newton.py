@@ -168,7 +168,8 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     rows = s.model.conditioning.balanced.rows
     # Eisenstat and Walker's forcing term: solve as well as the model last proved to be.
     forcing = jnp.clip(((new.r / rows).norm() / (s.at.r / rows).norm()) ** 2, LOOSEST**4, LOOSEST)
-    fruitless = stepping & ~(stepped & (seen.clear | shrinks))
+    crawls = model.singular & ~abs(x - s.at.x).exceeds(s.history.reach * task.tolerance.loose)
+    fruitless = stepping & ~(stepped & (seen.clear & ~crawls | shrinks))
     rejected = s.region.rejected(task, new._replace(r=gradient))
     s = s._replace(
         at=choose(moved, new, s.at),

@@ -33,6 +33,8 @@ _JUMP = 1e3
 _NO_UNDERFLOW = 1e6
 # A residual that is zero within so few steps has not merely faded away.
 _ABRUPT = 3
+# One that is zero only after this many long steps has.
+_FADING = 16
 
 # The bits of `_State.seen`.
 _CROSSED = 1  # The residual changes sign between `x` and `wall`.
@@ -81,6 +83,10 @@ class _Rules(NamedTuple):
     def usable(self, slope: Array) -> Array:
         """The size of the slope, or not above zero where Newton's step would lead astray."""
         return slope if self.minimise else lax.abs(slope)
+
+
+def _least(start: Array) -> Array:
+    return nonzero(lax.abs(start)) * NEGLIGIBLE
 
 
 def _clip(box: Box, x: Array) -> Array:
@@ -134,6 +140,8 @@ def _after(
     telling &= 2 * span * lax.abs(s.slope) >= lax.abs(s.r)
     # Across a pole the slopes are equal too, but the residual moves against them.
     telling &= lax.sign(r - s.r) * lax.sign(expected) >= 0
+    # Far out, a wavy function's slopes agree by chance, over a span that it has not followed.
+    telling &= (lax.abs(expected) <= 4 * (lax.abs(r) + lax.abs(s.r))) | (r == s.r) | (s.r == 0)
     steady &= telling | (lax.abs(r - s.r - expected) < lax.abs(expected) / 2)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))
@@ -150,6 +158,12 @@ def _after(
         better = (lax.abs(r) < lax.abs(s.r)) | (r == s.r) & (r != 0) & (x != s.x)
         better |= s.has(_CROSSED) & ~crossed & (s.r != 0)
         flat = (s.r == 0) & (s.slope == 0) & (lax.abs(r) > _NO_UNDERFLOW * jnp.finfo(x.dtype).tiny)
+    # Newton's steps gain a factor of e on an exponential, and never shrink, until it underflows.
+    long = lax.is_finite(s.r / s.slope) & (lax.abs(s.r / s.slope) > tolerance.loose * lax.abs(x))
+    faint = (s.steps > _FADING) | (lax.abs(s.r) < jnp.finfo(x.dtype).tiny ** 0.75)
+    nears_zero = (lax.abs(x) < lax.abs(s.x)) & (lax.abs(x) < least * (tolerance.near / NEGLIGIBLE))
+    foreseen = (bend < tolerance.near) & (2 * lax.abs(expected) >= lax.abs(s.r))
+    finite &= ~((r == 0) & long & faint & ~foreseen & ~nears_zero)
     crossed &= finite & ~first
     moved = finite & better | first
     walled = crossed | ~moved
@@ -200,10 +214,11 @@ def _has_ended(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
-def _outcome(rules: _Rules, box: Box, least: Array, max_steps: Array, s: _State) -> Outcome:
+def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) -> Outcome:
+    least = _least(x0)
     tolerance, gap, size, step = rules.tolerance, s.wall - s.x, lax.abs(s.r), s.r / s.slope
     regular, closed, side = s.has(_REGULAR), _is_closed(rules, least, s), _side(rules, box, s)
-    reach = jnp.minimum(tolerance.floor(Vector([s.x]), 1.0).leaves[0], tolerance.near)
+    reach = jnp.minimum(tolerance.floor(Vector([s.x]), lax.abs(x0)).leaves[0], tolerance.near)
     near = (size <= reach * rules.usable(s.slope)) & lax.is_finite(s.slope) & ~s.has(_BROKEN)
     if rules.minimise:
         kink = size > _JUMP * lax.abs(s.slope * gap)
@@ -246,7 +261,7 @@ def _is_short(task: Task) -> bool:
 
 def scalar(task: Task, start: Vector) -> Outcome:
     rules, box, (x0,) = _Rules(task.tolerance, task.minimise), task.box, start.leaves
-    least = nonzero(lax.abs(x0)) * NEGLIGIBLE
+    least = _least(x0)
 
     def evaluate(x: Array) -> tuple[Array, Array, Array]:
         r, matvec, value = task.problem.linearized(task.evaluate, Vector([x]))
@@ -273,7 +288,7 @@ def scalar(task: Task, start: Vector) -> Outcome:
 
     nan = lax.full_like(x0, jnp.nan)
     first = _State(x0, nan, nan, nan if task.minimise else None, nan, jnp.int32(0), jnp.int32(-1))
-    outcome = partial(_outcome, rules, box, least, task.max_steps)
+    outcome = partial(_outcome, rules, box, x0, task.max_steps)
     if task.finishing or task.report or not box.absent or not _is_short(task):
         return outcome(iterate(going, advance, first))
     x, steps = plain_steps(task, evaluate, x0, least)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._linalg import region
+from fdiff._linalg import region, scaling
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import STRAINED, Model
@@ -23,13 +23,16 @@ _CAUTIOUS, _BOLD = 0.1, 100.0
 _POOR, _GOOD, _GROWTH = 0.1, 0.4, 2.5
 # A rejected step is cut to this share, and then to its square and cube.
 _RETREAT, _RETREATS = 0.3, 3
-# The most by which an unknown's unit in the region grows in a step. An unknown that loses its
-# influence would otherwise be sent off to where it has none (Moré 1978).
-_MEMORY = 1.5
+# An unknown that has little influence must not be sent off to where it has none. In a fit, its unit
+# in the region grows by at most a factor in a step (Moré 1978). A Hessian's diagonal says less, as
+# it may pass through zero, so there the unknown moves by about a share of its own size at most.
+_MEMORY, _RELATIVE = 1.5, 0.3
 # The most by which the inverse of the Jacobian may grow in a step.
-import os
-_FLATTER = float(os.environ.get('FL',30))
-_TINY = float(os.environ.get('TI',1e-4))
+_FLATTER = 10.0
+# A step that leaves only this share of the merit is taken wherever it lands.
+_DECISIVE = 0.01
+# A root's search that can take only this share of Newton's step is nearing a singular Jacobian.
+_SLIVER = 1e-4
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 _TO_BOUNDARY = 0.01
 # Within this share of its last step, an unknown that presses on a bound is held there. It would
@@ -74,7 +77,7 @@ def progress(task: Task, old: Point, model: Model, new: Point) -> Progress:
         share = (step / columns).norm() / nonzero(((model.step + model.drift) / columns).norm())
         promised = before * jnp.minimum(share, 1)
     clear, level = fall > noise, jnp.abs(fall) <= noise
-    decisive = jnp.abs(before - fall) <= before / _FLATTER
+    decisive = jnp.abs(before - fall) <= before * _DECISIVE
     gain = jnp.where(clear, fall, estimate) / promised
     return Progress(clear, level, estimate > 0, decisive, gain)
 
@@ -135,9 +138,13 @@ class Region(NamedTuple):
         """The step from a new point, where Newton's would be `newton`."""
         rows, metric = model.conditioning.balanced
         cautious = task.minimise and operator.explicit
-        if cautious:
-            metric = metric.map(jnp.minimum, self.metric * _MEMORY)
-            rows = metric**-1
+        if cautious and task.gauss_newton:
+            rows, metric = Scaling.symmetric(metric.map(jnp.minimum, self.metric * _MEMORY))
+        elif cautious:
+            metric = scaling.jacobi(operator, metric)
+            most = (model.unit * (_RELATIVE / (at.r * metric).norm())).positive_or(jnp.inf)
+            metric = at.x.map(lambda x, a, b: jnp.where(x == 0, a, lax.min(a, b)), metric, most)
+            rows, metric = scaling.bounded(operator, metric)
         r, newton = at.r / rows, newton / metric
         extent = jnp.maximum((at.x / metric).norm() * _CAUTIOUS, r.norm())
         # At a saddle, the step must be long enough to show in the value.
@@ -155,7 +162,7 @@ class Region(NamedTuple):
             # Newton's direction lowers every residual, the faintest too. Only where it fails does
             # the step turn towards the steepest descent of their norm.
             bent = region.dogleg(operator, Scaling(rows, metric), r, newton, radius)
-            failed = model.singular | (self.rejections > 0) | (radius < _TINY * newton.norm())
+            failed = model.singular | (self.rejections > 0) | (radius < _SLIVER * newton.norm())
             return choose(failed, bent, newton * (radius / newton.norm()))
 
         step = when(~model.convex | (newton.norm() > radius), shortened, newton)

@@ -4,7 +4,8 @@ Each case is solved and differentiated under `jit`, at the default tolerances, a
 answer that NumPy finds in float64 for the same rounded data. The cases have 1 to 5,000 unknowns,
 curved valleys, random rotations, condition numbers up to `1 / eps`, and units from 1e-12 to 1e12
 for unknowns, for a root's rows and for all of `f`. A tenth have no solution. `tf32` is float32 with
-products rounded as a GPU rounds them. From 500 unknowns on, second-order methods get 200 steps.
+products rounded as a GPU rounds them. From 500 unknowns on, second-order methods get 200 steps, and
+"newton-sparse" always does.
 `experiments/planted/cases.py` says which problems each method is given.
 
 A *false success* is a converged answer with a component off by more than

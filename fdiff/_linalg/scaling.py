@@ -71,12 +71,13 @@ def symmetric(operator: Operator, known: Scaling) -> Scaling:
     return Scaling.symmetric(iterate(going, sweep, (known.columns, False, 0))[0])
 
 
-def general(operator: Operator, known: Scaling, x: Vector, doubtful: Array) -> Scaling:
+def general(operator: Operator, known: Scaling, x: Vector, doubtful: Any) -> Scaling:
     """Rows, then columns, from the best of three guesses of the columns.
 
     One pass cannot tell a large column from the rows that it crosses, and many passes converge
     slowly. So if the `known` units fail or are `doubtful`, it tries columns first, and then the
-    sizes of the positive point `x`. The best leaves the largest determinant.
+    sizes of the positive point `x`. The best leaves the largest determinant. That leaves the
+    units of a banded matrix wide open, so a tie goes to `x`.
     """
     transposed, exact = operator.transposed(x), operator.explicit
 
@@ -90,10 +91,11 @@ def general(operator: Operator, known: Scaling, x: Vector, doubtful: Array) -> S
             by_columns, alike = _correction(transposed.row_sizes(rows**-1) * columns, exact)
             columns /= by_columns
         gain = (columns / best.columns).map(lax.log) - (rows / best.rows).map(lax.log)
-        better = (guess == 0) | ((gain if exact else gain.map(_beyond_band)).sum() > jnp.log(2))
+        margin = jnp.where((guess == 2) & exact, -1, 1) * jnp.log(2)
+        better = (guess == 0) | ((gain if exact else gain.map(_beyond_band)).sum() > margin)
         return (
             choose(better, Scaling(rows, columns), best),
-            (guess == 0) & rows_alike & alike & ~doubtful,
+            (guess == 0) & rows_alike & alike & jnp.logical_not(doubtful),
             guess + 1,
         )
 

@@ -44,6 +44,10 @@ class Task:
     optimizer: Any = None
 
     @property
+    def is_fixed_point(self) -> bool:
+        return self.problem.is_fixed_point
+
+    @property
     def is_lifted(self) -> bool:
         return self.residuals is not None and isinstance(self.form, Dense)
 

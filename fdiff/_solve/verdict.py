@@ -117,19 +117,19 @@ class Verdict(NamedTuple):
     accuracy: Array
 
 
-def is_linear(condition: Array, variation: Array, tolerance: Tolerance) -> Array:
-    """Whether noise in the answer can only be that of `f` itself, and no amplification of it.
-
-    `exp(x) - 1` is as noisy at 0 as at 1, so such noise is measured against a unit of at least one.
-    """
-    return (variation <= VARIATION) & (condition * tolerance.eps <= ZERO * tolerance.loose)
+def is_well_conditioned(condition: Array, tolerance: Tolerance) -> Array:
+    """Whether noise in the answer can only be that of `f` itself, and no amplification of it."""
+    return condition * tolerance.eps <= ZERO * tolerance.loose
 
 
 def judge(seen: Evidence, tolerance: Tolerance) -> Verdict:
     regular = seen.contraction <= CONTRACTION
-    linear = regular & is_linear(seen.condition, seen.variation, tolerance)
-    widest = seen.reach.at_least(1).at_least(seen.unit)
-    unit = widest.map(lambda wide, own: jnp.where(linear, wide, own), seen.unit)
+    # `exp(x) - 1` is as noisy at 0 as at 1, so the noise of `f` is held against a wider unit: at
+    # least one, and the largest component for those that it cannot tell from zero.
+    plain = regular & (seen.variation <= VARIATION) & is_well_conditioned(seen.condition, tolerance)
+    zero = (abs(seen.x) - seen.error * ROUNDINGS).map(lambda margin: margin <= 0)
+    wide = seen.reach.at_least(1).at_least(zero.where(seen.x.largest(), 0))
+    unit = seen.unit.at_least(wide * plain)
     within = ~seen.error.exceeds(tolerance.floor(seen.x, unit))
     converged = (regular | seen.enclosed) & seen.convex & within
     status = jnp.int32(Status.STALLED)

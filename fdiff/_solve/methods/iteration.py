@@ -18,7 +18,9 @@ class _State(NamedTuple):
     x: Vector
     trial: Vector
     r: Vector
+    # The residual's length, and that at the start.
     size: Array
+    first: Array
     # Differences of successive images and residuals, newest first.
     images: list[Vector]
     residuals: list[Vector]
@@ -45,13 +47,14 @@ def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.i
         close |= (rate >= 1) & ~abs(r).exceeds(task.aim(x, start))
         worse = ~jnp.isfinite(size) | (rate > jnp.maximum(slowest, 1))
         x, trial = choose(worse, s.x, x), task.box.clip(image)
-        s = s._replace(settled=close | worse | (rate > slowest))
+        s = s._replace(first=jnp.where(first, size, s.first), settled=close | worse | (rate > slowest))
         return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1)
 
     zeros, zero, no = start.full(0), jnp.zeros((), start.dtype), jnp.zeros((), bool)
-    first = _State(start, start, zeros, zero, [zeros] * memory, [zeros] * memory, jnp.int32(-1), no)
+    empty = [zeros] * memory
+    first = _State(start, start, zeros, zero, zero, empty, empty, jnp.int32(-1), no)
     end = iterate(lambda s: ~s.settled & (s.steps < task.max_steps), advance, first)
-    return Approach(end.x, end.steps, end.settled)
+    return Approach(end.x, end.steps, end.settled & (end.size <= end.first))
 
 
 def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vector]) -> Vector:

@@ -24,8 +24,9 @@ _RANK = 4
 # only the square root of a rounding from the step, and a gap of that size sets it apart.
 _SHIFT = 0.75
 # A random vector of n components has about 1/√n of its length along any one direction. A solve
-# that leaves this much of that has met every direction, the weakest too.
-_EVERY_DIRECTION = 0.25
+# that leaves this much of that has met every direction, the weakest too, in all but
+# about one case in a thousand.
+_EVERY_DIRECTION = 2e-3
 # From this strain on, rounding disturbs a step about as much as a fading slope guides it.
 STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
@@ -72,6 +73,8 @@ class Request(NamedTuple):
 
     # The size of each unknown, above zero.
     size: Vector
+    # How far each has ranged, or is about to.
+    extent: Vector
     # Whether the model is to serve a verdict. If not, an iterative solve stops at `forcing`.
     thorough: Any
     forcing: Array
@@ -127,11 +130,13 @@ def analyse(
     """`held` is 1 in the components that a bound holds, where the operator is empty."""
     known, deep = last.conditioning, operator.explicit or ask.thorough
     stale = ~ask.probing & (deep | (last.products > _RESCALE_AFTER))
-    balanced = when(stale, lambda: _balanced(task, operator, known, ask.size), known.balanced)
+    balanced = when(stale, lambda: _balanced(task, operator, known, ask.extent), known.balanced)
     rows, columns = balanced
     typical = columns * ((ask.size / columns).norm() / r.size**0.5)
     roughly = Scaling(rows * 0, typical.at_least(ask.size))
     natural = when(deep, lambda: scaling.natural(operator, ask.size, task.minimise), roughly)
+    if task.is_fixed_point:
+        natural = natural._replace(rows=natural.rows.at_least(ask.size * deep))
     weights = (rows / natural.rows).positive_or(0)
     # Entries of size one add up in a product, and so does their rounding.
     gain = 1.0
@@ -185,10 +190,15 @@ def analyse(
     )
 
 
-def _balanced(task: Task, operator: Operator, known: Conditioning, size: Vector) -> Scaling:
+def _balanced(task: Task, operator: Operator, known: Conditioning, extent: Vector) -> Scaling:
     if task.minimise:
         return scaling.symmetric(operator, known.balanced)
-    return scaling.general(operator, known.balanced, size, known.number > 1 / task.tolerance.near)
+    columns = known.balanced.columns
+    guess = extent.positive_or(columns * nonzero((extent / columns).largest()))
+    doubtful = operator.explicit and known.number > 1 / task.tolerance.near
+    rows, columns = scaling.general(operator, known.balanced, guess, doubtful)
+    # `x - f(x)` is rounded as `x` is, however little is left of it.
+    return Scaling(rows.at_least(columns) if task.is_fixed_point else rows, columns)
 
 
 def _through_residuals(

@@ -127,7 +127,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     # An infinite slope into a bound is no obstacle.
     finite = new.r.finite() & lax.is_finite(value)
     stepping = ~probing & ~s.revisit
-    seen = search.progress(task, s.at, s.model, new)
+    seen = search.progress(task, s.at, s.model, s.region, new)
     near = ~abs(x - s.at.x).exceeds(unit * task.tolerance.near) & s.model.convex
     plausible = seen.clear | seen.level | near & ~s.doubted
 
@@ -135,7 +135,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         size = _size(task, start, choose(probing, s.at.x, x))
         back = free(side, survey.target(task, s.at, s.model) - x, 0)
         thorough = _is_always_thorough(task) or s.thorough
-        ask = Request(size, thorough, s.forcing, probing, back)
+        ask = Request(size, s.history.reach + abs(s.model.step), thorough, s.forcing, probing, back)
         operator, held = operator_on(side, ask, unit), free(side, x * 0, 1)
         model = analyse(task, operator, new.r, held, s.model, ask)
         region = choose(stepping, s.region.accepted(seen.gain), s.region)
@@ -152,7 +152,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     contraction = extent(new, model) / extent(s.at, s.model)
     shrinks = (contraction < _SHRINKS) & model.convex & s.model.convex
     stepped = stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely)
-    stepped &= near | seen.decisive | ~search.flattens(task, s.model, model)
+    stepped &= near | seen.decisive | ~search.flattens(s.at, s.model, model)
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
     # search goes on from there only if it has come down since it last did.
     escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)
@@ -170,6 +170,8 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     forcing = jnp.clip(((new.r / rows).norm() / (s.at.r / rows).norm()) ** 2, LOOSEST**4, LOOSEST)
     crawls = model.singular & ~abs(x - s.at.x).exceeds(s.history.reach * task.tolerance.loose)
     fruitless = stepping & ~(stepped & (seen.clear & ~crawls | shrinks))
+    # A fit's leftover residuals are found in the units of the model before.
+    has_units = ~jnp.isinf(s.model.strain) | (not task.is_lifted)
     rejected = s.region.rejected(task, new._replace(r=gradient))
     s = s._replace(
         at=choose(moved, new, s.at),
@@ -177,7 +179,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         history=choose(moved, s.history.after(task, s.at, s.model, new), s.history),
         region=choose(moved, region, choose(stepping, rejected, s.region)),
         survey=found,
-        examined=jnp.where(moved, s.thorough & ~escapes, s.examined),
+        examined=jnp.where(moved, s.thorough & ~escapes & has_units, s.examined),
         contraction=jnp.where(stepped, contraction, s.contraction),
         forcing=jnp.where(stepped & (forcing > 0), forcing, s.forcing),
         ledge=jnp.where(escapes, ledge, s.ledge),
@@ -211,7 +213,7 @@ def _next(
     ready = ~probing & (final | (close | noisy) & model.convex & ~s.doubted)
 
     # A survey that fails early sends the search on, now to the very end.
-    refuted = probing & ~converged & (s.survey.probe == survey.WIDE)
+    refuted = probing & ~converged & (s.survey.probe >= survey.last_probe(task, model))
     hopeless = ready & s.examined & ~model.convex | spent & ~probing & error.exceeds(model.unit)
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
     begins = ready & s.examined & ~ended

@@ -137,7 +137,7 @@ def _after(
     linear = (span < tolerance.near) & (bend <= span / tolerance.near + ROUNDINGS * tolerance.eps)
     short = (span < tolerance.near * lax.abs(x)) | linear
     telling = lax.select(s.r == 0, span > rules.stride(s.x, least) / 1.5, short)
-    telling &= 2 * span * lax.abs(s.slope) >= lax.abs(s.r)
+    steady &= 2 * lax.abs(expected) >= lax.min(lax.abs(r), lax.abs(s.r))
     # Across a pole the slopes are equal too, but the residual moves against them.
     telling &= lax.sign(r - s.r) * lax.sign(expected) >= 0
     # Far out, a wavy function's slopes agree by chance, over a span that it has not followed.
@@ -156,6 +156,9 @@ def _after(
     else:
         crossed = lax.sign(r) * lax.sign(s.r) < 0
         better = (lax.abs(r) < lax.abs(s.r)) | (r == s.r) & (r != 0) & (x != s.x)
+        # A step that was cut too short to show in the residual is taken on the slope's word.
+        rounding = ROUNDINGS * tolerance.eps * lax.abs(r)
+        better |= (lax.abs(r - s.r) + lax.abs(expected) < rounding) & (span > lax.abs(s.x))
         better |= s.has(_CROSSED) & ~crossed & (s.r != 0)
         flat = (s.r == 0) & (s.slope == 0) & (lax.abs(r) > _NO_UNDERFLOW * jnp.finfo(x.dtype).tiny)
     # Newton's steps gain a factor of e on an exponential, and never shrink, until it underflows.

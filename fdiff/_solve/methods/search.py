@@ -25,9 +25,9 @@ _POOR, _GOOD, _GROWTH = 0.1, 0.4, 2.5
 _RETREAT, _RETREATS = 0.3, 3
 # An unknown that has little influence must not be sent off to where it has none. In a fit, its unit
 # in the region grows by at most a factor in a step (Moré 1978). A Hessian's diagonal says less, as
-# it may pass through zero, so there the unknown moves by about a share of its own size at most.
+# it may pass through zero, so where that is indefinite it moves by about a share of its own size at most.
 _MEMORY, _RELATIVE = 1.5, 0.3
-# The most by which the inverse of the Jacobian may grow in a step.
+# The most by which Newton's step may grow from one point to the next, once it is long.
 _FLATTER = 10.0
 # A step that leaves only this share of the merit is taken wherever it lands.
 _DECISIVE = 0.01
@@ -62,8 +62,8 @@ class Progress(NamedTuple):
     gain: Array
 
 
-def progress(task: Task, old: Point, model: Model, new: Point) -> Progress:
-    step, (rows, columns) = new.x - old.x, model.conditioning.balanced
+def progress(task: Task, old: Point, model: Model, region: "Region", new: Point) -> Progress:
+    step, (rows, columns) = new.x - old.x, region.units
     rounding = _NOISE * task.tolerance.eps
     if task.minimise:
         fall, noise = old.value - new.value, rounding * jnp.abs(old.value)
@@ -82,22 +82,19 @@ def progress(task: Task, old: Point, model: Model, new: Point) -> Progress:
     return Progress(clear, level, estimate > 0, decisive, gain)
 
 
-def flattens(task: Task, old: Model, new: Model) -> Array:
+def flattens(old: Point, model: Model, there: Model) -> Array:
     """Whether a step has landed on a plateau, which the progress in other directions can hide."""
-    before, after = old.conditioning, new.conditioning
-    stretch = (after.balanced.columns / before.balanced.columns).largest()
-    stretch *= (before.balanced.rows / after.balanced.rows).largest()
-    growth = after.number * stretch / before.number
-    grows = (growth > _FLATTER ** (1 + task.gauss_newton)) & (growth < jnp.inf)
-    return old.convex & new.convex & (grows | new.singular & (old.strain < STRAINED))
+    unit = model.unit + abs(model.step + model.drift) + old.x.map(lambda x: x == 0).where(there.unit, 0)
+    grows = abs(there.step + there.drift).exceeds(unit * _FLATTER)
+    return model.convex & there.convex & (grows | there.singular & (model.strain < STRAINED))
 
 
 class Region(NamedTuple):
-    """The next step, and the radius in the units `metric`; NaN if it is to be chosen anew."""
+    """The next step, and the radius in the `units` of the unknowns; NaN if it is to be chosen anew."""
 
     step: Vector
     radius: Array
-    metric: Vector
+    units: Scaling
     rejections: Array
     # Components at whose bound the function is not finite, as `x log x` at 0. They only near it.
     open: Vector | None
@@ -106,7 +103,11 @@ class Region(NamedTuple):
     def around(cls, task: Task, start: Vector) -> "Region":
         open = None if task.box.absent else start.full(False, bool)
         unset = jnp.full((), jnp.nan, start.dtype)
-        return cls(start.full(0), unset, start.full(jnp.inf), jnp.int32(0), open)
+        return cls(start.full(0), unset, Scaling.symmetric(start.full(jnp.inf)), jnp.int32(0), open)
+
+    @property
+    def metric(self) -> Vector:
+        return self.units.columns
 
     @property
     def wants_new_direction(self) -> Array:
@@ -130,7 +131,7 @@ class Region(NamedTuple):
             cut = jnp.where(broken.map(lambda now, known: now & ~known, open).any(), 1, cut)
             open = broken.map(jnp.logical_or, open)
         step = self.step * cut
-        return Region(step, (step / self.metric).norm(), self.metric, self.rejections + 1, open)
+        return Region(step, (step / self.metric).norm(), self.units, self.rejections + 1, open)
 
     def planned(
         self, task: Task, operator: Operator, at: Point, model: Model, newton: Vector, held: Vector
@@ -143,8 +144,12 @@ class Region(NamedTuple):
         elif cautious:
             metric = scaling.jacobi(operator, metric)
             most = (model.unit * (_RELATIVE / (at.r * metric).norm())).positive_or(jnp.inf)
-            metric = at.x.map(lambda x, a, b: jnp.where(x == 0, a, lax.min(a, b)), metric, most)
+            metric = at.x.map(lambda x, a, b: jnp.where((x == 0) | model.convex, a, lax.min(a, b)), metric, most)
             rows, metric = scaling.bounded(operator, metric)
+        elif operator.explicit:
+            # Equilibration leaves much open where unknowns are decoupled. Sizes do not.
+            metric = model.unit + abs(newton)
+            rows = operator.row_sizes(metric).positive_or(rows)
         r, newton = at.r / rows, newton / metric
         extent = jnp.maximum((at.x / metric).norm() * _CAUTIOUS, r.norm())
         # At a saddle, the step must be long enough to show in the value.
@@ -172,7 +177,7 @@ class Region(NamedTuple):
             room = lambda step: ((task.box.clip(at.x + step * metric) - at.x) / metric).norm()
             closed = ~model.convex & (room(step) < _POOR * room(-step)) & (self.rejections == 0)
             step = free(at.side, choose(closed, -step, step), onto)
-        return self._replace(step=step * metric, radius=radius, metric=metric)
+        return self._replace(step=step * metric, radius=radius, units=Scaling(rows, metric))
 
     def trial(self, task: Task, at: Point) -> Vector:
         x = task.box.clip(at.x + self.step)

@@ -1,11 +1,13 @@
 """The probes around an answer, and the evidence that they give.
 
-They go in four rounds, and end as soon as the verdict accepts the answer. Most need only the first.
+They go in rounds, and end as soon as the verdict accepts the answer. Most need only the first.
 
 1. One probe, a tolerance away. If it leads back, rounding is bounded by the condition number.
 2. Four, a few roundings away. The scatter of their Newton steps is the error that is really there.
 3. Two, on either side along the direction that led back worst.
 4. The same further out, for a solution that is singular or that rounding has flattened.
+5. For a well-conditioned answer, twice more and further still. A component that is zero has no size
+   of its own, so these go by a unit of one, and then by the largest component.
 """
 
 from typing import NamedTuple
@@ -18,11 +20,11 @@ from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.methods.search import Point
 from fdiff._solve.problem import free
 from fdiff._solve.task import Task
-from fdiff._solve.verdict import CONTRACTION, ZERO, Evidence, is_linear
+from fdiff._solve.verdict import CONTRACTION, VARIATION, ZERO, Evidence, is_well_conditioned
 from fdiff._tracing.lanes import choose
 
 # The last probe of each round.
-CHECK, SCATTER, BESIDE, WIDE = 1, 5, 7, 9
+CHECK, SCATTER, BESIDE, WIDE, WIDER, WIDEST = 1, 5, 7, 9, 11, 13
 # So many roundings move every component, and also cover those that add up in one equation.
 _ULPS = 4
 # The farthest that the first probe goes, as a share of the unit, however loose the tolerance.
@@ -56,6 +58,11 @@ class History(NamedTuple):
         blind = jnp.where(model.singular, drifted, strained)
         blind = jnp.where(length > _ULPS * task.tolerance.loose, blind, self.blind)
         return History(reach, peak, size.positive_or(self.last), blind, self.determined | model.determined)
+
+    def has_underflowed(self, at: Point) -> Array:
+        limits = jnp.finfo(at.x.dtype)
+        gone = lambda r, last: (r == 0) & (last > 0) & (last < limits.tiny / limits.eps**0.5)
+        return at.r.map(gone, self.last).any()
 
     def has_faded(self, task: Task, terms: Vector) -> Array:
         """Whether an equation has dwindled to nothing, slope and all, as `exp` and `tanh` do."""
@@ -96,9 +103,10 @@ class Survey(NamedTuple):
         """How far this probe may go in each component."""
         tolerance, unit = task.tolerance, model.unit
         check = tolerance.aim(at.x, unit).map(jnp.minimum, unit * _FARTHEST)
-        linear = is_linear(model.conditioning.number, self.variation, tolerance)
-        reach = history.reach.positive_or(1)
-        wide = choose(linear, reach.at_least(1), reach / ZERO).at_least(unit)
+        weak = abs(self.weak / unit)
+        least = jnp.maximum(at.x.largest() * (self.probe > WIDER), 1) * (self.probe > WIDE)
+        least = weak.map(lambda w: jnp.where(w >= _INWARD * weak.largest(), least, 0))
+        wide = (history.reach.positive_or(1) / ZERO).at_least(unit).at_least(least)
         span = choose(self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7)
         span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), span)
         scattering = (self.probe > CHECK) & (self.probe <= SCATTER)
@@ -149,7 +157,7 @@ class Survey(NamedTuple):
             choose((n == 2) | (n == 3), self.jitter.at_least(abs(probe.r - at.r)), self.jitter),
             jnp.where(scattering, drifts, self.drifts),
             jnp.where(scattering, jnp.inf, contraction),
-            jnp.maximum(self.variation, variation * (n <= BESIDE)),
+            jnp.maximum(self.variation, variation),
             jnp.where((n == 2) | (n == 3), jnp.fmax(self.sensitivity, change), self.sensitivity),
             self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > noise)),
             self.rises | (probe.r.largest() > 0),
@@ -172,10 +180,11 @@ class Survey(NamedTuple):
         # Along a family the drift is rounding, and varies by its own size. In a valley it is steady.
         family = model.singular & (2 * self.drifts[0] <= self.drifts[1]) & ~history.blind
         family &= ~history.determined | (at.value == 0)
-        inward = jnp.where(model.singular, self.bracketed, self.contraction <= 1 - _INWARD)
+        multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
+        inward = jnp.where(model.singular, self.bracketed, multiple)
         enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
         contraction = jnp.where(
-            model.singular | (n == BESIDE - 1) | (n == WIDE - 1), jnp.inf, self.contraction
+            model.singular | (n % 2 == 0) | history.has_underflowed(at), jnp.inf, self.contraction
         )
         # Such a solution is known to lie between the probes, and no better.
         irregular = enclosed & ~(contraction <= CONTRACTION)
@@ -191,13 +200,18 @@ class Survey(NamedTuple):
             free(at.side, error, step),
             condition,
             contraction,
-            jnp.where(n == WIDE, contraction, self.variation),
+            jnp.where(n >= WIDE, contraction, self.variation),
             self.sensitivity,
             enclosed,
             model.convex,
             yes,
             ~yes,
         )
+
+
+def last_probe(task: Task, model: Model) -> Array:
+    further = is_well_conditioned(model.conditioning.number, task.tolerance) & ~model.singular
+    return jnp.where(further, WIDEST, WIDE)
 
 
 def target(task: Task, at: Point, model: Model) -> Vector:

@@ -34,7 +34,11 @@ def arithmetic(name):
 def solve(program, data, start, **options):
     """`(x, info)`. The options go to the solver."""
     settings = {"method": METHODS.get(program.method, program.method), "full_output": True}
-    if program.method == "newton-sparse" or program.size >= LARGE and program.method not in FIRST_ORDER:
+    if (
+        program.method == "newton-sparse"
+        or program.size >= LARGE
+        and program.method not in FIRST_ORDER
+    ):
         settings["max_steps"] = LARGE_STEPS
     return getattr(fdiff, program.solver)(pose(program, data), start, **settings | options)
 

@@ -16,6 +16,8 @@ _SAMPLES = 3
 _MOST_ROUNDS = 12
 # The share of its residual that a correction leaves: it needs only its first digits.
 _CORRECTION = 1e-2
+# Equations below this share of the largest would keep too few digits in an iterative solve.
+_GAP = 1e-3
 
 
 class Conditioning(NamedTuple):
@@ -43,6 +45,17 @@ class _State(NamedTuple):
     rounds: Array
 
 
+def _levelled(weights: Vector, b: Vector) -> Vector:
+    """With the equations that dwarf all others cut down to the rest.
+
+    An unknown that is zero has next to no natural unit, and its equation would have all the weight.
+    """
+    sizes = abs(b * weights)
+    gap = sizes.largest() * _GAP
+    rest = sizes.map(lambda s: jnp.where(s < gap / _GAP**0.5, s, 0)).largest()
+    return weights / choose((rest > 0) & (rest < gap), (sizes / rest).at_least(1), b.full(1))
+
+
 def refined(
     matvec: Callable, inverse: Inverse, known: Conditioning, b: Vector, aim: float, enough: float
 ) -> tuple[Vector, Array]:
@@ -55,10 +68,8 @@ def refined(
 
     def advance(s: _State) -> _State:
         first = s.rounds == 0
-        goal = Goal(
-            jnp.where(first, aim, jnp.minimum(_CORRECTION, 1 / known.number) + aim), weights
-        )
-        step, left, sound, _ = inverse(s.r, goal)
+        share = jnp.where(first, aim, jnp.minimum(_CORRECTION, 1 / known.number) + aim)
+        step, left, sound, _ = inverse(s.r, Goal(share, _levelled(weights, b / rows)))
         x = s.x + step
         # A multiple of the solution is rounded afresh.
         stretch = (1 + s.rounds / 7).astype(b.dtype)

@@ -30,7 +30,9 @@ def _correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
     logs = sizes.positive_or(1).map(jnp.log)
     typical = logs.sum() / jnp.maximum(known.sum(), 1).astype(sizes.dtype)
     outlying = known.where((logs - typical).map(_beyond_band), 0)
-    return (sizes.positive_or(1) if exact else (outlying + typical).map(jnp.exp)), outlying.largest() <= jnp.log(2)
+    return (
+        sizes.positive_or(1) if exact else (outlying + typical).map(jnp.exp)
+    ), outlying.largest() <= jnp.log(2)
 
 
 def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:

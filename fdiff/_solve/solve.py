@@ -88,7 +88,12 @@ class Solve(Settings):
         known = tools.form and Conditioning(Scaling(z, z), Scaling(z, z), number)
         error = z if self.full_output else None
         lifts = self.check and implicit.is_lifted(problem, tools.form)
-        extras = error, number, known, like(start.dtype, (problem.f.result.size,)) if lifts else None
+        extras = (
+            error,
+            number,
+            known,
+            like(start.dtype, (problem.f.result.size,)) if lifts else None,
+        )
         return Solution(z, side, flag, flag, count, count, number, start, *extras)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:

@@ -129,7 +129,9 @@ def judge(seen: Evidence, tolerance: Tolerance) -> Verdict:
     plain = regular & (seen.variation <= VARIATION) & is_well_conditioned(seen.condition, tolerance)
     zero = (abs(seen.x) - seen.error * ROUNDINGS).map(lambda margin: margin <= 0)
     wide = seen.reach.at_least(1).at_least(zero.where(seen.x.largest(), 0))
-    unit = seen.unit.at_least(wide * plain)
+    # However ill-conditioned, those may go by a size that they had and that another still has.
+    former = zero.where(seen.reach.map(jnp.minimum, seen.x.largest()), 0)
+    unit = seen.unit.at_least(wide * plain).at_least(former * regular)
     within = ~seen.error.exceeds(tolerance.floor(seen.x, unit))
     converged = (regular | seen.enclosed) & seen.convex & within
     status = jnp.int32(Status.STALLED)
@@ -141,4 +143,6 @@ def judge(seen: Evidence, tolerance: Tolerance) -> Verdict:
     ):
         status = lax.select(holds, lax.full_like(status, ending), status)
     accuracy = (seen.error / (abs(seen.x) + unit * ZERO)).largest()
-    return Verdict(status, converged & regular & (seen.sensitivity <= tolerance.derivative), accuracy)
+    return Verdict(
+        status, converged & regular & (seen.sensitivity <= tolerance.derivative), accuracy
+    )

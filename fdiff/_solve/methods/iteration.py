@@ -47,7 +47,9 @@ def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.i
         close |= (rate >= 1) & ~abs(r).exceeds(task.aim(x, start))
         worse = ~jnp.isfinite(size) | (rate > jnp.maximum(slowest, 1))
         x, trial = choose(worse, s.x, x), task.box.clip(image)
-        s = s._replace(first=jnp.where(first, size, s.first), settled=close | worse | (rate > slowest))
+        s = s._replace(
+            first=jnp.where(first, size, s.first), settled=close | worse | (rate > slowest)
+        )
         return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1)
 
     zeros, zero, no = start.full(0), jnp.zeros((), start.dtype), jnp.zeros((), bool)

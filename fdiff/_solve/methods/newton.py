@@ -236,6 +236,7 @@ def _next(
         revisit=revisit,
         thorough=thorough | _is_always_thorough(task),
         doubted=s.doubted | refuted,
+        idle=s.idle + afresh,
         final=jnp.where(begins, final, s.final),
         ended=ended,
     )

@@ -84,7 +84,11 @@ def progress(task: Task, old: Point, model: Model, region: "Region", new: Point)
 
 def flattens(old: Point, model: Model, there: Model) -> Array:
     """Whether a step has landed on a plateau, which the progress in other directions can hide."""
-    unit = model.unit + abs(model.step + model.drift) + old.x.map(lambda x: x == 0).where(there.unit, 0)
+    unit = (
+        model.unit
+        + abs(model.step + model.drift)
+        + old.x.map(lambda x: x == 0).where(there.unit, 0)
+    )
     grows = abs(there.step + there.drift).exceeds(unit * _FLATTER)
     return model.convex & there.convex & (grows | there.singular & (model.strain < STRAINED))
 
@@ -144,7 +148,9 @@ class Region(NamedTuple):
         elif cautious:
             metric = scaling.jacobi(operator, metric)
             most = (model.unit * (_RELATIVE / (at.r * metric).norm())).positive_or(jnp.inf)
-            metric = at.x.map(lambda x, a, b: jnp.where((x == 0) | model.convex, a, lax.min(a, b)), metric, most)
+            metric = at.x.map(
+                lambda x, a, b: jnp.where((x == 0) | model.convex, a, lax.min(a, b)), metric, most
+            )
             rows, metric = scaling.bounded(operator, metric)
         elif operator.explicit:
             # Equilibration leaves much open where unknowns are decoupled. Sizes do not.

@@ -57,7 +57,9 @@ class History(NamedTuple):
         strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
         blind = jnp.where(model.singular, drifted, strained)
         blind = jnp.where(length > _ULPS * task.tolerance.loose, blind, self.blind)
-        return History(reach, peak, size.positive_or(self.last), blind, self.determined | model.determined)
+        return History(
+            reach, peak, size.positive_or(self.last), blind, self.determined | model.determined
+        )
 
     def has_underflowed(self, at: Point) -> Array:
         limits = jnp.finfo(at.x.dtype)
@@ -107,7 +109,9 @@ class Survey(NamedTuple):
         least = jnp.maximum(at.x.largest() * (self.probe > WIDER), 1) * (self.probe > WIDE)
         least = weak.map(lambda w: jnp.where(w >= _INWARD * weak.largest(), least, 0))
         wide = (history.reach.positive_or(1) / ZERO).at_least(unit).at_least(least)
-        span = choose(self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7)
+        span = choose(
+            self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7
+        )
         span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), span)
         scattering = (self.probe > CHECK) & (self.probe <= SCATTER)
         return (span * ~scattering).at_least(unit * (_ULPS * tolerance.eps))

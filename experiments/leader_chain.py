@@ -28,14 +28,14 @@ TOTALS = {
     4: 7.018961944140122,
     5: 7.546488409214783,
 }
+NEWTON = optx.Newton(rtol=1e-8, atol=1e-8)
 
 
 def by_optimistix(f, x0):
-    solver = optx.Newton(rtol=1e-8, atol=1e-8)
-    return optx.root_find(lambda x, _: jax.grad(f)(x), solver, jnp.asarray(x0)).value
+    return optx.root_find(lambda x, _: jax.grad(f)(x), NEWTON, jnp.asarray(x0)).value
 
 
-def by_custom_root(f, x0):
+def bare_root(f, x0):
     def newton(g, x):
         def step(state):
             value, slope = jax.jvp(g, (state[0],), (1.0,))
@@ -43,9 +43,22 @@ def by_custom_root(f, x0):
 
         return lax.while_loop(lambda state: state[1] > 1e-8, step, (x, jnp.inf))[0]
 
-    return lax.custom_root(jax.grad(f), jnp.asarray(x0), newton, lambda g, y: y / g(1.0))
+    return lax.custom_root(f, jnp.asarray(x0), newton, lambda g, y: y / g(1.0))
 
 
+by_custom_root = lambda f, x0: bare_root(jax.grad(f), x0)
+ROOT = {
+    "fdiff": fdiff.root,
+    "optimistix": lambda f, x0: optx.root_find(lambda x, _: f(x), NEWTON, jnp.asarray(x0)).value,
+    "custom_root": bare_root,
+}
+# An equation in x and p, the start for p, and the range of p.
+EQUATIONS = {
+    "x² = p": (lambda x, p: x * x - p, lambda p: 1.0, (0.5, 4)),
+    "x³ + x = p": (lambda x, p: x**3 + x - p, lambda p: 1.0, (0.5, 10)),
+    "Kepler's, e = 0.5": (lambda x, p: x - 0.5 * jnp.sin(x) - p, lambda p: p, (0.1, 6)),
+    "x exp(x) = p": (lambda x, p: x * jnp.exp(x) - p, lambda p: 1.0, (0.5, 5)),
+}
 ARGMAX = {"fdiff": fdiff.argmax, "optimistix": by_optimistix, "custom_root": by_custom_root}
 
 
@@ -66,10 +79,10 @@ def first_answer(library, depth):
     return seconds
 
 
-def row(label, times, unit, target):
-    ratio = times["fdiff"] / times["optimistix"]
+def row(label, times, unit):
+    ratios = {f"fdiff / {peer}": times["fdiff"] / times[peer] for peer in list(times)[1:]}
     scaled = {library: seconds / unit for library, seconds in times.items()}
-    return {**label, **scaled, "fdiff / optimistix": ratio, "target": target}
+    return {**label, **scaled, **ratios}
 
 
 def calls(transform, depth, argument):
@@ -79,21 +92,32 @@ def calls(transform, depth, argument):
     return race({library: lambda f=f: f(argument) for library, f in compiled.items()})
 
 
+def roots(equation, start, limits):
+    def compiled(root):
+        solve = lambda p: root(lambda x: equation(x, p), start(p))
+        return jax.jit(jax.vmap(jax.value_and_grad(solve)))
+
+    p, solves = jnp.linspace(*limits, 10_000), {name: compiled(r) for name, r in ROOT.items()}
+    for solve in solves.values():
+        np.testing.assert_allclose(solve(p), solves["custom_root"](p), rtol=1e-9)
+    return race({library: lambda f=f: f(p) for library, f in solves.items()})
+
+
 def main():
     cold = lambda *args: in_fresh_process("experiments.leader_chain", "first_answer", *args)
     first = {depth: {library: cold(library, depth) for library in ARGMAX} for depth in (1, 2, 3, 4)}
-    rows = [row({"depth": d}, t, 1, {3: 0.4, 4: 0.25}.get(d, "")) for d, t in first.items()]
+    rows = [row({"depth": d}, t, 1) for d, t in first.items()]
     deeper = first[4] | {"fdiff": cold("fdiff", 5)}
-    rows.append(row({"depth": "5, against the peers at 4"}, deeper, 1, 0.4))
-    warm = [
-        row({"depth": d}, calls(lambda f: f, d, jnp.zeros(())), 1e-6, 0.8 if d > 2 else "")
-        for d in (1, 2, 3, 4)
-    ]
-    batch = [row({"depth": 2}, calls(jax.vmap, 2, jnp.linspace(0, 3, 10_000)), 1e-3, 0.8)]
+    rows.append(row({"depth": "5, against the peers at 4"}, deeper, 1))
+    warm = [row({"depth": d}, calls(lambda f: f, d, jnp.zeros(())), 1e-6) for d in (1, 2, 3, 4)]
+    batch = [row({"depth": 2}, calls(jax.vmap, 2, jnp.linspace(0, 3, 10_000)), 1e-3)]
     tables = {
         "First answer, seconds": rows,
         "A compiled call, microseconds": warm,
         "10,000 problems under vmap, milliseconds": batch,
+        "A scalar root and its gradient in 10,000 lanes, milliseconds": [
+            row({"equation": name}, roots(*problem), 1e-3) for name, problem in EQUATIONS.items()
+        ],
     }
     report("leader_chain", __doc__, tables)
 

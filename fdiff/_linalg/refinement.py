@@ -45,15 +45,15 @@ class _State(NamedTuple):
     rounds: Array
 
 
-def _levelled(weights: Vector, b: Vector) -> Vector:
-    """With the equations that dwarf all others cut down to the rest.
+def _excess(b: Vector) -> Vector:
+    """By how much each equation dwarfs the rest, if there is a gap between them; else ones.
 
     An unknown that is zero has next to no natural unit, and its equation would have all the weight.
     """
-    sizes = abs(b * weights)
+    sizes = abs(b)
     gap = sizes.largest() * _GAP
     rest = sizes.map(lambda s: jnp.where(s < gap / _GAP**0.5, s, 0)).largest()
-    return weights / choose((rest > 0) & (rest < gap), (sizes / rest).at_least(1), b.full(1))
+    return choose((rest > 0) & (rest < gap), (sizes / rest).at_least(1), b.full(1))
 
 
 def refined(
@@ -65,11 +65,12 @@ def refined(
     """
     rows, columns = known.balanced
     weights, eps = (rows / known.natural.rows).positive_or(0), jnp.finfo(b.dtype).eps
+    excess = _excess(b / rows * weights)
 
     def advance(s: _State) -> _State:
         first = s.rounds == 0
         share = jnp.where(first, aim, jnp.minimum(_CORRECTION, 1 / known.number) + aim)
-        step, left, sound, _ = inverse(s.r, Goal(share, _levelled(weights, b / rows)))
+        step, left, sound, _ = inverse(s.r, Goal(share, weights / excess))
         x = s.x + step
         # A multiple of the solution is rounded afresh.
         stretch = (1 + s.rounds / 7).astype(b.dtype)
@@ -86,7 +87,9 @@ def refined(
         measured = jnp.where((samples >= _SAMPLES) | ~shrinks | (left > 0), seen, jnp.inf)
         measured = jnp.where(first | (left > 0.5), jnp.inf, measured)
         error = jnp.where(sound, jnp.maximum(jnp.fmin(bound, measured), dwarfed), jnp.nan)
-        done = (error <= enough) & (shrinks | (bound <= enough)) | (samples >= _SAMPLES)
+        rest = (r * weights / excess).largest() / (b / rows * weights / excess).largest()
+        done = (error <= enough) & (shrinks | (bound <= enough))
+        done = done & ((excess.largest() == 1) | (rest <= enough)) | (samples >= _SAMPLES)
         done |= ~sound | (left > 0.5)
         rounds = jnp.where(done, _MOST_ROUNDS, s.rounds + 1)
         return _State(x, r, error, change, seen, samples, rounds)

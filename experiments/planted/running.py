@@ -15,7 +15,7 @@ from experiments.rounding import rounded_products
 
 METHODS = {"None": None, "callable": lambda f, x0: x0, "optax": optax.sgd(0.5, momentum=0.5)}
 FIRST_ORDER = ("lbfgs", "gradient-descent", "optax", "iterate", "anderson")
-# On a large problem or on the host, a second-order method that cannot succeed would take minutes to give up.
+# On a large problem or on the host, a second-order method would take minutes to give up.
 LARGE_STEPS = 200
 
 
@@ -34,10 +34,8 @@ def arithmetic(name):
 def solve(program, data, start, **options):
     """`(x, info)`. The options go to the solver."""
     settings = {"method": METHODS.get(program.method, program.method), "full_output": True}
-    if (
-        program.method == "newton-sparse"
-        or program.size >= LARGE
-        and program.method not in FIRST_ORDER
+    if program.method == "newton-sparse" or (
+        program.size >= LARGE and program.method not in FIRST_ORDER
     ):
         settings["max_steps"] = LARGE_STEPS
     return getattr(fdiff, program.solver)(pose(program, data), start, **settings | options)

@@ -42,7 +42,7 @@ class _Shift(NamedTuple):
     step: Vector
     # Inverse iteration's estimate of the direction of least curvature.
     lowest: Vector
-    rounds: Array
+    rounds: Array | int
 
 
 def least(

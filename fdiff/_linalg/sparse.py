@@ -18,7 +18,7 @@ from fdiff._tracing.mesh import vary, varying
 
 
 def plan_of(f: Callable[[Vector], Vector], like: Vector) -> Plan:
-    """The plan for the Jacobian of `f`, with the whole diagonal stored so that it can be shifted."""
+    """The plan for the Jacobian of `f`, with the whole diagonal stored, for shifts."""
     shifted = lambda xs, _: list((f(Vector(xs)) + Vector(xs)).leaves)
     return plan_for("newton-sparse", stage(shifted, list(like.leaves), []))
 

@@ -62,7 +62,7 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
     form = Augmented() if is_lifted(problem, tools.form) else tools.form
-    given = tools.linear_solve and (z, *tools.linear_solve)
+    given = (z, *tools.linear_solve) if tools.linear_solve else ()
     system = System(stage(matvec, z), side, form, found.conditioning, given, problem.modes)
     symmetric = problem.kind != "root"
     definite = problem.minimises and problem.eq is None and solve.check

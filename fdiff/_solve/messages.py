@@ -60,7 +60,7 @@ def failure(solve: Settings, problem: Problem, found: Solution) -> ConvergenceEr
 
 
 def _near_miss(solve: Settings, found: Solution) -> str | None:
-    """What limits the accuracy, for a search that ended beside an answer or was lost in rounding."""
+    """What limits the accuracy, if the search ended beside an answer or was lost in rounding."""
     if int(found.status) not in (Status.STALLED, Status.MAX_STEPS):
         return None
     accuracy, eps, causes = float(found.accuracy), solve.tolerance.eps, []

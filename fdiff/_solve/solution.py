@@ -59,6 +59,6 @@ class Solution(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SolveInfo(Info):
-    """`error` is like `x`: each component's estimated error, or infinity if there is no estimate."""
+    """`error` is like `x`: each component's estimated error, or infinity if there is none."""
 
     error: Any

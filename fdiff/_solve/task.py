@@ -86,4 +86,6 @@ def unexamined(x: Vector, finite: Any, out_of_steps: Any) -> Evidence:
     """No evidence for `x` at all."""
     unknown, yes = jnp.full((), jnp.inf, x.dtype), jnp.ones((), bool)
     sizes = abs(x), abs(x), x.full(jnp.inf)
-    return Evidence(x, *sizes, *[unknown] * 4, ~yes, yes, yes & finite, yes & out_of_steps)
+    return Evidence(
+        x, *sizes, unknown, unknown, unknown, unknown, ~yes, yes, yes & finite, yes & out_of_steps
+    )

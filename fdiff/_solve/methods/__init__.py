@@ -58,7 +58,7 @@ def _as_it_is(task: Task, near: Approach) -> Outcome:
     r, value = task.evaluate(near.x)
     side = task.box.pressed(near.x, r) if task.minimise else None
     seen = unexamined(near.x, r.finite() & jnp.isfinite(value), True)
-    known = task.form and Model.blank(task, near.x).conditioning
+    known = None if task.form is None else Model.blank(task, near.x).conditioning
     return Outcome(seen, side, near.steps, free(side, r, 0).largest(), near.x, known)
 
 

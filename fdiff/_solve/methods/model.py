@@ -52,7 +52,7 @@ class Model(NamedTuple):
     # Of a dense sum of squares: the residuals at the solution, which are its multipliers.
     leftover: Array | None
     # Whether their Jacobian has full rank.
-    determined: Array
+    determined: Array | bool
 
     @classmethod
     def blank(cls, task: Task, x: Vector) -> "Model":
@@ -139,7 +139,7 @@ def analyse(
         natural = natural._replace(rows=natural.rows.at_least(ask.size * deep))
     weights = (rows / natural.rows).positive_or(0)
     # Entries of size one add up in a product, and so does their rounding.
-    gain = 1.0
+    gain: Any = 1.0
     if operator.explicit:
         gain = jnp.maximum((operator(columns * r.scattered()) / rows).largest(), 1)
     resolution = operator.resolution(balanced)
@@ -234,7 +234,7 @@ def _solves(
     goal: Callable[[Array], Goal],
     shift: Array,
     limit: Array,
-    first: Array,
+    first: Array | int,
     condition: Array,
 ) -> _Solves:
     """Up to four solves in one loop, so that the solver is compiled once.

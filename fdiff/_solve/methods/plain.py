@@ -12,7 +12,7 @@ from fdiff._solve.verdict import ROUNDINGS, Tolerance
 from fdiff._tracing.lanes import in_any_lane
 from fdiff._tracing.mesh import iterate
 
-# The longest step, in units of `1 + |x|`; and the share of the way to a bracket's end that one may go.
+# The longest step, in units of `1 + |x|`; and the most of the way to a bracket's end.
 LONGEST, INSIDE = 100, 0.9
 # Quadratic convergence is over long before this.
 _MOST_STEPS = 24

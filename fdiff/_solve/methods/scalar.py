@@ -267,8 +267,8 @@ def scalar(task: Task, start: Vector) -> Outcome:
     least = _least(x0)
 
     def evaluate(x: Array) -> tuple[Array, Array, Array]:
-        r, matvec, value = task.problem.linearized(task.evaluate, Vector([x]))
-        r, slope = r.leaves[0], matvec(r.full(1)).leaves[0]
+        residual, matvec, value = task.problem.linearized(task.evaluate, Vector([x]))
+        r, slope = residual.leaves[0], matvec(residual.full(1)).leaves[0]
         if task.problem.is_fixed_point:
             # `x - f(x)` is also zero where `f` moves `x` by less than a rounding, as a slow drift
             # does. A sliver of a rounding leaves a true fixed point unmoved, and exposes a drift.

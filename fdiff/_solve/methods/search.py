@@ -24,8 +24,8 @@ _POOR, _GOOD, _GROWTH = 0.1, 0.4, 2.5
 # A rejected step is cut to this share, and then to its square and cube.
 _RETREAT, _RETREATS = 0.3, 3
 # An unknown that has little influence must not be sent off to where it has none. In a fit, its unit
-# in the region grows by at most a factor in a step (Moré 1978). A Hessian's diagonal says less, as
-# it may pass through zero, so where that is indefinite it moves by about a share of its own size at most.
+# in the region grows by at most a factor in a step (Moré 1978). An indefinite Hessian's diagonal
+# may pass through zero and says less, so there it moves by about a share of its own size at most.
 _MEMORY, _RELATIVE = 1.5, 0.3
 # The most by which Newton's step may grow from one point to the next, once it is long.
 _FLATTER = 10.0
@@ -52,7 +52,7 @@ class Point(NamedTuple):
 class Progress(NamedTuple):
     """A trial beside the point that it was made from."""
 
-    # The merit fell by more than rounding; it changed by no more than that; it seems to have fallen.
+    # The merit fell by more than rounding; it changed by no more; it seems to have fallen.
     clear: Array
     level: Array
     likely: Array
@@ -94,7 +94,7 @@ def flattens(old: Point, model: Model, there: Model) -> Array:
 
 
 class Region(NamedTuple):
-    """The next step, and the radius in the `units` of the unknowns; NaN if it is to be chosen anew."""
+    """The next step, and the radius in the `units` of the unknowns; NaN if to be chosen anew."""
 
     step: Vector
     radius: Array

@@ -38,7 +38,7 @@ _INWARD = 0.05
 
 
 class History(NamedTuple):
-    """Of the accepted points: each unknown's largest size; each residual's, and its last above 0."""
+    """So far: each unknown's largest size; each residual's, and its last that was not zero."""
 
     reach: Vector
     peak: Vector
@@ -99,7 +99,8 @@ class Survey(NamedTuple):
     def begin(cls, x: Vector, probe: int) -> "Survey":
         zeros, zero, no = x.full(0), jnp.zeros((), x.dtype), jnp.zeros((), bool)
         drifts = jnp.ones(2, x.dtype)
-        return cls(jnp.int32(probe), *[zeros] * 5, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
+        vectors = zeros, zeros, zeros, zeros, zeros
+        return cls(jnp.int32(probe), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
 
     def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """How far this probe may go in each component."""
@@ -107,8 +108,8 @@ class Survey(NamedTuple):
         check = tolerance.aim(at.x, unit).map(jnp.minimum, unit * _FARTHEST)
         weak = abs(self.weak / unit)
         least = jnp.maximum(at.x.largest() * (self.probe > WIDER), 1) * (self.probe > WIDE)
-        least = weak.map(lambda w: jnp.where(w >= _INWARD * weak.largest(), least, 0))
-        wide = (history.reach.positive_or(1) / ZERO).at_least(unit).at_least(least)
+        widened = weak.map(lambda w: jnp.where(w >= _INWARD * weak.largest(), least, 0))
+        wide = (history.reach.positive_or(1) / ZERO).at_least(unit).at_least(widened)
         span = choose(
             self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7
         )
@@ -181,7 +182,7 @@ class Survey(NamedTuple):
         rounding |= ~step.exceeds(unit * eps**0.5)
         # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
         floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
-        # Along a family the drift is rounding, and varies by its own size. In a valley it is steady.
+        # Along a family the drift is rounding, and varies by its own size. A valley's is steady.
         family = model.singular & (2 * self.drifts[0] <= self.drifts[1]) & ~history.blind
         family &= ~history.determined | (at.value == 0)
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)

@@ -99,7 +99,7 @@ class Evidence(NamedTuple):
     # The worst probe's miss over its distance; infinite without probes, or with no inverse.
     contraction: Array
     variation: Array
-    # The relative change of the inverse within a rounding of `x`, which a derivative inherits.
+    # The relative change of the inverse within a few roundings of `x`. A derivative has it too.
     sensitivity: Array
     # The residual is no more than rounding, and changes sign between the probes.
     enclosed: Array

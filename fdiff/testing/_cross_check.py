@@ -75,6 +75,8 @@ class _Run:
     eps: float
     entries: Entries | None
     error: str = ""
+    # The epsilon of any coarser arithmetic on the way.
+    rounding: float = 0.0
 
 
 def _on_reference(program: Callable, args: tuple) -> _Run:
@@ -108,9 +110,7 @@ def _on_jax(program: Callable, args: tuple, device: Any, jit: bool) -> Iterator[
         except Exception as error:
             failure = describe(error)
         dtype = max(map(jnp.result_type, leaves or [float]), key=_eps)
-        yield _Run(
-            backend, device.platform, dtype.name, max(_eps(dtype), rounding), entries, failure
-        )
+        yield _Run(backend, device.platform, dtype.name, _eps(dtype), entries, failure, rounding)
 
 
 def _devices(wanted: Sequence[Any] | None) -> list[Any]:
@@ -153,16 +153,18 @@ class _Standard:
         got = _shown(run.entries)
         if self.entries is None:
             return row("unchecked", False, got=got, note="the reference gave nothing to compare")
-        note = self.mismatch(run.entries, self.entries, max(run.eps, self.eps))
+        note = self.mismatch(run.entries, self.entries, max(run.eps, self.eps), run.rounding)
         outcome = "wrong" if note else "ok"
         return row(outcome, not note, got=got, expected=_shown(self.entries), note=note)
 
-    def mismatch(self, got: Entries, expected: Entries, eps: float) -> str:
+    def mismatch(self, got: Entries, expected: Entries, eps: float, rounding: float) -> str:
         """The first difference, in words; empty if there is none."""
         if got.keys() != expected.keys():
             return f"the structures differ at result{min(got.keys() ^ expected.keys())}"
-        rtol = eps**0.5 if self.rtol is None else self.rtol
-        atol = eps ** (2 / 3) if self.atol is None else self.atol
+        sizes = (abs(want) for want in expected.values() if _is_number(want) and want - want == 0)
+        coarse = rounding and rounding ** (2 / 3) * float(max(sizes, default=0))
+        rtol = max(eps, rounding) ** 0.5 if self.rtol is None else self.rtol
+        atol = eps ** (2 / 3) + coarse if self.atol is None else self.atol
         for path, want in expected.items():
             if not self.agree(got[path], want, rtol, atol):
                 instead = f", not {want}" if want == want else ""

@@ -19,7 +19,7 @@ from fdiff._solve.methods.search import Point, Region
 from fdiff._solve.methods.survey import History, Survey
 from fdiff._solve.problem import free
 from fdiff._solve.task import Outcome, Task
-from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, judge
+from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ZERO, judge
 from fdiff._tracing.lanes import choose, when
 from fdiff._tracing.mesh import iterate
 
@@ -214,7 +214,8 @@ def _next(
 
     # A survey that fails early sends the search on, now to the very end.
     refuted = probing & ~converged & (s.survey.probe >= survey.last_probe(task, model))
-    hopeless = ready & s.examined & ~model.convex | spent & ~probing & error.exceeds(model.unit)
+    far = error.exceeds(tolerance.floor(at.x, s.history.reach.at_least(model.unit) / ZERO) * _NOISY)
+    hopeless = ready & s.examined & ~model.convex | spent & ~probing & far
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
     begins = ready & s.examined & ~ended
     found = choose(begins, Survey.begin(at.x, 0), s.survey)

@@ -153,8 +153,9 @@ class Region(NamedTuple):
             )
             rows, metric = scaling.bounded(operator, metric)
         elif operator.explicit:
-            # Equilibration leaves much open where unknowns are decoupled. Sizes do not.
-            metric = model.unit + abs(newton)
+            # Equilibration leaves much open where unknowns are decoupled. Sizes, if any, do not.
+            guess = at.x.map(lambda x: x == 0).where(metric * (newton / metric).largest(), 0)
+            metric = model.unit + abs(newton).at_least(guess)
             rows = operator.row_sizes(metric).positive_or(rows)
         r, newton = at.r / rows, newton / metric
         extent = jnp.maximum((at.x / metric).norm() * _CAUTIOUS, r.norm())

@@ -55,7 +55,7 @@ class History(NamedTuple):
         reach, peak = self.reach.at_least(abs(new.x)), self.peak.at_least(size)
         drifted = length > 2 * (model.step / model.unit).largest()
         strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
-        blind = jnp.where(model.singular, drifted, strained)
+        blind = jnp.where(model.singular, drifted | self.blind, strained)
         blind = jnp.where(length > _ULPS * task.tolerance.loose, blind, self.blind)
         return History(
             reach, peak, size.positive_or(self.last), blind, self.determined | model.determined
@@ -102,6 +102,11 @@ class Survey(NamedTuple):
         vectors = zeros, zeros, zeros, zeros, zeros
         return cls(jnp.int32(probe), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
 
+    @property
+    def is_steady(self) -> Array:
+        """Along a family the drift is rounding, and varies by its own size. A valley's does not."""
+        return 2 * self.drifts[0] > self.drifts[1]
+
     def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """How far this probe may go in each component."""
         tolerance, unit = task.tolerance, model.unit
@@ -121,6 +126,7 @@ class Survey(NamedTuple):
         """Where this probe lies."""
         span, random = self._span(task, at, model, history), at.x.scattered(self.probe + 1)
         drifting = (self.probe > BESIDE) & (model.drift.largest() > 0)
+        drifting &= self.is_steady | (self.weak.largest() == 0)
         along = choose(drifting, model.drift / span, self.weak / model.unit)
         along = choose(along.largest() > 0, along / along.largest(), at.x.scattered())
         clear = jnp.maximum(_CLEARANCE * ((self.high - self.low) / span).largest(), 1)
@@ -152,7 +158,7 @@ class Survey(NamedTuple):
         noise = 2 * (self.drifts[1] - self.drifts[0])
         terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
-        change = jnp.abs(there.conditioning.number / model.conditioning.number - 1) / _ULPS
+        change = jnp.abs(there.conditioning.number / model.conditioning.number - 1)
         return Survey(
             n,
             choose(scattering, self.low.map(jnp.minimum, miss - unit * there.unsolved), self.low),
@@ -182,8 +188,10 @@ class Survey(NamedTuple):
         rounding |= ~step.exceeds(unit * eps**0.5)
         # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
         floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
-        # Along a family the drift is rounding, and varies by its own size. A valley's is steady.
-        family = model.singular & (2 * self.drifts[0] <= self.drifts[1]) & ~history.blind
+        assert task.form is not None
+        family = model.singular & ~self.is_steady & ~history.blind
+        # An iterative solve may only have failed, and then the probes lead part of the way back.
+        family &= task.form.explicit or self.contraction > 1 - CONTRACTION
         family &= ~history.determined | (at.value == 0)
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
         inward = jnp.where(model.singular, self.bracketed, multiple)

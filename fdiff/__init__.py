@@ -14,14 +14,14 @@ from fdiff._errors import (
     Status,
 )
 
-_SUBMODULES = ("kinks", "math", "numerical", "reference", "testing")
+_SUBMODULES = ("kinks", "linalg", "math", "numerical", "reference", "testing")
 _NAMES = {
     "_derived": "AgentModel agent double_agent invert minimax saddle_point",
     "_loop": "while_loop",
     "_ode": "odeint odeint_until",
     "_operators": "D grad hessian hvp jacobian jvp_J value_and_grad vjp_J",
     "_rewrite": "checked differentiable",
-    "_solve": "argmax argmin fixed_point least_squares root stationary",
+    "_solve": "argmax argmin fixed_point least_squares root stationary truncated",
     "_sparse": "sparse_hessian sparse_jacobian sparsity",
     "_taylor": "taylor",
     "numerical._blackbox": "blackbox",
@@ -29,13 +29,13 @@ _NAMES = {
 _HOME = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 if _TYPE_CHECKING:
-    from fdiff import kinks, math, numerical, reference, testing
+    from fdiff import kinks, linalg, math, numerical, reference, testing
     from fdiff._derived import AgentModel, agent, double_agent, invert, minimax, saddle_point
     from fdiff._loop import while_loop
     from fdiff._ode import odeint, odeint_until
     from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, value_and_grad, vjp_J
     from fdiff._rewrite import checked, differentiable
-    from fdiff._solve import argmax, argmin, fixed_point, least_squares, root, stationary
+    from fdiff._solve import argmax, argmin, fixed_point, least_squares, root, stationary, truncated
     from fdiff._sparse import sparse_hessian, sparse_jacobian, sparsity
     from fdiff._taylor import taylor
     from fdiff.numerical._blackbox import blackbox
@@ -77,6 +77,7 @@ __all__ = [
     "jvp_J",
     "kinks",
     "least_squares",
+    "linalg",
     "math",
     "minimax",
     "numerical",
@@ -91,6 +92,7 @@ __all__ = [
     "stationary",
     "taylor",
     "testing",
+    "truncated",
     "value_and_grad",
     "vjp_J",
     "while_loop",

@@ -31,7 +31,7 @@ def _divided(triangle: Array, b: Array, **how: bool) -> Array:
     return lax.linalg.triangular_solve(triangle, b, left_side=True, **how)
 
 
-def _inverse(matrix: Array, definite: bool) -> Callable[[Array], Array]:
+def inverse_of(matrix: Array, definite: bool) -> Callable[[Array], Array]:
     """It gives NaN if the matrix is singular, or is to be definite and is not."""
     if definite:
         lower = _lapack(jnp.linalg.cholesky, matrix)
@@ -73,7 +73,7 @@ class Dense(Operator):
         return like.unravel(jnp.where(jnp.eye(like.size, dtype=bool), self.matrix, 0).sum(1))
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        solve = _inverse(_scaled(self.matrix, scaling) + jnp.diag(shift.ravel()), definite)
+        solve = inverse_of(_scaled(self.matrix, scaling) + jnp.diag(shift.ravel()), definite)
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
 
 
@@ -133,7 +133,7 @@ class Gram(Dense):
         back = partial(_lapack, partial(_divided, transpose_a=True), r)
         # The whole is Rᵀ(I + R⁻ᵀ bend R⁻¹)R, and the middle is near I for a good fit.
         middle = jnp.eye(n, dtype=r.dtype) + back(back(_scaled(self.bend, scaling)).T)
-        through = _inverse(middle, definite)
+        through = inverse_of(middle, definite)
 
         def solve(b: Array) -> Array:
             if len(b) == n:

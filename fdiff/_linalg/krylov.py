@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._linalg.lanes import Lanes
 from fdiff._linalg.operator import Goal, Solved
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._tracing.lanes import choose, when
@@ -18,8 +19,11 @@ from fdiff._tracing.mesh import iterate
 _HIGHEST = lax.Precision.HIGHEST
 # Exact arithmetic needs no more iterations than unknowns; rounding can take several times as many.
 _PER_UNKNOWN, _MOST_ITERATIONS = 10, 20_000
-# The most steps of BiCGStab without a new least residual.
-_PATIENCE = 2000
+# The most steps of BiCGStab without a new least residual. In haste: these few, and as many as it
+# took to reach the last.
+_PATIENCE, _HASTE = 2000, 40
+# A cycle of GMRES that leaves more than this share of its residual has stagnated.
+_GAIN, _HASTY_GAIN = 0.99, 0.9
 # The most numbers in the basis of GMRES, and the range of its depth.
 _BASIS, _DEPTHS = 2**22, (30, 200)
 
@@ -45,43 +49,14 @@ class _Meter(NamedTuple):
         return (left > self.share) & (r.dot(r) > limits.tiny / limits.eps)
 
 
-def solve(matvec: Callable, b: Vector, goal: Goal, definite: bool) -> Solved:
-    """By conjugate gradients if `definite`; else by BiCGStab, and GMRES where that fails."""
-    size = b.norm()
-    unit = b / nonzero(size)
-    weights = goal.weights / nonzero((unit * goal.weights).norm())
-    meter = _Meter(jnp.asarray(goal.share, b.dtype), weights)
-    found = (_conjugate_gradients if definite else _general)(matvec, unit, meter)
-    return found._replace(x=found.x * size, sound=found.sound & jnp.isfinite(size))
-
-
 class _Conjugate(NamedTuple):
     x: Vector
     r: Vector
     direction: Vector
-    squared: Array
+    rho: Array
     left: Array
     steps: Array
     curved: Array
-
-
-def _conjugate_gradients(matvec: Callable, b: Vector, meter: _Meter) -> Solved:
-    def advance(s: _Conjugate) -> _Conjugate:
-        image = matvec(s.direction)
-        curvature = s.direction.dot(image)
-        curved = curvature > 0
-        length = jnp.where(curved, s.squared / curvature, 0)
-        x, r = s.x + s.direction * length, s.r - image * length
-        squared = r.dot(r)
-        turned = choose(curved, r + s.direction * (squared / s.squared), s.direction)
-        return _Conjugate(x, r, turned, squared, meter.left(r), s.steps + 1, curved)
-
-    going = lambda s: meter.unmet(s.r, s.left) & s.curved & (s.steps < _budget(b))
-    one = b.dot(b)
-    end = iterate(going, advance, _Conjugate(b.full(0), b, b, one, one, jnp.int32(0), one >= 0))
-    # Go on from the last iterate along the direction of negative curvature, as far again.
-    onward = end.direction * (nonzero(end.x.norm()) / nonzero(end.direction.norm()))
-    return Solved(choose(end.curved, end.x, end.x + onward), end.left, end.curved, end.steps)
 
 
 class _Stabilised(NamedTuple):
@@ -90,58 +65,147 @@ class _Stabilised(NamedTuple):
     direction: Vector
     rho: Array
     left: Array
-    best: Array
+    # Each lane's least squared residual, and unless patient, the iterate that had it.
+    least: Array
+    best: Vector | None
     patience: Array
     steps: Array
 
 
-def _general(matvec: Callable, b: Vector, meter: _Meter) -> Solved:
-    def advance(s: _Stabilised) -> _Stabilised:
-        image = matvec(s.direction)
-        alpha = s.rho / b.dot(image)
-        half = s.r - image * alpha
-        second = matvec(half)
-        omega = second.dot(half) / nonzero(second.dot(second))
-        x, r = s.x + s.direction * alpha + half * omega, half - second * omega
-        rho, squared = b.dot(r), r.dot(r)
-        direction = r + (s.direction - image * omega) * (rho / s.rho * alpha / omega)
-        patience = jnp.where(squared < s.best, patient, s.patience - 1)
-        # After a breakdown, or growth that rounding will not undo, the last iterate stands.
-        sound = squared < 1 / jnp.finfo(b.dtype).eps
-        x, r = choose(sound, (x, r), (s.x, s.r))
-        best = jnp.fmin(squared, s.best)
-        return _Stabilised(x, r, direction, rho, meter.left(r), best, patience * sound, s.steps + 1)
+class Krylov(NamedTuple):
+    """An operator and its preconditioner. Unless `patient`, a solve stops when it stagnates."""
 
-    going = lambda s: meter.unmet(s.r, s.left) & (s.patience > 0) & (s.steps < _budget(b))
-    patient, one = jnp.int32(min(2 * b.size, _PATIENCE)), b.dot(b)
-    end = iterate(
-        going, advance, _Stabilised(b.full(0), b, b, one, one, one, patient, jnp.int32(0))
-    )
-    failed = end.r.dot(end.r) > meter.share**2
-    x, left = when(failed, lambda: _gmres(matvec, b, meter, failed), (end.x, end.left))
-    return Solved(x, left, x.finite(), 2 * end.steps + failed * _budget(b))
+    matvec: Callable
+    inverse: Callable | None
+    lanes: Lanes
+    patient: bool
+
+    def solve(self, b: Vector, goal: Goal, definite: bool) -> Solved:
+        """By conjugate gradients if `definite`; else by BiCGStab, and GMRES where that fails."""
+        size = b.norm()
+        unit = b / nonzero(size)
+        weights = goal.weights / nonzero((unit * goal.weights).norm())
+        meter = _Meter(jnp.asarray(goal.share, b.dtype), weights)
+        found = (self._conjugate_gradients if definite else self._general)(unit, meter)
+        return found._replace(x=found.x * size, sound=found.sound & jnp.isfinite(size))
+
+    def _inverted(self, r: Vector) -> Vector:
+        return r if self.inverse is None else self.inverse(r)
+
+    def _conjugate_gradients(self, b: Vector, meter: _Meter) -> Solved:
+        dot, times, limits = self.lanes.dot, self.lanes.times, jnp.finfo(b.dtype)
+
+        def advance(s: _Conjugate) -> _Conjugate:
+            z = self._inverted(s.r)
+            rho = dot(s.r, z)
+            live = jnp.abs(rho) > limits.tiny / limits.eps
+            direction = z + times(s.direction, jnp.where(live & (s.steps > 0), rho / s.rho, 0))
+            image = self.matvec(direction)
+            curvature = dot(direction, image)
+            length = jnp.where(live & (curvature > 0), rho / curvature, 0)
+            x, r = s.x + times(direction, length), s.r - times(image, length)
+            steps = jnp.where(live.any(), s.steps + 1, _budget(b))
+            return _Conjugate(x, r, direction, rho, meter.left(r), steps, ~live | (curvature > 0))
+
+        going = lambda s: meter.unmet(s.r, s.left) & s.curved.all() & (s.steps < _budget(b))
+        zeros, one = b.full(0), dot(b, b)
+        first = _Conjugate(zeros, b, zeros, one, b.dot(b), jnp.int32(0), one >= 0)
+        end = iterate(going, advance, first)
+        # Go on from the last iterate along the direction of negative curvature, as far again.
+        length = nonzero(end.x.norm()) / nonzero(end.direction.norm())
+        x = end.x + times(end.direction, jnp.where(end.curved, 0, length))
+        return Solved(x, end.left, end.curved.all(), end.steps)
+
+    def _general(self, b: Vector, meter: _Meter) -> Solved:
+        dot, times, limits = self.lanes.dot, self.lanes.times, jnp.finfo(b.dtype)
+        matvec = lambda v: self.matvec(self._inverted(v))
+
+        def advance(s: _Stabilised) -> _Stabilised:
+            image = matvec(s.direction)
+            alpha = s.rho / dot(b, image)
+            half = s.r - times(image, alpha)
+            second = matvec(half)
+            omega = dot(second, half) / nonzero(dot(second, second))
+            x, r = s.x + times(s.direction, alpha) + times(half, omega), half - times(second, omega)
+            rho, squared = dot(b, r), dot(r, r)
+            direction = r + times(s.direction - times(image, omega), rho / s.rho * alpha / omega)
+            # After a breakdown, or growth that rounding will not undo, the last iterate stands.
+            sound = (squared < 1 / limits.eps) & (s.patience > 0)
+            x, r = self.lanes.choose(sound, x, s.x), self.lanes.choose(sound, r, s.r)
+            better = sound & (squared < s.least)
+            patience = jnp.where(better, patient(s.steps), s.patience - 1) * sound
+            if self.lanes.apart is not None:
+                # A lane that has done its part must not go on to break down.
+                weighted = dot(r * meter.weights, r * meter.weights)
+                patience *= jnp.maximum(squared, weighted) * squared.size > meter.share**2
+            least = jnp.where(better, squared, s.least)
+            best = s.best and self.lanes.choose(better, x, s.best)
+            return _Stabilised(
+                x, r, direction, rho, meter.left(r), least, best, patience, s.steps + 1
+            )
+
+        def patient(steps: Array) -> Array:
+            return jnp.minimum(_PATIENCE if self.patient else _HASTE + steps, 2 * b.size)
+
+        going = lambda s: meter.unmet(s.r, s.left) & (s.patience > 0).any() & (s.steps < _budget(b))
+        zeros, one, none = b.full(0), dot(b, b), jnp.int32(0)
+        best, patience = (
+            None if self.patient else zeros,
+            jnp.full_like(one, patient(none), jnp.int32),
+        )
+        first = _Stabilised(zeros, b, b, one, b.dot(b), one, best, patience, none)
+        end = iterate(going, advance, first)
+        failed = end.r.dot(end.r) > meter.share**2
+
+        def rescued() -> tuple[Vector, Array]:
+            if end.best is None:
+                x, r = gmres(matvec, b, meter.share, _budget(b) * failed, _depth(b), _GAIN)
+                return x, meter.left(r)
+            rest = b - matvec(end.best)
+            x, r = gmres(matvec, rest, meter.share, _budget(b) * failed, _DEPTHS[0], _HASTY_GAIN)
+            return end.best + x, meter.left(r)
+
+        x, left = when(failed, rescued, (end.x, end.left))
+        x = self._inverted(x)
+        return Solved(x, left, x.finite(), 2 * end.steps + failed * _budget(b))
 
 
-def _gmres(matvec: Callable, b: Vector, meter: _Meter, needed: Array) -> tuple[Vector, Array]:
-    """Restarted, for as long as a cycle gains anything."""
-    depth = min(b.size, max(_DEPTHS[0], min(_DEPTHS[1], _BASIS // b.size)))
+def _depth(b: Vector) -> int:
+    return max(_DEPTHS[0], min(_DEPTHS[1], _BASIS // b.size))
+
+
+def least_residual(matvec: Callable, b: Vector, products: int) -> Vector:
+    """The best solution that so many products find."""
+    size, eps, depth = b.norm(), jnp.finfo(b.dtype).eps, _depth(b)
+    if products > depth:
+        return gmres(matvec, b, size * eps, products, depth, 1)[0]
+    return _cycle(matvec, b / nonzero(size), min(products, b.size), jnp.asarray(eps))[0] * size
+
+
+def gmres(
+    matvec: Callable, b: Vector, enough: Array, products: Array | int, depth: int, gain: float
+) -> tuple[Vector, Vector]:
+    """The solution and its residual. It restarts while a cycle leaves under the share `gain`."""
+    depth = min(depth, b.size)
 
     def cycle(state: tuple) -> tuple:
-        x, r, before, _, cycles = state
-        trial = x + _cycle(matvec, r / before, depth, meter.share / before) * before
+        x, r, before, _, left = state
+        step, used = _cycle(matvec, r / before, depth, enough / before, left - 1)
+        trial = x + step * before
         residual = b - matvec(trial)
         after = residual.norm()
         x, r = choose(after < before, (trial, residual), (x, r))
-        return x, r, after, (after < 0.99 * before) & (after > meter.share), cycles + 1
+        return x, r, after, (after < gain * before) & (after > enough), left - used - 1
 
-    going = lambda state: state[3] & (state[4] * depth < _budget(b))
-    x, r, *_ = iterate(going, cycle, (b.full(0), b, b.norm(), needed, 0))
-    return x, meter.left(r)
+    first = b.full(0), b, b.norm(), b.norm() > enough, jnp.asarray(products, jnp.int32)
+    return iterate(lambda state: state[3] & (state[4] > 1), cycle, first)[:2]
 
 
-def _cycle(matvec: Callable, b: Vector, depth: int, share: Array) -> Vector:
-    """The best solution in one Krylov space of the unit vector `b`."""
-    rows = jnp.arange(depth + 1)
+def _cycle(
+    matvec: Callable, b: Vector, depth: int, share: Array, most: Array | int = _MOST_ITERATIONS
+) -> tuple[Vector, Array]:
+    """The best solution in one Krylov space of the unit vector `b`, and that space's size."""
+    rows = jnp.arange(depth + 1, dtype=jnp.int32)
     across = lambda x: tuple(range(1, x.ndim))
     column = lambda weights, x: lax.expand_dims(weights, across(x))
     project = lambda basis, v: sum((q * x).sum(across(q)) for q, x in zip(basis.leaves, v.leaves))
@@ -167,10 +231,14 @@ def _cycle(matvec: Callable, b: Vector, depth: int, share: Array) -> Vector:
 
     def going(state: tuple) -> Array:
         k, _, v, _, rotation = state
-        return (k == 0) | (k < depth) & (jnp.abs(rotation[k, 0]) > share) & (v.largest() > 0)
+        return (k == 0) | (k < jnp.minimum(depth, most)) & (jnp.abs(rotation[k, 0]) > share) & (
+            v.largest() > 0
+        )
 
     empty = b.map(lambda x: lax.broadcast(jnp.zeros_like(x), (depth + 1,)))
     identity = jnp.eye(depth + 1, dtype=b.dtype)
-    k, basis, _, triangle, rotation = iterate(going, advance, (0, empty, b, identity, identity))
+    k, basis, _, triangle, rotation = iterate(
+        going, advance, (jnp.int32(0), empty, b, identity, identity)
+    )
     target = jnp.where(rows < k, rotation[:, 0], 0)
-    return combine(basis, lax.linalg.triangular_solve(triangle, target, left_side=True))
+    return combine(basis, lax.linalg.triangular_solve(triangle, target, left_side=True)), k

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
+from jax import lax
 
 from fdiff._linalg import krylov
+from fdiff._linalg.lanes import Lanes
 from fdiff._linalg.operator import Inverse, Operator, Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import stage
@@ -21,7 +24,20 @@ _SAMPLES = 4
 class MatrixFree(Operator):
     matvec: Any = None
     transposable: bool = field(default=True, metadata={"static": True})
+    # The user's `(x, r) ->` roughly the inverse at `x` times `r`, and the `x` of this operator.
+    precondition: Any = None
+    point: Any = None
+    flipped: bool = field(default=False, metadata={"static": True})
+    patient: bool = field(default=True, metadata={"static": True})
     explicit = False
+
+    def around(self, x: Vector | None) -> "MatrixFree":
+        if x is None or self.precondition is None:
+            return replace(self, precondition=None)
+        return replace(self, point=lax.stop_gradient(x))
+
+    def impatient(self) -> "MatrixFree":
+        return replace(self, patient=False)
 
     def of(self, matvec: Callable, like: Vector) -> "MatrixFree":
         return replace(self, matvec=stage(matvec, like))
@@ -32,7 +48,8 @@ class MatrixFree(Operator):
     def transposed(self, like: Vector) -> "MatrixFree | None":
         if not self.transposable:
             return None
-        return self.of(lambda v: jax.linear_transpose(self.matvec, like)(v)[0], like)
+        flipped = replace(self, flipped=not self.flipped)
+        return flipped.of(lambda v: jax.linear_transpose(self.matvec, like)(v)[0], like)
 
     def row_sizes(self, columns: Vector) -> Vector:
         def sample(state: tuple) -> tuple:
@@ -44,4 +61,13 @@ class MatrixFree(Operator):
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         shrink = scaling.rows**-1
         scaled = lambda v: self(v * scaling.columns) * shrink + v * shift
-        return lambda b, goal: krylov.solve(scaled, b, goal, definite)
+        inverse = self.precondition and self._roughly_inverted(scaling, shift)
+        lanes = Lanes.of((lambda v: scaled(inverse(v))) if inverse else scaled, shift)
+        return partial(krylov.Krylov(scaled, inverse, lanes, self.patient).solve, definite=definite)
+
+    def _roughly_inverted(self, scaling: Scaling, shift: Vector) -> Callable:
+        """The preconditioner in these units. A shift of one stands for a row of the identity."""
+        plain = partial(self.precondition, self.point)
+        apply = (lambda r: jax.vjp(plain, r * 0)[1](r)[0]) if self.flipped else plain
+        held = shift.map(lambda s: s >= 1)
+        return lambda r: held.where(r, apply(held.where(0, r) * scaling.rows) / scaling.columns)

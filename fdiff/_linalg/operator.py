@@ -59,6 +59,14 @@ class Operator:
         """The linear function `matvec`, on vectors like `like`, in this form."""
         raise NotImplementedError
 
+    def around(self, x: Vector | None) -> "Operator":
+        """This form for the Jacobian at `x`. With `None`, for one that no preconditioner fits."""
+        return self
+
+    def impatient(self) -> "Operator":
+        """This form, with iterations that stop when they stagnate."""
+        return self
+
     def __call__(self, v: Vector) -> Vector:
         raise NotImplementedError
 

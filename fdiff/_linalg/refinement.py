@@ -16,6 +16,8 @@ _SAMPLES = 3
 _MOST_ROUNDS = 12
 # The share of its residual that a correction leaves: it needs only its first digits.
 _CORRECTION = 1e-2
+# A correction that leaves more than this share has met the null space, or rounding.
+_SLOW = 0.7
 # Equations below this share of the largest would keep too few digits in an iterative solve.
 _GAP = 1e-3
 
@@ -86,11 +88,13 @@ def refined(
         samples = s.samples + (~shrinks | (change <= enough))
         measured = jnp.where((samples >= _SAMPLES) | ~shrinks | (left > 0), seen, jnp.inf)
         measured = jnp.where(first | (left > 0.5), jnp.inf, measured)
-        error = jnp.where(sound, jnp.maximum(jnp.fmin(bound, measured), dwarfed), jnp.nan)
+        error = jnp.where(sound, jnp.fmin(bound, measured), jnp.nan)
         rest = (r * weights / excess).largest() / (b / rows * weights / excess).largest()
-        done = (error <= enough) & (shrinks | (bound <= enough))
+        done = (jnp.maximum(error, dwarfed) <= enough) & (shrinks | (bound <= enough))
         done = done & ((excess.largest() == 1) | (rest <= enough)) | (samples >= _SAMPLES)
         done |= ~sound | (left > 0.5)
+        # What a solve has met and the next residual shows again is only the rounding of a product.
+        error = jnp.maximum(error, jnp.where(left > share, dwarfed, 0))
         rounds = jnp.where(done, _MOST_ROUNDS, s.rounds + 1)
         return _State(x, r, error, change, seen, samples, rounds)
 
@@ -99,3 +103,25 @@ def refined(
     end = iterate(lambda s: s.rounds < _MOST_ROUNDS, advance, start)
     nothing = b.largest() == 0
     return choose(nothing, b, end.x * columns), jnp.where(nothing, 0, end.error)
+
+
+def of_singular(
+    matvec: Callable, inverse: Inverse, units: Scaling, b: Vector, aim: float
+) -> tuple[Vector, Vector]:
+    """Some solution, and its residual. `inverse` is that of the operator plus a small shift.
+
+    Corrections undo the shift wherever the operator is not null.
+    """
+    rows, columns = units
+    enough = (b / rows).norm() * aim
+
+    def advance(state: tuple) -> tuple:
+        x, r, before, _, rounds = state
+        step = inverse(r / rows, Goal(enough / before / 2, b * 0)).x * columns
+        residual = b - matvec(x + step)
+        after = (residual / rows).norm()
+        x, r = choose(after < before, (x + step, residual), (x, r))
+        return x, r, after, (after > enough) & (after < before * _SLOW), rounds + 1
+
+    first = b.full(0), b, (b / rows).norm(), enough > 0, 0
+    return iterate(lambda state: state[3] & (state[4] < _MOST_ROUNDS), advance, first)[:2]

@@ -35,6 +35,11 @@ def _correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
     ), outlying.largest() <= jnp.log(2)
 
 
+def levelled(sizes: Vector) -> Vector:
+    """Estimated sizes without their scatter."""
+    return _correction(sizes)[0]
+
+
 def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:
     """The units that a point implies, which change as those of any row or unknown do.
 

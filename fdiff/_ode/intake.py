@@ -26,7 +26,7 @@ _ROUNDED_SHARE = 1e-3
 _TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
 # Where `f` rounds, the default atol is this share of rtol times the state's size. A smaller share
 # was measured to take more steps for the same error.
-_NEAR_ZERO = 0.1
+_NEAR_ZERO = 0.03
 
 
 class Layout(NamedTuple):

@@ -2,5 +2,6 @@
 
 from fdiff._solve import rules  # noqa: F401
 from fdiff._solve.entry import argmax, argmin, fixed_point, least_squares, root, stationary
+from fdiff._solve.truncated import truncated
 
-__all__ = ["argmax", "argmin", "fixed_point", "least_squares", "root", "stationary"]
+__all__ = ["argmax", "argmin", "fixed_point", "least_squares", "root", "stationary", "truncated"]

@@ -1,20 +1,15 @@
-"""Choosing the method and its linear algebra, and plugging in the user's own."""
+"""Choosing the method and its linear algebra."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._linalg.operator import Operator
-from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.posing import Layout
-from fdiff._solve.problem import Problem, free, masked
-from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.refusals import UntraceableError, restated
+from fdiff._linalg.vector import Vector
+from fdiff._solve.problem import Problem
 from fdiff._tracing.trees import is_concrete
 from fdiff._tracing.walker import equations
 
@@ -23,14 +18,15 @@ _MINIMA = (*_NEWTON, "lbfgs", "gradient-descent", "optax")
 # Solver -> the methods that it takes, apart from callables.
 _METHODS = {
     "root": _NEWTON,
+    "linalg.solve": _NEWTON,
     "stationary": _NEWTON,
     "fixed_point": (*_NEWTON, "iterate", "anderson"),
     "argmin": _MINIMA,
     "argmax": _MINIMA,
     "least_squares": (*_MINIMA, "levenberg-marquardt"),
 }
-# Solver -> the most unknowns for which the default forms the matrix.
-_DENSE_UP_TO = {"fixed_point": 100, "root": 1000, "stationary": 1000, "least_squares": 1000}
+# Solver -> the most unknowns for which the default forms the matrix, if not 1,000.
+_DENSE_UP_TO = {"fixed_point": 100, "argmin": 500, "argmax": 500}
 # The most numbers that forming it may hold at once.
 _DENSE_WORKSPACE = 2**26
 
@@ -51,13 +47,13 @@ def family(name: str, method: Any, bounded: bool, constrained: bool) -> str | No
         raise ValueError(f"{name}: method must be {', '.join(known)} or a callable, not {shown}")
     if bounded and kind == "given":
         raise ValueError(f"{name}: a callable method cannot honour bounds; use one of fdiff's own")
-    if constrained and kind not in _NEWTON:
+    if constrained and kind not in (*_NEWTON, "iterate", "anderson"):
         raise ValueError(f"{name}: this method cannot honour eq; use one of {_NEWTON}")
     return kind
 
 
 def settle(
-    name: str, kind: str | None, problem: Problem, start: Vector
+    name: str, kind: str | None, problem: Problem, start: Vector, preconditioned: bool
 ) -> tuple[str, Operator | None]:
     """The method's key in `METHODS`, and the form of its operator; none for one unknown."""
     form: Operator | None
@@ -65,13 +61,15 @@ def settle(
         form = None
     elif kind == "newton-sparse":
         form = _sparse(problem, start)
-    elif kind == "newton" or (kind != "newton-krylov" and _suits_dense(name, problem, start)):
+    elif kind == "newton" or (
+        kind != "newton-krylov" and not preconditioned and _suits_dense(name, problem, start)
+    ):
         form = Dense()
     else:
         form = MatrixFree(transposable=problem.modes != "forward")
     if kind is None and name == "least_squares":
         return "levenberg-marquardt", form
-    if kind is None and name == "fixed_point" and form is not None:
+    if kind is None and name == "fixed_point":
         return "iterate-or-newton", form
     return "newton" if kind is None or kind in _NEWTON else kind, form
 
@@ -84,19 +82,23 @@ def _sparse(problem: Problem, start: Vector) -> Operator:
         return Sparse(plans=(plan_of(lambda x: problem.evaluate(x)[0], start),))
     penalised = lambda x: problem.objective(x) + eq(x).dot(eq(x))
     z = Vector(start.leaves + eq.result.map(lambda c: jnp.zeros(c.shape, c.dtype)).leaves)
-    approach = plan_of(lambda x: problem.with_gradient(penalised, x)[0], start)
-    return Sparse(plans=(approach, plan_of(lambda z: problem.condition(z, None), z)))
+    whole = plan_of(lambda z: problem.condition(z, None), z)
+    if problem.kind == "root":
+        return Sparse(plans=(whole,))
+    return Sparse(plans=(plan_of(lambda x: problem.with_gradient(penalised, x)[0], start), whole))
 
 
 def default_steps(method: str, start: Vector) -> int:
-    if method not in ("newton", "levenberg-marquardt"):
+    if method not in ("newton", "levenberg-marquardt") and (
+        start.size > 1 or method != "iterate-or-newton"
+    ):
         return 20_000
     # Narrow curved valleys take thousands of steps, which only small problems can afford.
     return 5000 if 1 < start.size <= 100 else 1000
 
 
 def _suits_dense(name: str, problem: Problem, start: Vector) -> bool:
-    if any(map(_is_split, start.leaves)) or start.size > _DENSE_UP_TO.get(name, 500):
+    if any(map(_is_split, start.leaves)) or start.size > _DENSE_UP_TO.get(name, 1000):
         return False
     sizes = (
         getattr(v.aval, "size", 0) for e in equations(problem.f.program.jaxpr) for v in e.outvars
@@ -109,60 +111,3 @@ def _is_split(leaf: Any) -> bool:
     if isinstance(leaf, jax.Array) and is_concrete(leaf):
         return not leaf.is_fully_replicated
     return any(jax.typeof(leaf).sharding.spec)
-
-
-def call_method(layout: Layout, method: Callable, problem: Problem, start: Vector) -> Vector:
-    """The answer of a callable `(f, x0) -> x`. One that cannot be traced runs on the host."""
-    name = layout.name
-
-    def answer(f: Closure, start: Vector) -> Vector:
-        def as_given(tree: Any) -> Any:
-            x = layout.pack(tree)
-            y = f(x)
-            if name == "least_squares":
-                return y.ravel()
-            if problem.kind == "root":
-                return layout.floats(x - y if name == "fixed_point" else y)
-            return -y if name == "argmax" else y
-
-        found = method(as_given, layout.floats(start))
-        try:
-            return layout.pack(found)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name}: method must return a pytree like x0. {error}") from None
-
-    args = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (problem.f, start))
-    try:
-        with restated(name):
-            return lax.stop_gradient(answer(*args))
-    except UntraceableError:
-        shapes = start.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
-        return jax.pure_callback(answer, shapes, *args, vmap_method="sequential")
-
-
-def stage_linear_solve(
-    layout: Layout, linear_solve: Callable, problem: Problem, z: Vector, side: Vector | None
-) -> tuple[Closure, Closure]:
-    """`(z, side, b) -> x` by the user's solve, for the Jacobian and for its transpose."""
-    count = len(layout.kept)
-
-    def show(v: Vector) -> Any:
-        x = layout.floats(Vector(v.leaves[:count]))
-        return x if problem.eq is None else (x, v.leaves[count:])
-
-    def read(tree: Any) -> Vector:
-        x, multipliers = (tree, ()) if problem.eq is None else tree
-        return Vector((*layout.pack(x).leaves, *multipliers))
-
-    def inverse(transposed: bool, z: Vector, side: Vector | None, b: Vector) -> Vector:
-        r, jacobian, _ = problem.linearized(lambda z: (problem.condition(z, side), None), z)
-        # The rows of held components are a multiple of the identity, of a size like the others'.
-        scale = nonzero(lax.stop_gradient(r).largest())
-        matvec = lambda v: free(side, masked(jacobian, side)(v), v * scale)
-        apply = (lambda v: jax.linear_transpose(matvec, z)(v)[0]) if transposed else matvec
-        return read(linear_solve(lambda tree: show(apply(read(tree))), show(b)))
-
-    plain = stage(lambda *args: inverse(False, *args), z, side, z)
-    if problem.kind != "root":
-        return plain, plain
-    return plain, stage(lambda *args: inverse(True, *args), z, side, z)

@@ -62,11 +62,13 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
     form = Augmented() if is_lifted(problem, tools.form) else tools.form
+    form = form and form.around(z)
     given = (z, *tools.linear_solve) if tools.linear_solve else ()
-    system = System(stage(matvec, z), side, form, found.conditioning, given, problem.modes)
     symmetric = problem.kind != "root"
+    surplus = 0 if symmetric or problem.eq is None else len(problem.eq.result.leaves)
+    system = System(stage(matvec, z), side, form, found.conditioning, given, problem.modes, surplus)
     definite = problem.minimises and problem.eq is None and solve.check
-    traits = solve.name, symmetric, definite, solve.tolerance, solve.check
+    traits = solve.name, symmetric, definite, solve.tolerance, solve.check, solve.isolated
     linear = LinearSolve(*traits, site=solve.site, raises=solve.raises)
     return lambda b: linear(system, wanted, b) * (poison + 1)
 

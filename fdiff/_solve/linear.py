@@ -9,7 +9,8 @@ from jax import Array
 
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
 from fdiff._linalg.dense import Dense
-from fdiff._linalg.refinement import refined
+from fdiff._linalg.operator import Goal
+from fdiff._linalg.refinement import of_singular, refined
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import free, static
 from fdiff._solve.verdict import Tolerance
@@ -39,10 +40,11 @@ class Undefined(Construct):
         return NotDifferentiableError(
             f"{self.name} at {self.site}: the solution has no derivative. The Jacobian or Hessian "
             "is singular there, or it lies at a kink, or just touches a bound, or its constraints "
-            "and bounds repeat each other.\nMake the solution isolated and smooth (add a small "
-            "regulariser, drop a redundant constraint), or pass a damped linear_solve. In a nest, "
-            "start the outer solve elsewhere. If f rounds to a lower precision than its unknowns "
-            "have, use one dtype for both."
+            "and bounds repeat each other.\nIf the solutions form a family and your result is the "
+            "same for each, pass isolated=False; or pick one with eq. Otherwise add a small "
+            "regulariser, or pass linear_solve=truncated(steps, damping=...). In a nest, start the "
+            "outer solve elsewhere. If f rounds to a lower precision than its unknowns have, use "
+            "one dtype for both."
         )
 
 
@@ -58,6 +60,8 @@ class System:
     # The solution, and the user's solves with the Jacobian and its transpose there; or nothing.
     given: tuple
     modes: str = static()
+    # How many of the last leaves only make it square: a solution must not need them.
+    surplus: int = static(default=0)
     flipped: bool = static(default=False)
 
     def __call__(self, v: Vector) -> Vector:
@@ -77,6 +81,7 @@ class LinearSolve(Construct):
     definite: bool
     tolerance: Tolerance
     check: bool
+    isolated: bool
 
     def run(self, system: System, wanted: Array, b: Vector) -> Vector:
         x, accurate = self._solved(system, choose(wanted, free(system.side, b, 0), b.full(0)))
@@ -91,9 +96,34 @@ class LinearSolve(Construct):
         if system.flipped:
             operator = operator.transposed(b) or system.form.of(system, b)
             known = known.transposed
-        inverse = operator.factor(known.balanced, free(system.side, b * 0, 1), self.definite)
+        operator = operator if self.check else operator.impatient()
+        held, (rows, columns) = free(system.side, b * 0, 1), known.balanced
+        if not self.isolated:
+            gain = (system(columns * b.scattered()) / rows).largest()
+            shift = gain * max(tolerance.eps**0.75, tolerance.linear**2)
+            inverse = operator.factor(known.balanced, held + shift, False)
+            x, r = of_singular(system, inverse, known.balanced, b, tolerance.linear)
+            return x, self._is_met(known, b, r) if self.check else r.finite()
+        inverse = operator.factor(known.balanced, held, self.definite)
+        if not self.check:
+            x = inverse(b / rows, Goal(tolerance.linear, b * 0)).x * columns
+            return x, x.finite() & b.finite()
         x, error = refined(system, inverse, known, b, tolerance.linear, tolerance.rtol)
-        return x, (error <= tolerance.derivative) if self.check else x.finite()
+        if tolerance.eps > jnp.finfo(b.dtype).eps:
+            # Coarse arithmetic rounds the operator itself, the same way in every product.
+            error = jnp.maximum(error, known.number * tolerance.eps / 2)
+        accurate = error <= tolerance.derivative
+        if system.surplus and not system.flipped:
+            only = Vector([*(x * 0).leaves[: -system.surplus], *x.leaves[-system.surplus :]])
+            accurate &= self._is_met(known, b, system(only))
+        return x, accurate
+
+    def _is_met(self, known: Any, b: Vector, r: Vector) -> Array:
+        """Whether the residual `r` is small beside `b`, or no more than an equation's rounding."""
+        tolerance, rows = self.tolerance, known.balanced.rows
+        small = (r / rows).norm() <= (b / rows).norm() * max(tolerance.loose, tolerance.rtol)
+        rounding = (known.natural.rows / rows).positive_or(0).largest() * tolerance.linear
+        return small | ((r / rows).largest() <= rounding)
 
     def result(self, system: System, wanted: Array, b: Vector) -> Vector:
         return b
@@ -113,10 +143,19 @@ class LinearSolve(Construct):
         return args[2].finite() & ~outs.finite()
 
     def error(self, args: tuple, outs: Vector) -> Exception:
+        cause = (
+            "the Jacobian or Hessian is singular or too ill-conditioned.\nUse float64 or "
+            'method="newton", pass precondition, or isolated=False if the solutions form a family. '
+            "To take the best answer on trust, pass check=False or linear_solve=truncated(steps)."
+        )
+        if not self.isolated or args[0].surplus:
+            cause = (
+                "the singular system has no solution, or is too ill-conditioned.\nThe family of "
+                "solutions must persist when the parameters change, and with isolated=False your "
+                "result must be the same for each member; if it is not, pick one with eq."
+            )
         return ConvergenceError(
             f"{self.name} at {self.site}: the linear solve for the derivative found no accurate "
-            "answer; the Jacobian or Hessian is singular or too ill-conditioned.\nRescale the "
-            'unknowns, drop any redundant constraint, use float64 or method="newton", or pass a '
-            "preconditioned linear_solve.",
+            f"answer; {cause}",
             Status.STALLED,
         )

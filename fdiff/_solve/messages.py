@@ -1,12 +1,14 @@
 """What a failed solve says."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from fdiff._errors import ConvergenceError, Status
+from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._solve.problem import Problem
-from fdiff._solve.solution import Settings, Solution
+from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._tracing.blame import cause, may_hold_failure
 
 # A failure with a smaller relative error than this is near an answer.
@@ -35,7 +37,7 @@ _ADVICE = {
 }
 
 
-def failure(solve: Settings, problem: Problem, found: Solution) -> ConvergenceError:
+def failure(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> ConvergenceError:
     status, inner = Status(int(found.status)), None
     if status == Status.NON_FINITE:
         inner = cause(problem.evaluate, found.trial)
@@ -45,10 +47,16 @@ def failure(solve: Settings, problem: Problem, found: Solution) -> ConvergenceEr
     if inner is not None:
         status = Status.INNER_FAILED
     advice = inner or _near_miss(solve, found) or _ADVICE[status]
+    if inner is None and problem.eq is not None and not float(found.accuracy) < _NEAR_MISS:
+        advice = f"Check that eq can be met, and by a solution. {_ADVICE[status]}"
     if solve.method == "given" and status == Status.STALLED:
         advice = "The method's answer is not a solution. Tighten its tolerance, or loosen rtol."
     if inner is None and not problem.box.absent and problem.box.on(found.trial).any():
         advice = f"{advice} The search ended on a bound."
+        if status == Status.NON_FINITE:
+            advice += " If the slope is infinite there, start strictly inside."
+    if inner is None and status in (Status.STALLED, Status.MAX_STEPS):
+        advice = " ".join([advice, *_keywords(solve, tools, found)])
     error = ConvergenceError(
         f"{solve.name} at {solve.site}: {_WHAT[status]} after {int(found.steps)} steps "
         f"(residual {float(found.residual):.1e}, rtol {solve.tolerance.rtol:.1e}).\n"
@@ -57,6 +65,18 @@ def failure(solve: Settings, problem: Problem, found: Solution) -> ConvergenceEr
     )
     error.__cause__ = inner
     return error
+
+
+def _keywords(solve: Settings, tools: Tools, found: Solution) -> Iterator[str]:
+    """What else may help a search that did not arrive."""
+    if isinstance(tools.form, MatrixFree) and tools.form.precondition is not None:
+        yield "Check that precondition is near the Jacobian's inverse."
+    elif isinstance(tools.form, MatrixFree):
+        yield 'Its linear solves were iterative: try precondition, or method="newton-sparse".'
+    if solve.isolated and found.singular:
+        yield "The Jacobian is singular here. If any member of a family will do, pass isolated=False."
+    if int(found.status) == Status.MAX_STEPS:
+        yield "To go on with the last iterate, as in training, pass check=False."
 
 
 def _near_miss(solve: Settings, found: Solution) -> str | None:

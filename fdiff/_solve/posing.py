@@ -18,6 +18,7 @@ from fdiff._tracing.walker import equations, has_custom_rule
 # Solver -> the kind of problem that it poses.
 KINDS = {
     "root": "root",
+    "linalg.solve": "root",
     "fixed_point": "root",
     "stationary": "stationary",
     "argmin": "minimum",
@@ -97,7 +98,10 @@ def _cast(leaf: Any, dtype: Any) -> Any:
 def _outputs(name: str, what: str, y: PyTree) -> list[Any]:
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(promote(y)) if is_inexact(leaf)]
     if any(map(jnp.iscomplexobj, leaves)):
-        raise TypeError(f"{name}: {what} returns complex numbers; return real and imaginary parts")
+        cure = "start from a complex x0, or " if KINDS[name] == "root" else ""
+        raise TypeError(
+            f"{name}: {what} returns complex numbers; {cure}return real and imaginary parts"
+        )
     if not sum(leaf.size for leaf in leaves):
         raise TypeError(f"{name}: {what} must return floating numbers, not {y!r}")
     return [leaf for leaf in leaves if leaf.size]
@@ -139,7 +143,7 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
 
 
 def pose(
-    layout: Layout, f: Callable, eq: Callable | None, bounds: Any
+    layout: Layout, f: Callable, eq: Callable | None, bounds: Any, isolated: bool
 ) -> tuple[Problem, Vector, float]:
     """The problem, its start, and the machine epsilon of its least precise arithmetic."""
     outputs: list[Any] = []
@@ -166,8 +170,11 @@ def pose(
     box = Box(*(side and side.map(_sharded_like, start) for side in box))
     if retyped or _placement(start) != _placement(placed):
         closure, constraints = stage(posed, start), eq and stage(constraint, start)
-    if constraints and constraints.result.size > start.size:
-        raise ValueError(f"{layout.name}: eq returns more numbers than there are unknowns")
+    if isolated and constraints and constraints.result.size > start.size:
+        raise ValueError(
+            f"{layout.name}: eq returns more numbers than there are unknowns. If some repeat the "
+            "others, pass isolated=False."
+        )
     eps = max(float(jnp.finfo(t).eps) for t in [*layout.dtypes, *(t.dtype for t in outputs)])
     closures = [closure, constraints] if constraints else [closure]
     traits = KINDS[layout.name], _modes(closures), layout.name == "fixed_point"

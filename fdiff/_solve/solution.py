@@ -24,6 +24,7 @@ class Settings(Construct):
     max_steps: int
     check: bool
     full_output: bool
+    isolated: bool
 
 
 class Tools(NamedTuple):
@@ -44,6 +45,7 @@ class Solution(NamedTuple):
     # Whether the answer is returned and differentiated; with `check=False`, converged or not.
     usable: Array
     regular: Array
+    singular: Array
     status: Array
     steps: Array
     residual: Array

@@ -57,12 +57,15 @@ class Solve(Settings):
             wide=self.wide,
             check=self.check,
             judged=self.check or self.full_output,
+            isolated=self.isolated,
             optimizer=tools.optimizer,
         )
         seen, side, steps, residual, trial, *known = METHODS[self.method](task, box.clip(start))
         status, regular, accuracy = judge(seen, self.tolerance)
         if progress:
             progress(steps, residual, True)
+        if not self.isolated:
+            regular |= seen.singular
         if side is not None:
             regular &= ~box.touches(problem.unknowns(seen.x), problem.unknowns(side))
         regular |= bool(tools.linear_solve) | (not self.check)
@@ -73,11 +76,11 @@ class Solve(Settings):
             status = jnp.where(inner, Status.INNER_FAILED, status).astype(status.dtype)
             # The last step was taken after the last evaluation.
             residual = free(side, problem.condition(seen.x, side), 0).largest()
-            z, error = seen.x, seen.error.map(lambda e: jnp.where(e >= 0, e, jnp.inf))
+            blind = seen.singular & (status != Status.CONVERGED)
+            z, error = seen.x, seen.error.map(lambda e: jnp.where((e >= 0) & ~blind, e, jnp.inf))
         side, known[1] = side and side * usable, known[1] if self.check else None
-        return Solution(
-            z, side, usable, regular, status, steps, residual, trial, error, accuracy, *known
-        )
+        flags = usable, regular, seen.singular
+        return Solution(z, side, *flags, status, steps, residual, trial, error, accuracy, *known)
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         z = start if problem.eq is None else Vector(start.leaves + problem.eq.result.leaves)
@@ -94,7 +97,7 @@ class Solve(Settings):
             known,
             like(start.dtype, (problem.f.result.size,)) if lifts else None,
         )
-        return Solution(z, side, flag, flag, count, count, number, start, *extras)
+        return Solution(z, side, flag, flag, flag, count, count, number, start, *extras)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         problem, start, tools = args
@@ -117,4 +120,4 @@ class Solve(Settings):
         return not self.full_output and ~outs.usable
 
     def error(self, args: tuple, outs: Solution) -> Exception:
-        return messages.failure(self, args[0], outs)
+        return messages.failure(self, args[0], args[2], outs)

@@ -41,6 +41,8 @@ class Task:
     # Whether a method that brings no evidence is to be finished, and whether to be judged at all.
     check: bool = True
     judged: bool = True
+    # False if the user has said that any member of a family will do.
+    isolated: bool = True
     optimizer: Any = None
 
     @property
@@ -86,6 +88,5 @@ def unexamined(x: Vector, finite: Any, out_of_steps: Any) -> Evidence:
     """No evidence for `x` at all."""
     unknown, yes = jnp.full((), jnp.inf, x.dtype), jnp.ones((), bool)
     sizes = abs(x), abs(x), x.full(jnp.inf)
-    return Evidence(
-        x, *sizes, unknown, unknown, unknown, unknown, ~yes, yes, yes & finite, yes & out_of_steps
-    )
+    flags = ~yes, ~yes, yes, yes & finite, yes & out_of_steps
+    return Evidence(x, *sizes, unknown, unknown, unknown, unknown, *flags)

@@ -103,6 +103,7 @@ class Evidence(NamedTuple):
     sensitivity: Array
     # The residual is no more than rounding, and changes sign between the probes.
     enclosed: Array
+    singular: Array
     # False if a minimisation has met negative curvature.
     convex: Array
     # False if the start, or the last point tried, gave NaN or infinity.

@@ -19,6 +19,7 @@ GOOD = {
     "variation": 0.0,
     "sensitivity": 0.0,
     "enclosed": False,
+    "singular": False,
     "convex": True,
     "finite": True,
     "out_of_steps": False,

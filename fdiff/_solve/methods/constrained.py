@@ -44,6 +44,7 @@ class _Round(NamedTuple):
 def constrained(task: Task, eq: Closure, start: Vector) -> Outcome:
     """The outcome's vectors, but for `trial`, hold the multipliers after the unknowns."""
     problem, tolerance = task.problem, task.tolerance
+    task = replace(task, form=task.form and task.form.around(None))
     gradient, hessian, _ = problem.linearized(task.evaluate, start)
     bend = hessian(start.scattered()).largest()
     # In units of this curvature, and of each constraint's slope, a penalty of one is natural.

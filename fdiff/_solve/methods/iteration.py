@@ -5,58 +5,94 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._linalg import scaling
+from fdiff._linalg.operator import Scaling
+from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.task import Approach, Task
+from fdiff._solve.methods.model import EVERY_DIRECTION
+from fdiff._solve.task import Approach, Outcome, Task
+from fdiff._solve.verdict import NEGLIGIBLE, Evidence
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate
 
 # The slowest contraction that the estimate of the remaining distance allows for.
 _SLOWEST = 0.99
+# A slow iteration that keeps its direction gets this many steps for nothing. It may be leaving a
+# repelling point, to which Newton's method would return.
+_LEAD = 50
+# Within its aim, it has met rounding once it has run this much longer without a shorter residual.
+_STAGNANT = 1.1
+# A perturbation may take twice the iteration's steps to die away, and at least this many.
+_DECAY = 100
+# A mode that shrinks 55-fold (e⁴) in k steps adds up to no more than k over this.
+_FOLDS = 4
 
 
 class _State(NamedTuple):
     x: Vector
     trial: Vector
     r: Vector
-    # The residual's length, and that at the start.
     size: Array
-    first: Array
+    # The point with the shortest residual, that length, and the step that found it.
+    best: Vector
+    least: Array
+    record: Array
     # Differences of successive images and residuals, newest first.
     images: list[Vector]
     residuals: list[Vector]
     steps: Array
+    lead: Array
+    growing: Array
+    near: Array
     settled: Array
 
 
 def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.inf) -> Approach:
-    """Gives up, for Newton's method to take over, when a step contracts by less than `slowest`."""
+    """Gives up, for Newton's method to take over, when steps contract by less than `slowest`."""
+    tolerance = task.tolerance
+    finer = min(tolerance.linear / max(tolerance.rtol, tolerance.eps), 1)
 
     def advance(s: _State) -> _State:
         x, first = s.trial, s.steps < 0
         r = task.problem.f(x)
         size, image = r.norm(), x - r
-        rate = jnp.where(first, 0, size / s.size)
+        rate, broken = jnp.where(first, 0, size / s.size), ~jnp.isfinite(size)
         if memory:
             scale = jnp.where(first, 0, 1 / nonzero((r - s.r).norm()))
             images = [(image - (s.x - s.r)) * scale, *s.images[:-1]]
-            s = s._replace(images=images, residuals=[(r - s.r) * scale, *s.residuals[:-1]])
-            image = _mixed(image, r, s.images, s.residuals)
+            residuals = [(r - s.r) * scale, *s.residuals[:-1]]
+            image = _mixed(image, r, images, residuals)
+            # A mixture may leave the domain of `f`. The plain step then starts a new history.
+            undone = broken & ~first & (s.residuals[0].largest() > 0)
+            plain = s.x, s.r, s.size, s.x - s.r, [x * 0] * memory, [x * 0] * memory
+            x, r, size, image, images, residuals = choose(
+                undone, plain, (x, r, size, image, images, residuals)
+            )
+            s, broken = s._replace(images=images, residuals=residuals), broken & ~undone
         task.progress(s.steps + 1, r)
         # What is left to go is the sum of a geometric series of steps.
-        close = ~abs(r).exceeds(task.aim(x, start) * (1 - jnp.minimum(rate, _SLOWEST)))
-        close |= (rate >= 1) & ~abs(r).exceeds(task.aim(x, start))
-        worse = ~jnp.isfinite(size) | (rate > jnp.maximum(slowest, 1))
-        x, trial = choose(worse, s.x, x), task.box.clip(image)
-        s = s._replace(
-            first=jnp.where(first, size, s.first), settled=close | worse | (rate > slowest)
+        left = (r / task.aim(x, start)).largest()
+        close = left <= finer * (1 - jnp.minimum(rate, _SLOWEST))
+        close |= (left <= 1) & (size >= s.least) & (s.steps.astype(x.dtype) >= s.record * _STAGNANT)
+        leads = (rate > slowest) & (s.lead > 0) & (r.dot(s.r) > 0)
+        record = s.steps.astype(x.dtype)
+        best, least, record = choose(size < s.least, (x, size, record), (s.best, s.least, s.record))
+        s = s._replace(x=x, trial=task.box.clip(image), r=r, size=size, best=best, least=least)
+        return s._replace(
+            record=record,
+            steps=s.steps + ~leads,
+            lead=s.lead - leads,
+            growing=broken | (rate >= 1) & (left > 1),
+            near=left <= 1,
+            settled=close | broken | (rate > slowest) & ~leads,
         )
-        return s._replace(x=x, trial=trial, r=r, size=size, steps=s.steps + 1)
 
-    zeros, zero, no = start.full(0), jnp.zeros((), start.dtype), jnp.zeros((), bool)
-    empty = [zeros] * memory
-    first = _State(start, start, zeros, zero, zero, empty, empty, jnp.int32(-1), no)
+    zeros, far, no = start.full(0), jnp.full((), jnp.inf, start.dtype), jnp.zeros((), bool)
+    empty, counts = [zeros] * memory, (jnp.int32(-1), jnp.int32(_LEAD))
+    first = _State(start, start, zeros, far, start, far, far, empty, empty, *counts, no, no, no)
     end = iterate(lambda s: ~s.settled & (s.steps < task.max_steps), advance, first)
-    return Approach(end.x, end.steps, end.settled & (end.size <= end.first))
+    lost = end.growing & end.settled
+    return Approach(choose(lost, end.best, end.x), end.steps, (end.settled | end.near) & ~lost)
 
 
 def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vector]) -> Vector:
@@ -67,3 +103,34 @@ def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vecto
     for weight, difference in zip(weights, images):
         image = image - difference * weight
     return image
+
+
+def contraction(task: Task, near: Approach) -> Outcome:
+    """The evidence that needs no linear solve: that the map makes a random perturbation die away.
+
+    Its sum on the way is how much each component amplifies the residual.
+    """
+    x, eps = near.x, task.tolerance.eps
+    r, matvec, _ = task.problem.linearized(task.evaluate, x)
+    size = abs(x) + nonzero(x.largest()) * NEGLIGIBLE
+    mapped = lambda v: v - matvec(v)
+    unit = size.at_least(abs(mapped(size * x.scattered(1))))
+    close = ~abs(r).exceeds(task.tolerance.floor(x, unit.at_least(x.norm() / x.size**0.5)))
+    budget = jnp.where(close, jnp.maximum(2 * near.steps, _DECAY), 0)
+
+    def advance(state: tuple) -> tuple:
+        v, total, _, steps = state
+        image = mapped(v)
+        return image, total + abs(v), (image / unit).dot(image / unit), steps + 1
+
+    going = lambda state: (state[2] > EVERY_DIRECTION**2) & (state[3] < budget)
+    far, yes = jnp.full((), jnp.inf, x.dtype), jnp.ones((), bool)
+    _, total, left, steps = iterate(going, advance, (unit * x.scattered(), x * 0, far, 0))
+    total = total.at_least(unit * jnp.maximum(steps.astype(x.dtype) / _FOLDS, 1))
+    condition, zero = (total / unit).largest(), jnp.zeros_like(far)
+    error = total * ((r / unit).largest() + eps)
+    rate = jnp.where(left <= EVERY_DIRECTION**2, zero, far)
+    seen = Evidence(x, unit, abs(x), error, condition, rate, zero, zero, ~yes, ~yes, yes, yes, ~yes)
+    balanced = scaling.levelled(unit)
+    known = Conditioning(Scaling(balanced, balanced), Scaling(unit, unit), condition)
+    return Outcome(seen, None, near.steps, r.largest(), x, known)

@@ -26,7 +26,7 @@ _SHIFT = 0.75
 # A random vector of n components has about 1/√n of its length along any one direction. A solve
 # that leaves this much of that has met every direction, the weakest too, in all but
 # about one case in a thousand.
-_EVERY_DIRECTION = 2e-3
+EVERY_DIRECTION = 2e-3
 # From this strain on, rounding disturbs a step about as much as a fading slope guides it.
 STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
@@ -93,6 +93,7 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
     """
     problem, form = task.problem, task.form
     assert form is not None
+    form = form.around(x)
     if (residuals := task.residuals) is None:
         r, matvec, value = problem.linearized(task.evaluate, x)
         return r, value, lambda side, ask, unit: form.of(masked(matvec, side), x)
@@ -158,12 +159,14 @@ def analyse(
     def attempt(state: tuple) -> tuple:
         shifted = state[1]
         shift = jnp.where(shifted, gain * resolution**_SHIFT, 0).astype(r.dtype)
-        inverse = operator.factor(balanced, held + shift, task.minimise)
+        # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
+        shifts = (columns / rows if task.is_fixed_point else r.full(1)) * shift
+        inverse = operator.factor(balanced, held + shifts, task.minimise)
         first = 0 if operator.explicit else jnp.where(deep & ~ask.probing, 1, 2)
         limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (_RANK * gain * resolution))
         condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
         solve = partial(_through_residuals, operator, inverse, rows)
-        found = _solves(solve, target, goal, shift, limit, first, condition.astype(r.dtype))
+        found = _solves(solve, target, goal, shifts, limit, first, condition.astype(r.dtype))
         again = ~found.sound & ~shifted & deep & ~ask.probing
         return found, shifted | again, again
 
@@ -232,7 +235,7 @@ def _solves(
     solve: Callable[[Vector, Goal, Array], Solved],
     target: Vector,
     goal: Callable[[Array], Goal],
-    shift: Array,
+    shift: Vector,
     limit: Array,
     first: Array | int,
     condition: Array,
@@ -242,7 +245,7 @@ def _solves(
     Stages 0 and 1 solve for random vectors, which measures the inverse: above `limit`, it is not
     sound. Stage 2 solves for `target`. With a shift, stage 3 filters the null part from that step.
     """
-    everywhere = Goal(jnp.full((), _EVERY_DIRECTION / target.size**0.5, shift.dtype), target * 0)
+    everywhere = Goal(jnp.full((), EVERY_DIRECTION / target.size**0.5, shift.dtype), target * 0)
 
     def advance(s: _Solves) -> _Solves:
         sampling, stepping = s.stage < 2, s.stage == 2
@@ -261,5 +264,5 @@ def _solves(
             jax.lax.select(stepping, jnp.int32(products), s.products),
         )
 
-    going = lambda s: s.sound & (s.stage < 3 + (shift > 0))
+    going = lambda s: s.sound & (s.stage < 3 + (shift.largest() > 0))
     return iterate(going, advance, _Solves.start(target, first, condition))

@@ -1,7 +1,8 @@
 """Any optax optimizer as a method."""
 
-import inspect
 from collections.abc import Callable
+from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import jax
@@ -29,16 +30,15 @@ def staged(
     """The optimizer sees the user's own pytree, by `unpack`, so that masks and labels apply."""
     import optax  # Half a second, which solves by other methods need not pay.
 
-    optimizer = optax.with_extra_args_support(optimizer)
     objective = lambda params: problem.objective(problem.box.clip(pack(params)))
     begin = lambda x: vary(optimizer.init(unpack(x)), varying(x))
 
     def update(x: Vector, gradient: Vector, value: Array, state: Any) -> tuple[Vector, Any]:
         params, slopes = unpack(x), unpack(gradient)
         extras = {"value": value, "grad": slopes, "value_fn": objective}
-        if "grad_fn" in inspect.signature(optimizer.update).parameters:
-            extras["grad_fn"] = lambda params, *_: jax.grad(objective)(params)
-        updates, state = optimizer.update(slopes, state, params, **extras)
+        extras["obj_fn"] = lambda params, *_, **__: objective(params)
+        extras["grad_fn"] = lambda params, *_: jax.grad(objective)(params)
+        updates, state = _with_extras(partial(optimizer.update, slopes, state, params), extras)
         return pack(optax.apply_updates(params, updates)), state
 
     init = stage(begin, start)
@@ -46,6 +46,21 @@ def staged(
         problem.f.result if problem.kind == "minimum" else jax.eval_shape(objective, unpack(start))
     )
     return Optimizer(init, stage(update, start, start, value, init.result))
+
+
+def _with_extras(update: Callable, extras: dict[str, Any]) -> Any:
+    """`update` with the most of the `extras` that it accepts.
+
+    No signature tells: a wrapper takes any keyword, and hands it to optimizers that may not.
+    """
+    errors = []
+    for count in range(len(extras), -1, -1):
+        for names in combinations(extras, count):
+            try:
+                return update(**{name: extras[name] for name in names})
+            except TypeError as error:
+                errors.append(error)
+    raise errors[0]
 
 
 def optimize(task: Task, start: Vector) -> Approach:

@@ -180,7 +180,9 @@ def _after(
     # A trial that fails although the slope is steady has met the noise of `f`.
     noisy = lax.abs(s.r / s.slope) <= tolerance.floor(Vector([s.x]), 1.0).leaves[0]
     small = lax.select(moved, is_last(tolerance, x, least, lax.abs(r / slope), bend), noisy)
-    seen |= bit(steady & small & (x != s.x), _REGULAR) | bit(moved, _MOVED) | bit(flat, _FLAT)
+    seen |= (
+        bit(steady & small & finite & (x != s.x), _REGULAR) | bit(moved, _MOVED) | bit(flat, _FLAT)
+    )
 
     def updated(seen: Array) -> _State:
         decided = s._replace(seen=seen)
@@ -234,6 +236,8 @@ def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) ->
     x = box.clip(Vector([lax.select(regular, s.x - step, s.x)]))
     error = lax.abs(step) * jnp.where(regular & s.has(_MOVED), tolerance.near, 1)
     error = lax.select(enclosed & ~regular, jnp.fmin(lax.abs(gap), rules.grain(s.x, least)), error)
+    if not rules.minimise:
+        error = jnp.where(closed & ~inward & ~enclosed & ~regular, jnp.inf, error)
     if side is not None:
         held = (side.leaves[0] != 0) & ~_broken_start(s)
         x, regular = box.pin(x, side), regular | held
@@ -249,6 +253,7 @@ def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) ->
         bend,
         bend,
         enclosed,
+        jnp.zeros_like(enclosed),
         regular | enclosed | ~(rules.usable(s.slope) < 0),
         ~(s.has(_BROKEN) & (closed | _broken_start(s))),
         ~closed & (s.steps >= max_steps),

@@ -159,6 +159,8 @@ class Survey(NamedTuple):
         terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
         change = jnp.abs(there.conditioning.number / model.conditioning.number - 1)
+        # Off the floor of a curved valley, the curvature along it is that of the wall.
+        contraction = jnp.where((n == CHECK) & (change > task.tolerance.near), jnp.inf, contraction)
         return Survey(
             n,
             choose(scattering, self.low.map(jnp.minimum, miss - unit * there.unsolved), self.low),
@@ -184,14 +186,15 @@ class Survey(NamedTuple):
         predicted = step + unit * (model.unsolved + _ULPS * eps * condition * (n == CHECK))
         measured = (self.high - self.low).at_least(self.miss) + unit * model.unsolved
 
-        rounding = ~abs(at.r).exceeds((terms * eps + self.jitter) * _ROUNDING)
-        rounding |= ~step.exceeds(unit * eps**0.5)
+        level = ~abs(at.r).exceeds((terms * eps + self.jitter) * _ROUNDING)
+        rounding = level | ~step.exceeds(unit * eps**0.5)
         # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
         floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
         assert task.form is not None
-        family = model.singular & ~self.is_steady & ~history.blind
+        family = model.singular & ~history.has_underflowed(at)
+        family &= ~self.is_steady & ~history.blind | (not task.isolated)
         # An iterative solve may only have failed, and then the probes lead part of the way back.
-        family &= task.form.explicit or self.contraction > 1 - CONTRACTION
+        family &= task.form.explicit or not task.isolated or self.contraction > 1 - CONTRACTION
         family &= ~history.determined | (at.value == 0)
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
         inward = jnp.where(model.singular, self.bracketed, multiple)
@@ -204,6 +207,9 @@ class Survey(NamedTuple):
         wide = choose(inward, history.reach.positive_or(1).at_least(unit), unit) / ZERO
         scatter = (self.high - self.low + unit * model.unsolved).at_least(step)
         scatter = choose(family, scatter, scatter.at_least(self.miss))
+        if task.is_fixed_point or not task.isolated:
+            # Where the iteration has stopped, or any member will do, all but null is null enough.
+            wide = wide.at_least(scatter * (family & level) / (ZERO * task.tolerance.loose))
         error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))
         yes = jnp.ones((), bool)
         return Evidence(
@@ -216,6 +222,7 @@ class Survey(NamedTuple):
             jnp.where(n >= WIDE, contraction, self.variation),
             self.sensitivity,
             enclosed,
+            model.singular,
             model.convex,
             yes,
             ~yes,

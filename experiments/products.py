@@ -1,0 +1,28 @@
+"""Counting how often a compiled solver applies a function or its Jacobian."""
+
+import jax
+
+
+class Counter:
+    """The identity. It counts each pass through it: a value, a tangent or a cotangent.
+
+    A product with a Hessian passes twice, there and back.
+    """
+
+    def __init__(self):
+        self._passes = 0
+
+    def _note(self, x):
+        self._passes += 1
+        return x
+
+    def __call__(self, x):
+        like = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype)
+        noted = lambda _, x: jax.pure_callback(self._note, like(x), x, vmap_method="expand_dims")
+        return jax.lax.custom_linear_solve(lambda v: v, x, noted, noted)
+
+    def read(self):
+        """The passes since the last reading. Wait for the result first."""
+        jax.effects_barrier()
+        passes, self._passes = self._passes, 0
+        return passes

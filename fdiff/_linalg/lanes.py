@@ -1,0 +1,48 @@
+"""Independent systems along the leading axis of one array, as in a layer's batch.
+
+With inner products of its own, each converges at its own rate. With shared ones, all converge as
+slowly as one system that has all their eigenvalues.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._linalg.vector import Vector
+from fdiff._tracing.lanes import spread
+
+# The roundings by which two products may differ and still be the same.
+_ROUNDINGS = 256
+
+
+class Lanes(NamedTuple):
+    """Whether the systems are independent; `None` if the leaves share no leading axis."""
+
+    apart: Array | None = None
+
+    @classmethod
+    def of(cls, matvec: Callable, like: Vector) -> "Lanes":
+        """They are if the operator commutes with a random factor for each."""
+        shapes = [x.shape for x in like.leaves]
+        if len({s[:1] for s in shapes}) > 1 or max(map(len, shapes)) < 2 or shapes[0][0] == 1:
+            return cls()
+        lanes, v = cls(jnp.ones((), bool)), like.scattered(1)
+        factors = Vector([lanes.dot(v, v)]).scattered().leaves[0]
+        image = lanes.times(matvec(v), factors)
+        miss = matvec(lanes.times(v, factors)) - image
+        bound = (_ROUNDINGS * jnp.finfo(like.dtype).eps) ** 2 * lanes.dot(image, image)
+        return cls((lanes.dot(miss, miss) <= bound).all())
+
+    def dot(self, a: Vector, b: Vector) -> Array:
+        if self.apart is None:
+            return a.dot(b)
+        each = sum(x.sum(range(1, x.ndim)) for x in (a * b).leaves)
+        return jnp.where(self.apart, each, jnp.sum(each))
+
+    def times(self, v: Vector, factors: Array) -> Vector:
+        return v.map(lambda x: x * spread(factors, x))
+
+    def choose(self, flags: Array, yes: Vector, no: Vector) -> Vector:
+        return yes.map(lambda a, b: jnp.where(spread(flags, a), a, b), no)

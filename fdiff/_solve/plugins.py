@@ -1,0 +1,86 @@
+"""The user's own method, linear solve and preconditioner, as functions of `Vector`s."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.posing import Layout
+from fdiff._solve.problem import Problem, free, masked
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.refusals import UntraceableError, restated
+
+
+def _shown(layout: Layout, problem: Problem, v: Vector) -> Any:
+    x = layout.floats(problem.unknowns(v))
+    return x if problem.eq is None else (x, v.leaves[len(layout.kept) :])
+
+
+def _read(layout: Layout, problem: Problem, tree: Any) -> Vector:
+    x, multipliers = (tree, ()) if problem.eq is None else tree
+    return Vector((*layout.pack(x).leaves, *multipliers))
+
+
+def stage_precondition(layout: Layout, inverse: Callable, problem: Problem, z: Vector) -> Closure:
+    def apply(z: Vector, r: Vector) -> Vector:
+        found = inverse(layout.unpack(problem.unknowns(z)), _shown(layout, problem, r))
+        try:
+            return _read(layout, problem, found)
+        except (TypeError, ValueError) as error:
+            message = f"{layout.name}: precondition must return a pytree like r. {error}"
+            raise TypeError(message) from None
+
+    return jax.tree.map(lax.stop_gradient, stage(apply, z, z))
+
+
+def call_method(layout: Layout, method: Callable, problem: Problem, start: Vector) -> Vector:
+    """The answer of a callable `(f, x0) -> x`. One that cannot be traced runs on the host."""
+    name = layout.name
+
+    def answer(f: Closure, start: Vector) -> Vector:
+        def as_given(tree: Any) -> Any:
+            x = layout.pack(tree)
+            y = f(x)
+            if name == "least_squares":
+                return y.ravel()
+            if problem.kind == "root":
+                return layout.floats(x - y if name == "fixed_point" else y)
+            return -y if name == "argmax" else y
+
+        found = method(as_given, layout.floats(start))
+        try:
+            return layout.pack(found)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name}: method must return a pytree like x0. {error}") from None
+
+    args = jax.tree.map(lambda x: lax.stop_gradient(jnp.asarray(x)), (problem.f, start))
+    try:
+        with restated(name):
+            return lax.stop_gradient(answer(*args))
+    except UntraceableError:
+        shapes = start.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
+        return jax.pure_callback(answer, shapes, *args, vmap_method="sequential")
+
+
+def stage_linear_solve(
+    layout: Layout, linear_solve: Callable, problem: Problem, z: Vector, side: Vector | None
+) -> tuple[Closure, Closure]:
+    """`(z, side, b) -> x` by the user's solve, for the Jacobian and for its transpose."""
+    show, read = partial(_shown, layout, problem), partial(_read, layout, problem)
+
+    def inverse(transposed: bool, z: Vector, side: Vector | None, b: Vector) -> Vector:
+        r, jacobian, _ = problem.linearized(lambda z: (problem.condition(z, side), None), z)
+        # The rows of held components are a multiple of the identity, of a size like the others'.
+        scale = nonzero(lax.stop_gradient(r).largest())
+        matvec = lambda v: free(side, masked(jacobian, side)(v), v * scale)
+        apply = (lambda v: jax.linear_transpose(matvec, z)(v)[0]) if transposed else matvec
+        return read(linear_solve(lambda tree: show(apply(read(tree))), show(b)))
+
+    plain = stage(lambda *args: inverse(False, *args), z, side, z)
+    if problem.kind != "root":
+        return plain, plain
+    return plain, stage(lambda *args: inverse(True, *args), z, side, z)

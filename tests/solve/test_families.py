@@ -1,0 +1,120 @@
+"""Solutions that form a family: `isolated=False`, and `eq` on roots and fixed points."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import fdiff
+from fdiff import ConvergenceError, NotDifferentiableError, argmin, fixed_point, least_squares, root
+from tests.support import is_loud
+
+MODES = [jax.jacfwd, jax.jacrev]
+
+
+def plan_entry(c, **options):
+    kernel = jnp.exp(-jnp.array([[c, 0], [0, 0]]))
+    u = fixed_point(lambda u: 0.5 / (kernel @ (0.5 / (kernel.T @ u))), jnp.ones(2), **options)
+    return u[0] * kernel[0, 0] * (0.5 / (kernel.T @ u))[0]
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"isolated": False},
+        {"isolated": False, "method": "newton-krylov"},
+        {"isolated": False, "method": "iterate", "check": False},
+        {"eq": lambda u: u.prod() - 1},
+    ],
+)
+def test_sinkhorn_has_derivatives(x64, options):
+    exact, f = lambda c: 0.5 / (1 + jnp.exp(c / 2)), lambda c: plan_entry(c, **options)
+    with jax.enable_x64(x64):
+        for d in (jax.jacfwd, jax.grad, jax.hessian):
+            assert_allclose(jax.jit(d(f))(1.0), d(exact)(1.0), rtol=1e-7 if x64 else 1e-3)
+
+
+def test_the_refusal_names_the_keywords():
+    with pytest.raises(NotDifferentiableError, match=r"isolated=False.* eq"):
+        fdiff.grad(plan_entry)(1.0)
+
+
+@pytest.mark.parametrize("n", [20, 150])
+def test_a_dual_value_whose_cotangent_is_only_rounding(float32, n):
+    points = np.float32(np.random.default_rng(0).normal(size=(2, n, 2)))
+    other = lambda f, cost: -(jax.nn.logsumexp(f[:, None] - cost, axis=0) - np.log(n))
+
+    def dual(cost):
+        f = fixed_point(lambda f: other(other(f, cost), cost.T), jnp.zeros(n), isolated=False)
+        return f.mean() + other(f, cost).mean()
+
+    cost = ((points[0][:, None] - points[1]) ** 2).sum(-1)
+    kernel, u = np.exp(-np.float64(cost)), np.ones(n)
+    for _ in range(2000):
+        u = 1 / (kernel @ (v := 1 / (u @ kernel) / n)) / n
+    plan = u[:, None] * kernel * v
+    assert_allclose(jax.jit(jax.grad(dual))(cost), plan, atol=1e-3 * plan.max())
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("solver", [argmin, least_squares])
+def test_an_optimum_with_a_gauge(mode, solver):
+    def gap(p):
+        misfit = lambda x: jnp.diff(x) - p * jnp.arange(1, 4)
+        f = misfit if solver is least_squares else lambda x: (misfit(x) ** 2).sum()
+        return jnp.ptp(solver(f, jnp.ones(4), isolated=False))
+
+    assert_allclose(mode(gap)(0.5), 6, rtol=1e-8)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_repeated_constraint(mode):
+    def first(c):
+        cost = lambda x: (x**2).sum() / 2 + c * x[0, 0]
+        marginals = lambda x: (x.sum(0) - 0.5, x.sum(1) - 0.5)
+        return argmin(cost, jnp.ones((2, 2)), eq=marginals, isolated=False)[0, 0]
+
+    assert_allclose(mode(first)(0.2), -0.25, rtol=1e-7)
+
+
+def test_a_singular_system_without_a_solution_is_loud():
+    member = lambda p, q: root(lambda x: x.sum() - jnp.array([p, q]), jnp.ones(2), isolated=False)
+    assert is_loud(lambda: fdiff.D(member)(3.0, 3.0))
+    assert is_loud(lambda: fdiff.grad(lambda p: member(p, p)[0])(3.0))
+    assert is_loud(lambda: fdiff.D(lambda p: root(lambda x: x**2 - p, 1.0, isolated=False))(0.0))
+    assert_allclose(fdiff.grad(lambda p: member(p, p).sum())(3.0), 1, rtol=1e-9)
+
+
+@pytest.mark.parametrize("method", [None, "newton-krylov", "newton-sparse", "iterate"])
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_conserved_total(method, x64):
+    def first(k):
+        step = lambda y: y + 0.1 * jnp.array([1, -1]) * (y[1] - k * y[0])
+        return fixed_point(step, jnp.array([2.0, 0.0]), eq=lambda y: y.sum() - 1, method=method)[0]
+
+    with jax.enable_x64(x64):
+        found = [first(3.0), jax.jacfwd(first)(3.0), jax.grad(first)(3.0)]
+    assert_allclose(found, [0.25, -0.0625, -0.0625], rtol=1e-8 if x64 else 1e-4)
+
+
+@pytest.mark.parametrize("lanes", [3, 400])
+@pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
+def test_a_total_for_each_lane_in_any_unit(float32, lanes, unit):
+    def firsts(k):
+        flows = lambda y: unit * jnp.array([1, -1]) * (y[:, 1:] - k[:, None] * y[:, :1])
+        return root(flows, jnp.ones((lanes, 2)), eq=lambda y: y.sum(1) - 1)[:, 0].sum()
+
+    k = np.linspace(1, 3, lanes, dtype=np.float32)
+    value, slope = jax.value_and_grad(firsts)(k)
+    assert_allclose([value, *slope], [sum(1 / (1 + k)), *(-((1 + k) ** -2))], rtol=1e-3)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1.0])
+def test_equations_that_contradict_eq_are_loud(unit):
+    solve = lambda p: root(lambda x: unit * (x - p), jnp.ones(2), eq=lambda x: x.sum() - 1)
+    with pytest.raises(ConvergenceError, match="eq"):
+        solve(1.0)
+    assert_allclose(solve(0.5), 0.5)
+    assert is_loud(lambda: fdiff.D(solve)(0.5))

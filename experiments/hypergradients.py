@@ -1,13 +1,17 @@
 """Gradients through large solves
 
-Two compiled gradients in float64. *Logistic*: a validation loss in the 2,000 log-penalties of an
+Two compiled gradients. *Logistic*: a validation loss in the 2,000 log-penalties of an
 L2-regularised logistic regression on 5,000 rows. *Equilibrium*: a loss in the weights of the layer
-`z = tanh(z W + x)`, 256 wide, at batch 128. Each library runs matrix-free, at each of a ladder of
-tolerances; its time is that of the loosest one whose gradient is within 1e-8, in relative norm, of
-one computed by NumPy with dense factorisations.
+`z = tanh(z W + x)`, 256 wide, at batch 128. Each library runs matrix-free, down the same ladder of
+tolerances. Its time is that of the loosest one whose gradient is within 1e-8 (1e-4 in float32), in
+relative norm, of one computed by NumPy with dense factorisations. *Passes* counts the values,
+tangents and cotangents that go through the inner function; a Hessian's product is two.
+
+*On a budget*, the layer takes 30 iterations, and its derivative 20 products.
 """
 
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +21,16 @@ import optimistix as optx
 from scipy.special import expit
 
 import fdiff
-from experiments.harness import race, report, timed
+from experiments.harness import report
+from experiments.ladder import compare
 
 with warnings.catch_warnings(action="ignore"):
     import jaxopt
 
-jax.config.update("jax_enable_x64", True)
-ACCURACY = 1e-8
-TOLERANCES = [10.0**-k for k in range(2, 14)]
+ITERATIONS, PRODUCTS = 30, 20
 
 
-def logistic():
+def logistic(watch):
     rng = np.random.default_rng(0)
     a, b = rng.normal(size=(2, 5000, 2000)) / 2000**0.5
     truth = 3 * rng.normal(size=2000)
@@ -41,7 +44,9 @@ def logistic():
         w -= np.linalg.solve(hessian, np.exp(penalties) * w - miss @ train)
     exact = np.linalg.solve(hessian, expit(-test @ w) @ test / 5000) * np.exp(penalties) * w
 
-    inner = lambda w, args: jax.nn.softplus(-(args[1] @ w)).sum() + jnp.exp(args[0]) @ w**2 / 2
+    inner = lambda w, args: (
+        jax.nn.softplus(-(args[1] @ watch(w))).sum() + jnp.exp(args[0]) @ w**2 / 2
+    )
     start = jnp.zeros(2000)
 
     def by_optimistix(method):
@@ -71,7 +76,7 @@ def logistic():
     return solvers, loss, (penalties, train, test), exact
 
 
-def equilibrium():
+def equilibrium(watch, budget=False):
     rng = np.random.default_rng(0)
     weights, x = 0.9 * rng.normal(size=(256, 256)) / 16, rng.normal(size=(128, 256)) / 2
 
@@ -81,7 +86,7 @@ def equilibrium():
     adjoints = [np.linalg.solve(np.eye(256) - weights * (1 - row**2), 2 * row) for row in z]
     exact = z.T @ (np.array(adjoints) * (1 - z**2))
 
-    layer, start = lambda z, args: jnp.tanh(z @ args[0] + args[1]), jnp.zeros_like(x)
+    layer, start = lambda z, args: jnp.tanh(watch(z) @ args[0] + args[1]), jnp.zeros_like(x)
 
     def by_optimistix(linear):
         def solve(args, tol):
@@ -89,7 +94,7 @@ def equilibrium():
                 optx.FixedPointIteration(tol, tol),
                 optx.ImplicitAdjoint(linear(tol, tol)),
             )
-            return optx.fixed_point(layer, method, start, args, adjoint=adjoint).value
+            return optx.fixed_point(layer, method, start, args, adjoint=adjoint, throw=False).value
 
         return solve
 
@@ -101,39 +106,38 @@ def equilibrium():
 
         return solve
 
+    def on_a_budget(linear):
+        options = {"tol": 0, "maxiter": ITERATIONS, "implicit_diff_solve": linear}
+        return lambda args, _: jaxopt.FixedPointIteration(layer, **options).run(start, args).params
+
     solvers = {
         "fdiff": lambda args, tol: fdiff.fixed_point(
             lambda z: layer(z, args), start, rtol=tol, atol=tol
         ),
         "optimistix iteration, GMRES": by_optimistix(lx.GMRES),
+        "optimistix iteration, BiCGStab": by_optimistix(lx.BiCGStab),
         "jaxopt iteration, BiCGStab": by_jaxopt(jaxopt.FixedPointIteration),
     }
+    if budget:
+        fixed = {"method": "iterate", "max_steps": ITERATIONS, "check": False, "rtol": 0, "atol": 0}
+        fixed["linear_solve"], linear = fdiff.truncated(PRODUCTS), jaxopt.linear_solve
+        solvers = {
+            "fdiff": lambda args, _: fdiff.fixed_point(lambda z: layer(z, args), start, **fixed),
+            "jaxopt, BiCGStab": on_a_budget(
+                partial(linear.solve_bicgstab, tol=0, maxiter=PRODUCTS // 2)
+            ),
+            "jaxopt, GMRES": on_a_budget(
+                partial(linear.solve_gmres, tol=0, maxiter=1, restart=PRODUCTS)
+            ),
+        }
     loss = lambda solve, tol, weights, x: (solve((weights, x), tol) ** 2).sum()
     return solvers, loss, (weights, x), exact
 
 
-def compare(solvers, loss, args, exact):
-    args, chosen, rows = jax.device_put(args), {}, []
-    for name, solve in solvers.items():
-        for tol in TOLERANCES if name == "fdiff" else TOLERANCES[5:]:
-            gradient = jax.jit(jax.grad(lambda *args, s=solve, t=tol: loss(s, t, *args)))
-            first, found = timed(lambda g=gradient: g(*args))
-            if (error := np.linalg.norm(found - exact) / np.linalg.norm(exact)) <= ACCURACY:
-                break
-        chosen[name] = lambda g=gradient: g(*args)
-        rows.append(
-            {"library": name, "tolerance": tol, "error": float(error), "first answer, s": first}
-        )
-    times = race(chosen, seconds=2)
-    assert rows[0]["error"] <= ACCURACY
-    best = min(seconds for name, seconds in times.items() if name != "fdiff")
-    ratio = "over the best peer (target 0.8)"
-    return [
-        row | {"call, s": times[row["library"]], ratio: times[row["library"]] / best}
-        for row in rows
-    ]
-
-
 if __name__ == "__main__":
-    tables = {"Logistic": compare(*logistic()), "Equilibrium": compare(*equilibrium())}
+    tables = {
+        "Logistic": compare(logistic),
+        "Equilibrium": compare(equilibrium),
+        "On a budget": compare(partial(equilibrium, budget=True), ladder=False),
+    }
     report("hypergradients", __doc__, tables)

@@ -1,6 +1,7 @@
 """Counting how often a compiled solver applies a function or its Jacobian."""
 
 import jax
+import numpy as np
 
 
 class Counter:
@@ -12,13 +13,15 @@ class Counter:
     def __init__(self):
         self._passes = 0
 
-    def _note(self, x):
+    def _note(self, _):
         self._passes += 1
-        return x
+        return np.False_
 
     def __call__(self, x):
-        like = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype)
-        noted = lambda _, x: jax.pure_callback(self._note, like(x), x, vmap_method="expand_dims")
+        flag = jax.ShapeDtypeStruct((), bool)
+        noted = lambda _, x: (
+            x + jax.pure_callback(self._note, flag, x.sum() > 0, vmap_method="sequential")
+        )
         return jax.lax.custom_linear_solve(lambda v: v, x, noted, noted)
 
     def read(self):

@@ -8,38 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
+from fdiff._linalg.factors import divided, inverse_of, qr
 from fdiff._linalg.operator import Inverse, Operator, Scaling, Solved
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._tracing.compat import BATCHED_LAPACK_DEADLOCKS
 
 # A dependent column stands off by a rounding times the others' condition number.
 _CLEAR = 0.6
 
 _times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
-
-
-def _lapack(f: Callable, *args: Array) -> Any:
-    """`f(*args)`, one lane at a time where a batch could hang."""
-    if not BATCHED_LAPACK_DEADLOCKS:
-        return f(*args)
-    return lax.platform_dependent(*args, cpu=sequential_vmap(lambda *xs: f(*xs)), default=f)
-
-
-def _divided(triangle: Array, b: Array, **how: bool) -> Array:
-    return lax.linalg.triangular_solve(triangle, b, left_side=True, **how)
-
-
-def inverse_of(matrix: Array, definite: bool) -> Callable[[Array], Array]:
-    """It gives NaN if the matrix is singular, or is to be definite and is not."""
-    if definite:
-        lower = _lapack(jnp.linalg.cholesky, matrix)
-        solve = lambda m, b: _divided(m, _divided(m, b, lower=True), lower=True, transpose_a=True)
-        return partial(_lapack, solve, lower)
-    lu, _, order = _lapack(lax.linalg.lu, matrix)
-    solve = lambda m, b: _divided(m, _divided(m, b, lower=True, unit_diagonal=True))
-    return lambda b: _lapack(solve, lu, b[order])
 
 
 def columns_of(matvec: Callable, like: Vector) -> Array:
@@ -100,13 +77,13 @@ class Gram(Dense):
         """Gauss and Newton's. `held` is 1 for the columns that are empty."""
         m, n = jacobian.shape
         below = jnp.zeros((max(n - m, 0), n), jacobian.dtype) if held is None else jnp.diag(held)
-        q, r = _lapack(jnp.linalg.qr, jnp.concatenate([jacobian, below]))
+        q, r = qr(jnp.concatenate([jacobian, below]))
         r = r if held is None else r * (1 - held)
         return cls(_times(r.T, r), q[:m], r, jnp.zeros_like(r))
 
     def fitted(self, residuals: Array, held: Array) -> Array:
         """The step that leaves the least of `residuals`, by the Jacobian alone."""
-        return -_lapack(_divided, self.r + jnp.diag(held), _times(residuals, self.q))
+        return -divided(self.r + jnp.diag(held), _times(residuals, self.q))
 
     def has_full_rank(self, held: Array) -> Array:
         """Whether each column stands clear of those before it, by far more than their rounding."""
@@ -129,17 +106,17 @@ class Gram(Dense):
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         n = len(self.r)
         stacked = [self.r * scaling.columns.ravel()[:n], jnp.diag(shift.ravel()[:n] ** 0.5)]
-        q, r = _lapack(jnp.linalg.qr, jnp.concatenate(stacked))
-        back = partial(_lapack, partial(_divided, transpose_a=True), r)
+        q, r = qr(jnp.concatenate(stacked))
+        back = partial(divided, r.T, lower=True)
         # The whole is Rᵀ(I + R⁻ᵀ bend R⁻¹)R, and the middle is near I for a good fit.
         middle = jnp.eye(n, dtype=r.dtype) + back(back(_scaled(self.bend, scaling)).T)
         through = inverse_of(middle, definite)
 
         def solve(b: Array) -> Array:
             if len(b) == n:
-                return _lapack(_divided, r, through(back(b)))
+                return divided(r, through(back(b)))
             y = through(back(b[:n]) + _times(_times(b[n:], self.q), q[:n]))
-            return jnp.append(_lapack(_divided, r, y), _times(self.q, _times(q[:n], y)) - b[n:])
+            return jnp.append(divided(r, y), _times(self.q, _times(q[:n], y)) - b[n:])
 
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
 

@@ -7,6 +7,7 @@ only operations that keep arrays sharded.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -206,10 +207,10 @@ def _cycle(
 ) -> tuple[Vector, Array]:
     """The best solution in one Krylov space of the unit vector `b`, and that space's size."""
     rows = jnp.arange(depth + 1, dtype=jnp.int32)
-    across = lambda x: tuple(range(1, x.ndim))
-    column = lambda weights, x: lax.expand_dims(weights, across(x))
-    project = lambda basis, v: sum((q * x).sum(across(q)) for q, x in zip(basis.leaves, v.leaves))
-    combine = lambda basis, weights: basis.map(lambda q: (q * column(weights, q)).sum(0))
+    project = lambda basis, v: sum(map(_overlaps, basis.leaves, v.leaves))
+    combine = lambda basis, weights: basis.map(
+        lambda q: jnp.tensordot(weights, q, 1, precision=_HIGHEST)
+    )
 
     def advance(state: tuple) -> tuple:
         k, basis, v, triangle, rotation = state
@@ -242,3 +243,9 @@ def _cycle(
     )
     target = jnp.where(rows < k, rotation[:, 0], 0)
     return combine(basis, lax.linalg.triangular_solve(triangle, target, left_side=True)), k
+
+
+def _overlaps(basis: Array, x: Array) -> Array:
+    if any(jax.typeof(x).sharding.spec):  # JAX does not contract along an explicit mesh axis.
+        return (basis * x).sum(range(1, basis.ndim))
+    return jnp.tensordot(basis, x, x.ndim, precision=_HIGHEST)

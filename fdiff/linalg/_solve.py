@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.sparse import JAXSparse
 
-from fdiff._linalg.dense import inverse_of
+from fdiff._linalg.factors import inverse_of
 from fdiff._solve.entry import Options, solved
 from fdiff._tracing.trees import PyTree, is_inexact, promote
 

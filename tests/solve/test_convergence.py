@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -207,3 +208,40 @@ for q, slope in zip(qs[:8], jax.jit(jax.vmap(jax.grad(total)))(qs)):
 def test_a_batch_of_factorisations_does_not_hang():
     done = subprocess.run([sys.executable, "-c", BATCHED_PROGRAMS], timeout=300, check=False)
     assert_array_equal(done.returncode, 0)
+
+
+@pytest.mark.parametrize("method", [None, "newton-krylov"])
+def test_a_parameter_that_is_zero_by_symmetry_has_a_gradient(float32, method):
+    t = jnp.linspace(-5, 5, 101)
+    fit = lambda s: least_squares(lambda p: p[0] * t + p[1] - 2 * s * t, jnp.ones(2), method=method)
+    assert_allclose(jax.jacrev(fit)(1.0), [2, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (200,)])
+def test_a_fixed_point_is_the_one_that_attracts_if_there_is_one(float32, shape):
+    def f(x, c):
+        return c[0] * jnp.tanh(2 * x) + c[1] * x**0.3 + c[2] * x + c[3]
+
+    solve = jax.jit(lambda c, start: fixed_point(lambda x: f(x, c), jnp.full(shape, start)))
+    magnetised = scipy.optimize.brentq(lambda m: np.tanh(2 * m) - m, 0.5, 1)
+    assert_allclose(solve(np.array([1, 0, 0, 0.0]), 0.1), magnetised, rtol=1e-4)
+    assert_allclose(solve(np.array([0, 0.2, 0.95, 0]), 1.0), 4 ** (1 / 0.7), rtol=1e-4)
+    assert_allclose(solve(np.array([0, 0, 3, -2.0]), 1.5), 1, rtol=1e-4)
+
+
+def test_anderson_comes_back_from_outside_the_domain():
+    capital = fixed_point(lambda k: 0.2 * k**0.3 + 0.95 * k, 1.0, method="anderson")
+    assert_allclose(capital, 4 ** (1 / 0.7), rtol=1e-8)
+
+
+def test_a_slow_mode_does_not_hide_behind_a_fast_contraction(float32):
+    rates = np.r_[np.full(499, 0.5), 0.9999].astype(np.float32)
+    x = fixed_point(lambda x: 2 + rates * (x - 2), jnp.full(500, 1.99))
+    assert_allclose(x, 2, rtol=FLOOR)
+
+
+def test_a_loss_that_underflows_has_no_minimum(float32):
+    doses = jnp.array([-1.5, -0.83, -0.76, 0.4, 1.2])
+    loss = lambda c: jax.nn.softplus(-jnp.sign(doses + 0.8) * (c[0] + c[1] * doses)).sum()
+    with pytest.raises(ConvergenceError):
+        argmin(loss, jnp.zeros(2))

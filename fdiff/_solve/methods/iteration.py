@@ -17,6 +17,8 @@ from fdiff._tracing.mesh import iterate
 
 # The slowest contraction that the estimate of the remaining distance allows for.
 _SLOWEST = 0.99
+# It aims this far inside the tolerance, for which the evidence of `contraction` is cautious.
+_MARGIN = 0.03
 # A slow iteration that keeps its direction gets this many steps for nothing. It may be leaving a
 # repelling point, to which Newton's method would return.
 _LEAD = 50
@@ -50,7 +52,7 @@ class _State(NamedTuple):
 def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.inf) -> Approach:
     """Gives up, for Newton's method to take over, when steps contract by less than `slowest`."""
     tolerance = task.tolerance
-    finer = min(tolerance.linear / max(tolerance.rtol, tolerance.eps), 1)
+    finer = min(tolerance.linear / max(tolerance.rtol, tolerance.eps), _MARGIN)
 
     def advance(s: _State) -> _State:
         x, first = s.trial, s.steps < 0
@@ -108,7 +110,7 @@ def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vecto
 def contraction(task: Task, near: Approach) -> Outcome:
     """The evidence that needs no linear solve: that the map makes a random perturbation die away.
 
-    Its sum on the way is how much each component amplifies the residual.
+    Its sum on the way gives each component's unit, and the time that it takes bounds the inverse.
     """
     x, eps = near.x, task.tolerance.eps
     r, matvec, _ = task.problem.linearized(task.evaluate, x)
@@ -126,9 +128,8 @@ def contraction(task: Task, near: Approach) -> Outcome:
     going = lambda state: (state[2] > EVERY_DIRECTION**2) & (state[3] < budget)
     far, yes = jnp.full((), jnp.inf, x.dtype), jnp.ones((), bool)
     _, total, left, steps = iterate(going, advance, (unit * x.scattered(), x * 0, far, 0))
-    total = total.at_least(unit * jnp.maximum(steps.astype(x.dtype) / _FOLDS, 1))
-    condition, zero = (total / unit).largest(), jnp.zeros_like(far)
-    error = total * ((r / unit).largest() + eps)
+    unit, condition = total.at_least(unit), jnp.maximum(steps.astype(x.dtype) / _FOLDS, 1)
+    error, zero = unit * (condition * (r / unit).largest() + eps), jnp.zeros_like(far)
     rate = jnp.where(left <= EVERY_DIRECTION**2, zero, far)
     seen = Evidence(x, unit, abs(x), error, condition, rate, zero, zero, ~yes, ~yes, yes, yes, ~yes)
     balanced = scaling.levelled(unit)

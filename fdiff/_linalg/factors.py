@@ -1,0 +1,97 @@
+"""Dense factorisations: by LAPACK or its like, but written out for a batch of small matrices."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap, sequential_vmap
+
+from fdiff._linalg.vector import nonzero
+from fdiff._tracing.compat import BATCHED_LAPACK_DEADLOCKS
+
+# Up to this many columns, a library call for each lane costs more than the arithmetic.
+_SMALL = 6
+
+
+def _either(library: Callable, written: Callable, *args: Array) -> Any:
+    if args[0].shape[1] <= _SMALL:
+        f = custom_vmap(lambda *xs: tuple(jax.tree.leaves(library(*xs))))
+
+        @f.def_vmap
+        def _(size: int, batched: list[bool], *xs: Array) -> tuple:
+            axes = [0 if b else None for b in batched]
+            outs = tuple(jax.tree.leaves(jax.vmap(written, axes)(*xs)))
+            return outs, (True,) * len(outs)
+
+        return outs[0] if len(outs := f(*args)) == 1 else outs
+    if not BATCHED_LAPACK_DEADLOCKS:
+        return library(*args)
+    one_by_one = sequential_vmap(lambda *xs: library(*xs))
+    return lax.platform_dependent(*args, cpu=one_by_one, default=library)
+
+
+def divided(triangle: Array, b: Array, lower: bool = False, unit: bool = False) -> Array:
+    """The solution of a triangular system, whose diagonal may be taken for `unit`."""
+
+    def written(triangle: Array, b: Array) -> Array:
+        x: dict[int, Array] = {}
+        for i in range(len(b))[:: 1 if lower else -1]:
+            rest = b[i] - sum(triangle[i, j] * known for j, known in x.items())
+            x[i] = rest if unit else rest / triangle[i, i]
+        return jnp.stack([x[i] for i in range(len(b))])
+
+    library = partial(lax.linalg.triangular_solve, left_side=True, lower=lower, unit_diagonal=unit)
+    return _either(library, written, triangle, b)
+
+
+def qr(matrix: Array) -> tuple[Array, Array]:
+    def written(matrix: Array) -> tuple[Array, Array]:
+        """Gram-Schmidt twice is orthogonal to rounding."""
+        n, basis, columns = matrix.shape[1], list[Array](), []
+        for j in range(n):
+            size = nonzero(jnp.abs(matrix[:, j]).max())
+            v, heights = matrix[:, j] / size, [jnp.zeros_like(size)] * n
+            for _ in range(2):
+                overlaps = [(q * v).sum() for q in basis]
+                v -= sum(q * overlap for q, overlap in zip(basis, overlaps))
+                heights[:j] = map(jnp.add, heights, overlaps)
+            heights[j] = jnp.sqrt((v * v).sum())
+            basis.append(v / nonzero(heights[j]))
+            columns.append(jnp.stack(heights) * size)
+        return jnp.stack(basis, 1), jnp.stack(columns, 1)
+
+    return _either(lambda m: tuple(jnp.linalg.qr(m)), written, matrix)
+
+
+def _cholesky(matrix: Array) -> Array:
+    columns, rest = [], (matrix + matrix.T) / 2
+    for j in range(len(matrix)):
+        column = rest[:, j] / jnp.sqrt(jnp.where(rest[j, j] > 0, rest[j, j], jnp.nan))
+        columns.append(jnp.where(np.arange(len(matrix)) >= j, column, 0))
+        rest -= jnp.outer(columns[-1], columns[-1])
+    return jnp.stack(columns, 1)
+
+
+def _lu(matrix: Array) -> tuple[Array, Array]:
+    order = rows = jnp.arange(len(matrix), dtype=jnp.int32)
+    for j in range(len(matrix) - 1):
+        pivot = j + jnp.argmax(jnp.abs(matrix[j:, j])).astype(jnp.int32)
+        swap = jnp.where(rows == j, pivot, jnp.where(rows == pivot, j, rows))
+        matrix, order = matrix[swap], order[swap]
+        factors = jnp.where(rows > j, matrix[:, j] / matrix[j, j], 0)
+        matrix -= jnp.outer(factors, jnp.where(rows > j, matrix[j], 0))
+        matrix = jnp.where((rows > j)[:, None] & (rows == j), factors[:, None], matrix)
+    return matrix, order
+
+
+def inverse_of(matrix: Array, definite: bool) -> Callable[[Array], Array]:
+    """It gives NaN if the matrix is singular, or is to be definite and is not."""
+    if definite:
+        lower = _either(jnp.linalg.cholesky, _cholesky, matrix)
+        return lambda b: divided(lower.T, divided(lower, b, lower=True))
+    lu, order = _either(lambda m: lax.linalg.lu(m)[::2], _lu, matrix)
+    return lambda b: divided(lu, divided(lu, b[order], lower=True, unit=True))

@@ -18,16 +18,12 @@ def error(weights, x, y):
     return jnp.mean((predicted - y) ** 2)
 
 
-def damped(matvec, b):
-    """Adam stops short of a minimum, where the Hessian need not be positive definite."""
-    shifted = lambda v: jax.tree.map(lambda hv, v: hv + 1e-3 * v, matvec(v), v)
-    return jax.scipy.sparse.linalg.cg(shifted, b, maxiter=100)[0]
-
-
 def validation_error(log_decay):
     size = lambda weights: sum(jnp.sum(w**2) for w in weights.values())
     loss = lambda weights: error(weights, x_train, y_train) + jnp.exp(log_decay) * size(weights)
     adam = optax.adam(optax.cosine_decay_schedule(0.05, 2000))
+    # Adam stops short of a minimum, where the Hessian need not be positive definite.
+    damped = fdiff.truncated(100, damping=1e-3)
     trained = fdiff.argmin(
         loss, start, method=adam, max_steps=2000, check=False, linear_solve=damped
     )

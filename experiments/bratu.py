@@ -2,7 +2,7 @@
 
 `-Δu = p·exp(u)` on the unit square, zero on its edge, by five-point differences, at `p = 1`. The
 preconditioner is the Laplacian's inverse by sine transforms. *Products* counts each evaluation of
-the equations and each product with their Jacobian; the gradient is that of the centre's value in `p`.
+the equations and each product with their Jacobian; the gradient is the centre's, in `p`.
 """
 
 import jax

@@ -215,7 +215,7 @@ def _cycle(
     def advance(state: tuple) -> tuple:
         k, basis, v, triangle, rotation = state
         basis = basis.map(lambda q, x: lax.dynamic_update_index_in_dim(q, x, k, 0), v)
-        v, heights = matvec(v), 0
+        v, heights = matvec(v), jnp.zeros(depth + 1, b.dtype)
         for _ in range(2):  # Gram-Schmidt twice is orthogonal to rounding.
             overlap = project(basis, v)
             v, heights = v - combine(basis, overlap), heights + overlap

@@ -56,7 +56,7 @@ def failure(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
         if status == Status.NON_FINITE:
             advice += " If the slope is infinite there, start strictly inside."
     if inner is None and status in (Status.STALLED, Status.MAX_STEPS):
-        advice = " ".join([advice, *_keywords(solve, tools, found)])
+        advice = " ".join([str(advice), *_keywords(solve, tools, found)])
     error = ConvergenceError(
         f"{solve.name} at {solve.site}: {_WHAT[status]} after {int(found.steps)} steps "
         f"(residual {float(found.residual):.1e}, rtol {solve.tolerance.rtol:.1e}).\n"
@@ -74,7 +74,7 @@ def _keywords(solve: Settings, tools: Tools, found: Solution) -> Iterator[str]:
     elif isinstance(tools.form, MatrixFree):
         yield 'Its linear solves were iterative: try precondition, or method="newton-sparse".'
     if solve.isolated and found.singular:
-        yield "The Jacobian is singular here. If any member of a family will do, pass isolated=False."
+        yield "The Jacobian is singular. If any member of a family will do, pass isolated=False."
     if int(found.status) == Status.MAX_STEPS:
         yield "To go on with the last iterate, as in training, pass check=False."
 

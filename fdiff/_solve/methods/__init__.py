@@ -1,6 +1,6 @@
 """The methods, each `(task, start) -> Outcome`. They iterate and bring evidence; none decides.
 
-Only Newton's method has evidence to bring, so it finishes what the others approach.
+Newton's method finishes what the others approach, since they have no evidence to bring.
 """
 
 from collections.abc import Callable

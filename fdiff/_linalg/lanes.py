@@ -11,10 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._linalg.vector import Vector
-from fdiff._tracing.lanes import spread
 
 # The roundings by which two products may differ and still be the same.
 _ROUNDINGS = 256
+
+
+def _column(each: Array, like: Array) -> Array:
+    return jnp.expand_dims(each, range(1, like.ndim)) if jnp.ndim(each) else each
 
 
 class Lanes(NamedTuple):
@@ -42,7 +45,9 @@ class Lanes(NamedTuple):
         return jnp.where(self.apart, each, jnp.sum(each))
 
     def times(self, v: Vector, factors: Array) -> Vector:
-        return v.map(lambda x: x * spread(factors, x))
+        return v.map(lambda x: x * _column(factors, x))
 
     def choose(self, flags: Array, yes: Vector, no: Vector) -> Vector:
-        return yes.map(lambda a, b: jnp.where(spread(flags, a), a, b), no)
+        return yes.map(
+            lambda a, b: jnp.where(_column(flags, a) | jnp.zeros_like(a, bool), a, b), no
+        )

@@ -24,7 +24,7 @@ _SAMPLES = 4
 class MatrixFree(Operator):
     matvec: Any = None
     transposable: bool = field(default=True, metadata={"static": True})
-    # The user's `(x, r) ->` roughly the inverse at `x` times `r`, and the `x` of this operator.
+    # The user's `(x, r) ->` roughly the inverse at `x` times `r`, with its transpose; and that `x`.
     precondition: Any = None
     point: Any = None
     flipped: bool = field(default=False, metadata={"static": True})
@@ -66,8 +66,13 @@ class MatrixFree(Operator):
         return partial(krylov.Krylov(scaled, inverse, lanes, self.patient).solve, definite=definite)
 
     def _roughly_inverted(self, scaling: Scaling, shift: Vector) -> Callable:
-        """The preconditioner in these units. A shift of one stands for a row of the identity."""
-        plain = partial(self.precondition, self.point)
-        apply = (lambda r: jax.vjp(plain, r * 0)[1](r)[0]) if self.flipped else plain
-        held = shift.map(lambda s: s >= 1)
-        return lambda r: held.where(r, apply(held.where(0, r) * scaling.rows) / scaling.columns)
+        """The preconditioner in these units. It leaves held components and multipliers alone."""
+        closure = self.precondition[self.flipped]
+        count, held = len(closure.result.leaves), shift.map(lambda s: s >= 1)
+        first = lambda v: Vector(v.leaves[:count])
+
+        def apply(r: Vector) -> Vector:
+            image = closure(first(self.point), first(held.where(0, r) * scaling.rows))
+            return held.where(r, Vector((image / scaling.columns).leaves + r.leaves[count:]))
+
+        return apply

@@ -110,7 +110,7 @@ def of_singular(
 ) -> tuple[Vector, Vector]:
     """Some solution, and its residual. `inverse` is that of the operator plus a small shift.
 
-    Corrections undo the shift wherever the operator is not null.
+    Corrections undo the shift wherever the operator is not null, until the share `aim` is left.
     """
     rows, columns = units
     enough = (b / rows).norm() * aim

@@ -163,8 +163,8 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Opt
 
         tools = Tools(form)
         if get("precondition") and isinstance(form, MatrixFree):
-            z = solve.result(problem, start, tools).z
-            inverse = plugins.stage_precondition(layout, get("precondition"), problem, z)
+            symmetric = problem.kind != "root"
+            inverse = plugins.stage_precondition(layout, get("precondition"), start, symmetric)
             tools = Tools(replace(form, precondition=inverse))
         if kind == "given":
             start = plugins.call_method(layout, method, problem, start)

@@ -66,9 +66,11 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     given = (z, *tools.linear_solve) if tools.linear_solve else ()
     symmetric = problem.kind != "root"
     surplus = 0 if symmetric or problem.eq is None else len(problem.eq.result.leaves)
-    system = System(stage(matvec, z), side, form, found.conditioning, given, problem.modes, surplus)
+    singular = None if solve.isolated else found.singular | (not solve.check)
+    parts = side, form, found.conditioning, given, singular, problem.modes, surplus
+    system = System(stage(matvec, z), *parts)
     definite = problem.minimises and problem.eq is None and solve.check
-    traits = solve.name, symmetric, definite, solve.tolerance, solve.check, solve.isolated
+    traits = solve.name, symmetric, definite, solve.tolerance, solve.check
     linear = LinearSolve(*traits, site=solve.site, raises=solve.raises)
     return lambda b: linear(system, wanted, b) * (poison + 1)
 

@@ -1,6 +1,7 @@
 """The linear solve inside a derivative, and the marker for a derivative that does not exist."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,16 +9,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
-from fdiff._linalg.dense import Dense
-from fdiff._linalg.operator import Goal
-from fdiff._linalg.refinement import of_singular, refined
+from fdiff._linalg.dense import Dense, Gram
+from fdiff._linalg.operator import Goal, Operator
+from fdiff._linalg.refinement import Conditioning, of_singular, refined
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import free, static
 from fdiff._solve.verdict import Tolerance
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.construct import Construct
-from fdiff._tracing.lanes import choose
+from fdiff._tracing.lanes import choose, when
 from fdiff._tracing.trees import push
+
+# A singular value within this many roundings of zero belongs to a family's null space.
+_NULL = 8
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class System:
     known: Any
     # The solution, and the user's solves with the Jacobian and its transpose there; or nothing.
     given: tuple
+    # Whether it is singular, and any solution will do; `None` unless the user allows that.
+    singular: Array | None
     modes: str = static()
     # How many of the last leaves only make it square: a solution must not need them.
     surplus: int = static(default=0)
@@ -72,6 +78,16 @@ class System:
         return jax.linear_transpose(self.matvec, v)(v)[0]
 
 
+def _is_within(known: Conditioning, r: Vector, bound: Array, tolerance: Tolerance) -> Array:
+    """Whether the residual's length is, or it is no more than the rounding of an equation.
+
+    A cotangent that should be zero, as that of a dual value, is such rounding and nothing else.
+    """
+    rows = known.balanced.rows
+    rounding = (known.natural.rows / rows).positive_or(0).largest() * tolerance.eps**0.75
+    return ((r / rows).norm() <= bound) | ((r / rows).largest() <= rounding)
+
+
 @dataclass(frozen=True)
 class LinearSolve(Construct):
     """`(system, wanted, b) -> x`: zero unless `wanted`, and with `check`, NaN unless accurate."""
@@ -81,7 +97,6 @@ class LinearSolve(Construct):
     definite: bool
     tolerance: Tolerance
     check: bool
-    isolated: bool
 
     def run(self, system: System, wanted: Array, b: Vector) -> Vector:
         x, accurate = self._solved(system, choose(wanted, free(system.side, b, 0), b.full(0)))
@@ -92,38 +107,55 @@ class LinearSolve(Construct):
         if system.given:
             x = system.given[1 + system.flipped](system.given[0], system.side, b)
             return x, x.finite()
-        operator, known, tolerance = system.form.of(system.matvec, b), system.known, self.tolerance
+        operator, known = system.form.of(system.matvec, b), system.known
         if system.flipped:
             operator = operator.transposed(b) or system.form.of(system, b)
             known = known.transposed
         operator = operator if self.check else operator.impatient()
-        held, (rows, columns) = free(system.side, b * 0, 1), known.balanced
-        if not self.isolated:
-            gain = (system(columns * b.scattered()) / rows).largest()
-            shift = gain * max(tolerance.eps**0.75, tolerance.linear**2)
-            inverse = operator.factor(known.balanced, held + shift, False)
-            x, r = of_singular(system, inverse, known.balanced, b, tolerance.linear)
-            return x, self._is_met(known, b, r) if self.check else r.finite()
-        inverse = operator.factor(known.balanced, held, self.definite)
+        regular = partial(self._regular, system, operator, known, b)
+        if system.singular is None:
+            return regular()
+        singular = partial(self._singular, system, operator, known, b)
+        return when(system.singular, singular, when(~system.singular, regular, (b, b.finite())))
+
+    def _regular(
+        self, system: System, operator: Operator, known: Conditioning, b: Vector
+    ) -> tuple[Vector, Array]:
+        tolerance, (rows, columns) = self.tolerance, known.balanced
+        inverse = operator.factor(known.balanced, free(system.side, b * 0, 1), self.definite)
         if not self.check:
             x = inverse(b / rows, Goal(tolerance.linear, b * 0)).x * columns
             return x, x.finite() & b.finite()
         x, error = refined(system, inverse, known, b, tolerance.linear, tolerance.rtol)
         if tolerance.eps > jnp.finfo(b.dtype).eps:
             # Coarse arithmetic rounds the operator itself, the same way in every product.
-            error = jnp.maximum(error, known.number * tolerance.eps / 2)
+            error = jnp.maximum(error, known.number * tolerance.eps)
         accurate = error <= tolerance.derivative
         if system.surplus and not system.flipped:
             only = Vector([*(x * 0).leaves[: -system.surplus], *x.leaves[-system.surplus :]])
-            accurate &= self._is_met(known, b, system(only))
+            accurate &= _is_within(
+                known, system(only), (b / rows).norm() * tolerance.derivative, tolerance
+            )
         return x, accurate
 
-    def _is_met(self, known: Any, b: Vector, r: Vector) -> Array:
-        """Whether the residual `r` is small beside `b`, or no more than an equation's rounding."""
-        tolerance, rows = self.tolerance, known.balanced.rows
-        small = (r / rows).norm() <= (b / rows).norm() * max(tolerance.loose, tolerance.rtol)
-        rounding = (known.natural.rows / rows).positive_or(0).largest() * tolerance.linear
-        return small | ((r / rows).largest() <= rounding)
+    def _singular(
+        self, system: System, operator: Operator, known: Conditioning, b: Vector
+    ) -> tuple[Vector, Array]:
+        tolerance, (rows, columns) = self.tolerance, known.balanced
+        gain = (system(columns * b.scattered()) / rows).largest()
+        # A loose solution leaves the operator that far from singular.
+        null = max(_NULL * tolerance.eps, tolerance.linear ** (2 if self.check else 1))
+        shift = gain * (tolerance.eps**0.5 * null / _NULL if isinstance(operator, Gram) else null)
+        inverse = operator.factor(known.balanced, free(system.side, b * 0, 1) + shift, False)
+        aim = tolerance.eps if operator.explicit else max(tolerance.eps**0.75, null)
+        x, r = of_singular(system, inverse, known.balanced, b, aim)
+        if not self.check:
+            return x, r.finite()
+        # What is left must be small beside `b`, or there is no solution. It must also be no more
+        # than the rounding of a product with `x`, or a weak direction has been taken for null.
+        consistent = (b / rows).norm() * max(tolerance.loose, tolerance.rtol)
+        rounding = gain * (x / columns).norm() * 2 * max(aim, null)
+        return x, _is_within(known, r, jnp.minimum(consistent, rounding), tolerance)
 
     def result(self, system: System, wanted: Array, b: Vector) -> Vector:
         return b
@@ -148,7 +180,7 @@ class LinearSolve(Construct):
             'method="newton", pass precondition, or isolated=False if the solutions form a family. '
             "To take the best answer on trust, pass check=False or linear_solve=truncated(steps)."
         )
-        if not self.isolated or args[0].surplus:
+        if args[0].singular is not None or args[0].surplus:
             cause = (
                 "the singular system has no solution, or is too ill-conditioned.\nThe family of "
                 "solutions must persist when the parameters change, and with isolated=False your "

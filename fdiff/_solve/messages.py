@@ -12,7 +12,7 @@ from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._tracing.blame import cause, may_hold_failure
 
 # A failure with a smaller relative error than this is near an answer.
-_NEAR_MISS = 0.1
+_NEAR_MISS = 0.03
 # The error varies from one stopping point to the next, so the `rtol` to try is this much above it.
 _MARGIN = 3
 
@@ -56,7 +56,7 @@ def failure(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
         if status == Status.NON_FINITE:
             advice += " If the slope is infinite there, start strictly inside."
     if inner is None and status in (Status.STALLED, Status.MAX_STEPS):
-        advice = " ".join([str(advice), *_keywords(solve, tools, found)])
+        advice = " ".join([str(advice), *_keywords(solve, problem, tools, found)])
     error = ConvergenceError(
         f"{solve.name} at {solve.site}: {_WHAT[status]} after {int(found.steps)} steps "
         f"(residual {float(found.residual):.1e}, rtol {solve.tolerance.rtol:.1e}).\n"
@@ -67,13 +67,13 @@ def failure(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     return error
 
 
-def _keywords(solve: Settings, tools: Tools, found: Solution) -> Iterator[str]:
+def _keywords(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> Iterator[str]:
     """What else may help a search that did not arrive."""
     if isinstance(tools.form, MatrixFree) and tools.form.precondition is not None:
         yield "Check that precondition is near the Jacobian's inverse."
     elif isinstance(tools.form, MatrixFree):
         yield 'Its linear solves were iterative: try precondition, or method="newton-sparse".'
-    if solve.isolated and found.singular:
+    if problem.is_fixed_point and problem.eq is None and solve.isolated and found.singular:
         yield "The Jacobian is singular. If any member of a family will do, pass isolated=False."
     if int(found.status) == Status.MAX_STEPS:
         yield "To go on with the last iterate, as in training, pass check=False."

@@ -1,6 +1,7 @@
 """The user's own method, linear solve and preconditioner, as functions of `Vector`s."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,26 +16,25 @@ from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
 
 
-def _shown(layout: Layout, problem: Problem, v: Vector) -> Any:
-    x = layout.floats(problem.unknowns(v))
-    return x if problem.eq is None else (x, v.leaves[len(layout.kept) :])
+def stage_precondition(
+    layout: Layout, inverse: Callable, x: Vector, symmetric: bool
+) -> tuple[Closure, Closure]:
+    """`(x, r) ->` the preconditioner's product with `r`, and its transpose's."""
 
-
-def _read(layout: Layout, problem: Problem, tree: Any) -> Vector:
-    x, multipliers = (tree, ()) if problem.eq is None else tree
-    return Vector((*layout.pack(x).leaves, *multipliers))
-
-
-def stage_precondition(layout: Layout, inverse: Callable, problem: Problem, z: Vector) -> Closure:
-    def apply(z: Vector, r: Vector) -> Vector:
-        found = inverse(layout.unpack(problem.unknowns(z)), _shown(layout, problem, r))
+    def apply(x: Vector, r: Vector) -> Vector:
+        found = inverse(layout.unpack(x), layout.floats(r))
         try:
-            return _read(layout, problem, found)
+            return layout.pack(found)
         except (TypeError, ValueError) as error:
             message = f"{layout.name}: precondition must return a pytree like r. {error}"
             raise TypeError(message) from None
 
-    return jax.tree.map(lax.stop_gradient, stage(apply, z, z))
+    plain = transposed = stage(apply, x, x)
+    if not symmetric:
+        # One that JAX cannot transpose, as on the host, stands in for its transpose.
+        with suppress(ValueError):
+            transposed = stage(lambda x, r: jax.vjp(partial(plain, x), r * 0)[1](r)[0], x, x)
+    return jax.tree.map(lax.stop_gradient, (plain, transposed))
 
 
 def call_method(layout: Layout, method: Callable, problem: Problem, start: Vector) -> Vector:
@@ -70,7 +70,14 @@ def stage_linear_solve(
     layout: Layout, linear_solve: Callable, problem: Problem, z: Vector, side: Vector | None
 ) -> tuple[Closure, Closure]:
     """`(z, side, b) -> x` by the user's solve, for the Jacobian and for its transpose."""
-    show, read = partial(_shown, layout, problem), partial(_read, layout, problem)
+
+    def show(v: Vector) -> Any:
+        x = layout.floats(problem.unknowns(v))
+        return x if problem.eq is None else (x, v.leaves[len(layout.kept) :])
+
+    def read(tree: Any) -> Vector:
+        x, multipliers = (tree, ()) if problem.eq is None else tree
+        return Vector((*layout.pack(x).leaves, *multipliers))
 
     def inverse(transposed: bool, z: Vector, side: Vector | None, b: Vector) -> Vector:
         r, jacobian, _ = problem.linearized(lambda z: (problem.condition(z, side), None), z)

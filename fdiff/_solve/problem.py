@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +14,9 @@ from fdiff._tracing.mesh import varying
 from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import PyTree, perturbed, push
 
-# Up to this many equations in a root's `eq` get random directions. More get their own gradients,
-# which keep the system as sparse as it was.
-_DENSE_BORDER = 8
+# The gradients of a root's `eq` mostly lie outside its Jacobian's range. Up to this many are tilted
+# by this share to make sure; more stay as they are, and the system as sparse as it was.
+_DENSE_BORDER, _TILT = 8, 0.05
 
 static = lambda **options: field(metadata={"static": True}, **options)
 
@@ -143,15 +141,18 @@ class Problem:
             gradient, _ = self.with_gradient(lambda x: multipliers.dot(residuals(x)), x)
             return Vector(gradient.leaves + (residuals(x) - multipliers).leaves)
         if self.kind == "root":
-            return Vector((self.f(x) + self._border(eq, x, multipliers)).leaves + eq(x).leaves)
+            return Vector((self.f(x) + self.border(eq, x, multipliers)).leaves + eq(x).leaves)
         gradient, _ = self.with_gradient(lambda x: self.objective(x) + multipliers.dot(eq(x)), x)
         return Vector(gradient.leaves + eq(x).leaves)
 
-    def _border(self, eq: Closure, x: Vector, weights: Vector) -> Vector:
+    def border(self, eq: Closure, x: Vector, weights: Vector) -> Vector:
         """A combination of directions that the singular Jacobian of a root is unlikely to span."""
-        if weights.size <= _DENSE_BORDER:
-            return reduce(add, (x.scattered(k + 8) * w for k, w in enumerate(weights.ravel())))
-        return self.with_gradient(lambda x: weights.dot(eq(x)), x)[0] * abs(x.scattered())
+        normal = self.with_gradient(lambda x: weights.dot(eq(x)), x)[0]
+        if weights.size > _DENSE_BORDER:
+            return normal
+        slopes = self.linearized(lambda x: (eq(x), None), x)[1](x.scattered())
+        sizes = (weights * lax.stop_gradient(slopes)).ravel() * (_TILT / x.size**0.5)
+        return sum((x.scattered(k + 1) * size for k, size in enumerate(sizes)), normal)
 
     def linearized(self, f: Callable, x: Vector) -> tuple[Vector, Callable, Any]:
         """`jax.linearize` of an `f` that returns a `Vector` and something else."""

@@ -16,7 +16,7 @@ from fdiff._tracing.trees import PyTree, is_inexact, promote
 _SMALL = 100
 
 
-def solve(a: Any, b: PyTree, **options: Unpack[Options]) -> PyTree:
+def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]) -> PyTree:
     """An `x` like `b` with `a x = b`. It fails as `root` does, and takes its keywords.
 
     >>> print(solve(jnp.array([[2.0, 1.0], [0.0, 4.0]]), jnp.array([4.0, 8.0])))
@@ -27,13 +27,14 @@ def solve(a: Any, b: PyTree, **options: Unpack[Options]) -> PyTree:
     Args:
         a: A square matrix, dense or `BCOO`, or a linear function from pytrees like `b` to such.
         b: For a matrix, a vector or a matrix of right-hand sides.
+        eq: Further equations, which pick one solution of a singular system.
         **options: As for `root`, but for `has_aux`.
     """
     if "has_aux" in options:
         raise TypeError("linalg.solve: unknown keyword 'has_aux'")
     if not callable(a):
         a, b = _matrix(a, b)
-        plain = all(options.get(key) is None for key in ("method", "precondition"))
+        plain = eq is None and all(options.get(key) is None for key in ("method", "precondition"))
         dense = not isinstance(a, JAXSparse) and options.get("isolated", True)
         if plain and dense and b.size > _SMALL:
             inverse = inverse_of(lax.stop_gradient(a), False)(jnp.eye(len(b), dtype=b.dtype))
@@ -48,7 +49,7 @@ def solve(a: Any, b: PyTree, **options: Unpack[Options]) -> PyTree:
     zero = lambda y, image: jnp.zeros_like(y, jnp.result_type(y, image)) if is_inexact(y) else y
     start = structure.unflatten(map(zero, leaves, images))
     residual = lambda x: [y - c for y, c in zip(jax.tree.leaves(apply(x)), leaves) if is_inexact(c)]
-    return solved("linalg.solve", residual, start, None, options)
+    return solved("linalg.solve", residual, start, eq, options)
 
 
 def _matrix(a: Any, b: Any) -> tuple[Any, Any]:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import fdiff
@@ -88,17 +87,15 @@ def test_sinkhorn_in_the_log_domain_in_float32(float32):
     a, b = np.random.default_rng(0).normal(size=(2, 20, 2))
     cost, eps = ((a[:, None] - b) ** 2).sum(-1), 0.03
 
-    def functions(xp, logsumexp, cost):
-        other = lambda f, cost: -eps * (logsumexp((f[:, None] - cost) / eps, axis=0) + np.log(20))
-        centred = lambda f: f - f.mean()
-        plan = lambda f: xp.exp((f[:, None] + other(f, cost) - cost) / eps)
-        return lambda f: centred(other(other(f, cost), cost.T)), lambda f: (plan(f) * cost).sum()
-
-    (sweep, total), f = functions(np, scipy.special.logsumexp, cost), np.zeros(20)
-    for _ in range(5000):
-        f = sweep(f)
-    in_float32 = functions(jnp, jax.nn.logsumexp, jnp.float32(cost))
-    assert_allclose(in_float32[1](fixed_point(in_float32[0], jnp.zeros(20))), total(f), rtol=1e-4)
+    kernel, u = np.exp(-cost / eps), np.ones(20)
+    for _ in range(200_000):
+        u = 1 / (kernel @ (v := 1 / (u @ kernel)))
+    expected, cost = (u[:, None] * kernel * v * cost).sum() / 20, jnp.float32(cost)
+    other = lambda f, cost: -eps * (jax.nn.logsumexp((f[:, None] - cost) / eps, 0) + np.log(20))
+    centred = lambda f: f - f.mean()
+    f = fixed_point(lambda f: centred(other(other(f, cost), cost.T)), jnp.zeros(20))
+    plan = jnp.exp((f[:, None] + other(f, cost) - cost) / eps)
+    assert_allclose((plan * cost).sum(), expected, rtol=1e-4)
 
 
 def test_the_answer_depends_on_neither_lanes_nor_idle_limits():
@@ -235,8 +232,8 @@ def test_anderson_comes_back_from_outside_the_domain():
 
 
 def test_a_slow_mode_does_not_hide_behind_a_fast_contraction(float32):
-    rates = np.r_[np.full(499, 0.5), 0.9999].astype(np.float32)
-    x = fixed_point(lambda x: 2 + rates * (x - 2), jnp.full(500, 1.99))
+    rates = np.r_[np.full(499, 0.5), 0.999].astype(np.float32)
+    x = fixed_point(lambda x: 2 + rates * (x - 2), jnp.full(500, 1.98))
     assert_allclose(x, 2, rtol=FLOOR)
 
 

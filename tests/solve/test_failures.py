@@ -20,7 +20,7 @@ square = lambda x: jnp.sum(x * x)
     [
         (lambda: root(jnp.sin, jnp.nan), ValueError, "x0 holds NaN"),
         (lambda: root(jnp.sin, {}), ValueError, "no floating numbers"),
-        (lambda: root(jnp.sin, 1j), TypeError, "complex"),
+        (lambda: argmin(jnp.abs, 1j), TypeError, "complex"),
         (lambda: root(lambda x: x * 1j, 1.0), TypeError, "complex"),
         (lambda: root(square, jnp.ones(2)), ValueError, "1 numbers .* for 2 unknowns"),
         (lambda: fixed_point(jnp.transpose, jnp.ones((2, 3))), ValueError, "shapes of x0"),
@@ -31,7 +31,7 @@ square = lambda x: jnp.sum(x * x)
         (lambda: argmin(square, 1.0, has_aux=True), TypeError, "pair"),
         (lambda: argmin(square, 1.0, rtol=-1), ValueError, "rtol"),
         (lambda: argmin(square, 1.0, max_steps=1.5), ValueError, "max_steps"),
-        (lambda: root(jnp.sin, 1.0, eq=square), TypeError, "eq"),
+        (lambda: fdiff.stationary(jnp.sin, 1.0, eq=square), TypeError, "eq"),
         (lambda: root(jnp.sin, 1.0, method=optax.sgd(1)), ValueError, "not an optax"),
         (lambda: argmin(square, 1.0, eq=square, method="lbfgs"), ValueError, "cannot honour eq"),
         (lambda: root(jnp.sin, 1, bounds=(0, 1), method=max), ValueError, "cannot honour bounds"),

@@ -118,3 +118,44 @@ def test_equations_that_contradict_eq_are_loud(unit):
         solve(1.0)
     assert_allclose(solve(0.5), 0.5)
     assert is_loud(lambda: fdiff.D(solve)(0.5))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("solver", [argmin, least_squares])
+@pytest.mark.parametrize("repeats", [0, 1])
+def test_a_weak_direction_is_not_taken_for_the_family(float32, mode, solver, repeats):
+    t = np.linspace(0, 1, 50)
+
+    def fitted(p, a):
+        misfit = lambda w: a @ w - p * np.sin(9 * t)
+        f = misfit if solver is least_squares else lambda w: (misfit(w) ** 2).sum()
+        return (a @ solver(f, jnp.zeros(a.shape[1]), isolated=False))[0]
+
+    for degree in (3, 6):
+        a = np.c_[np.vander(t, degree), np.ones((50, repeats))]
+        found = jax.jit(mode(fitted))(2.0, a)
+        exact = (a @ np.linalg.lstsq(a, np.sin(9 * t))[0])[0]
+        assert abs(found / exact - 1) < 8e-3 or (degree > 3 and np.isnan(found))
+
+
+def test_an_eigenvector_by_its_length():
+    a = np.random.default_rng(0).normal(size=(20, 20, 20))
+    top = np.linalg.eigh(a := a + a.mT)[1][..., -1]
+    solve = lambda a, v0: root(lambda v: a @ v - (v @ a @ v) * v, v0, eq=lambda v: v @ v - 1)
+    assert_allclose(jax.vmap(solve)(a, top + 0.02), top, atol=1e-9)
+
+
+def test_eq_on_an_unknown_that_the_repeated_equations_lack():
+    f = lambda x: (x[0] + x[2] - 3, 2 * x[0] + 2 * x[2] - 6, x[1] - 5)
+    assert_allclose(root(f, jnp.zeros(3), eq=lambda x: x[2] - 1), [2, 5, 1], rtol=1e-9)
+
+
+def test_a_pinned_ring_with_a_preconditioner_on_the_host():
+    n = 32
+    stiffness = np.maximum((2 * n * np.sin(np.pi * np.arange(n) / n)) ** 2, 1)
+    inverse = lambda r: np.fft.ifft(np.fft.fft(r) / stiffness).real
+    options = {"eq": jnp.mean, "precondition": lambda u, r: jax.pure_callback(inverse, r, r)}
+    wave = np.cos(2 * np.pi * np.arange(n) / n)
+    f = lambda p: lambda u: n**2 * (2 * u - jnp.roll(u, 1) - jnp.roll(u, -1)) - p * wave
+    slope = jax.grad(lambda p: root(f(p), jnp.zeros(n), **options)[0])(1.0)
+    assert_allclose(slope, 1 / stiffness[1], rtol=1e-7)

@@ -172,3 +172,8 @@ def test_an_optimizer_gets_the_arguments_that_it_needs(name):
     f = lambda p: lambda x: ((x - p) ** 2).sum()
     solve = lambda p: argmin(f(p), jnp.zeros(3), method=OPTIMIZERS[name]()).sum()
     assert_allclose(fdiff.value_and_grad(solve)(1.5), (4.5, 3), rtol=1e-7)
+
+
+def test_an_unchecked_overflow_is_not_hidden(float32):
+    z = fixed_point(lambda z: 2 * z + 1, jnp.zeros(3), method="iterate", max_steps=200, check=False)
+    assert (z > 1e37).all()

@@ -49,8 +49,12 @@ class _State(NamedTuple):
     settled: Array
 
 
-def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.inf) -> Approach:
-    """Gives up, for Newton's method to take over, when steps contract by less than `slowest`."""
+def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = None) -> Approach:
+    """Gives up, for Newton's method to take over, when steps contract by less than `slowest`.
+
+    It then hands over its best point rather than one to which it has run away.
+    """
+    hands_over, slowest = slowest is not None, jnp.inf if slowest is None else slowest
     tolerance = task.tolerance
     finer = min(tolerance.linear / max(tolerance.rtol, tolerance.eps), _MARGIN)
 
@@ -79,6 +83,7 @@ def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.i
         leads = (rate > slowest) & (s.lead > 0) & (r.dot(s.r) > 0)
         record = s.steps.astype(x.dtype)
         best, least, record = choose(size < s.least, (x, size, record), (s.best, s.least, s.record))
+        x = choose(broken, s.x, x)
         s = s._replace(x=x, trial=task.box.clip(image), r=r, size=size, best=best, least=least)
         return s._replace(
             record=record,
@@ -94,7 +99,9 @@ def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = jnp.i
     first = _State(start, start, zeros, far, start, far, far, empty, empty, *counts, no, no, no)
     end = iterate(lambda s: ~s.settled & (s.steps < task.max_steps), advance, first)
     lost = end.growing & end.settled
-    return Approach(choose(lost, end.best, end.x), end.steps, (end.settled | end.near) & ~lost)
+    return Approach(
+        choose(lost & hands_over, end.best, end.x), end.steps, (end.settled | end.near) & ~lost
+    )
 
 
 def _mixed(image: Vector, r: Vector, images: list[Vector], residuals: list[Vector]) -> Vector:

@@ -118,7 +118,8 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
         leftover = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
         second = when(ask.thorough, lambda: columns_of(masked(bend(leftover), side), x), gram.bend)
         # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
-        passed = leftover * short
+        deficient = ask.thorough & ~gram.has_full_rank(held)
+        passed = leftover * (short | deficient)
         pull = Vector([*free(side, -backward(passed), 0).leaves, (passed - y).ravel()])
         return gram.bent(second).at(x, y, leftover, pull)
 

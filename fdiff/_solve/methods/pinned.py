@@ -33,9 +33,14 @@ def pinned(task: Task, eq: Closure, start: Vector) -> Outcome:
     used = Vector((seen.x / known.balanced.columns).leaves[count:]).largest()
     share = max(task.tolerance.loose * ZERO, min(task.tolerance.rtol, task.tolerance.near))
     needless = used <= Vector(sizes[:count]).largest() * share
+    x = problem.unknowns(seen.x)
+    unmet = problem.border(eq, x, Vector(seen.x.leaves[count:])).largest()
     seen = seen._replace(
+        x=join(x, 0),
         contraction=jnp.where(needless, seen.contraction, jnp.inf),
         enclosed=seen.enclosed & needless,
         error=seen.error.map(lambda e: jnp.where(needless, e, jnp.inf)),
     )
-    return end._replace(evidence=seen, trial=problem.unknowns(end.trial))
+    return end._replace(
+        evidence=seen, residual=end.residual + unmet, trial=problem.unknowns(end.trial)
+    )

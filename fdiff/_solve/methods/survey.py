@@ -191,10 +191,12 @@ class Survey(NamedTuple):
         # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
         floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
         assert task.form is not None
+        # Of a fixed point, its user may ask no more than that the iteration has come to rest.
+        lenient = level & (task.is_fixed_point and not task.isolated)
         family = model.singular & ~history.has_underflowed(at)
-        family &= ~self.is_steady & ~history.blind | (not task.isolated)
+        family &= ~self.is_steady & ~history.blind | lenient
         # An iterative solve may only have failed, and then the probes lead part of the way back.
-        family &= task.form.explicit or not task.isolated or self.contraction > 1 - CONTRACTION
+        family &= task.form.explicit or lenient | (self.contraction > 1 - CONTRACTION)
         family &= ~history.determined | (at.value == 0)
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
         inward = jnp.where(model.singular, self.bracketed, multiple)
@@ -207,8 +209,8 @@ class Survey(NamedTuple):
         wide = choose(inward, history.reach.positive_or(1).at_least(unit), unit) / ZERO
         scatter = (self.high - self.low + unit * model.unsolved).at_least(step)
         scatter = choose(family, scatter, scatter.at_least(self.miss))
-        if task.is_fixed_point or not task.isolated:
-            # Where the iteration has stopped, or any member will do, all but null is null enough.
+        if task.is_fixed_point:
+            # Where the iteration has stopped, all but null is null enough.
             wide = wide.at_least(scatter * (family & level) / (ZERO * task.tolerance.loose))
         error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))
         yes = jnp.ones((), bool)

@@ -181,16 +181,18 @@ def watched(
 
     def narrow(carry: tuple) -> tuple:
         """The first two rounds find the rate at the step's ends, and the others bisect."""
-        count, _, thetas, rates, smooth = carry
-        theta = jnp.where(count < 2, count.astype(thetas.dtype), thetas.mean())
-        side = (decided(theta) != hashes[0]).astype(jnp.int32)
-        rate = watch.observe(*point(theta))
+        count, _, thetas, rates, smooth, theta, at = carry
+        side = (watch.decide(*at) != hashes[0]).astype(jnp.int32)
+        rate = watch.observe(*at)
         rate = jnp.where(jnp.isnan(rate), rates[side], rate)  # As `x / abs(x)` on the switch.
         thetas, rates = thetas.at[side].set(theta), rates.at[side].set(rate)
         # At a kink the gap between the two sides closes with the bracket; at a jump it does not.
         gap = jnp.abs(rates[1] - rates[0])
         smooth = jnp.where(count == 1, 2 * eps**0.2 * gap + eps**0.5 * jnp.abs(rate), smooth)
-        return count + 1, (count == 0) | (gap > smooth + harmless).any(), thetas, rates, smooth
+        torn = (count == 0) | (gap > smooth + harmless).any()
+        # The point is carried, or XLA may round it one way to decide and another to observe.
+        theta = jnp.where(count == 0, 1, thetas.mean())
+        return count + 1, torn, thetas, rates, smooth, theta, point(theta)
 
     thetas, rates = jnp.arange(2, dtype=arc.t0.dtype), jnp.zeros((2, observed), arc.y0.dtype)
     hashes = lax.map(decided, thetas)
@@ -200,7 +202,8 @@ def watched(
         y, t = point(thetas[0])
         grain = lambda: _graininess(watch.observe, y, t, settings.roundoff, problem.atol.size)
         harmless += lax.cond(start[1], grain, lambda: rates[0])
-    _, torn, thetas, _, _ = lax.while_loop(lambda c: c[1] & (c[0] < _HALVINGS), narrow, start)
+    going = lambda carry: carry[1] & (carry[0] < _HALVINGS)
+    _, torn, thetas, *_ = lax.while_loop(going, narrow, (*start, thetas[0], point(thetas[0])))
     # Starting on a switch, as at rest with dry friction, is not crossing it.
     leaving = (arc.t0 == problem.ts[0]) & (thetas[0] < 100 * eps)
     return after._replace(status=jnp.where(torn & ~leaving, MOVING_JUMP, after.status))

@@ -36,6 +36,8 @@ class Task:
     # Whether the start is another method's answer, and how far from it the solution may then lie.
     finishing: bool = False
     radius: Vector | None = None
+    # The sizes that the unknowns had before that method ran.
+    origin: Vector | None = None
     # Whether it runs in so many lanes that the time of a call matters more than that to compile.
     wide: bool = False
     # Whether a method that brings no evidence is to be finished, and whether to be judged at all.

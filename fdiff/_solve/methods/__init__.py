@@ -30,6 +30,10 @@ from fdiff._tracing.mesh import iterate
 _FINISHING_STEPS = 200
 # An iteration that contracts by less than this in a step is slower than Newton's method.
 _FAST = 0.9
+# One that has all but come to rest may still be this many of `Tolerance.radius` from its limit.
+_LEEWAY = 4
+# The last of `_iterate_or_newton`'s attempts, and what follows it.
+_PATIENT, _OVER = 2, 3
 
 
 def _newton(task: Task, start: Vector) -> Outcome:
@@ -38,9 +42,9 @@ def _newton(task: Task, start: Vector) -> Outcome:
     return (scalar if task.form is None else newton)(task, start)
 
 
-def _finish(task: Task, near: Approach) -> Outcome:
+def _finish(task: Task, start: Vector, near: Approach) -> Outcome:
     """Newton's method, unless a contraction speaks for itself where linear solves are costly."""
-    by_newton = lambda: _newton(replace(task, finishing=True), near.x)
+    by_newton = lambda: _newton(replace(task, finishing=True, origin=abs(start)), near.x)
     if not task.is_fixed_point or task.form is None or task.form.explicit or task.problem.eq:
         return by_newton()
     quick = contraction(task, near)._replace(steps=jnp.int32(0))
@@ -55,7 +59,7 @@ def _finished(approach: Callable, foreign: bool, task: Task, start: Vector) -> O
     budget = jnp.where(near.settled | foreign, _FINISHING_STEPS, 0)
     budget *= task.check or task.problem.eq is not None
     radius = task.tolerance.radius(near.x) if foreign else None
-    end = _finish(replace(task, max_steps=budget, radius=radius, report=None), near)
+    end = _finish(replace(task, max_steps=budget, radius=radius, report=None), start, near)
     kept = (judge(end.evidence, task.tolerance).status != Status.CONVERGED) & foreign
     if task.problem.eq is not None:
         return end._replace(steps=near.steps + end.steps)
@@ -74,40 +78,46 @@ def _as_it_is(task: Task, near: Approach) -> Outcome:
 
 
 def _iterate_or_newton(task: Task, start: Vector) -> Outcome:
-    """Newton's method takes over from a slow iteration, unless the fixed points form a family.
+    """Up to three attempts, in one loop so that `f` is compiled once.
 
-    It would then end at another member than the iteration does, so the iteration goes on after all.
+    0. Newton's method takes over from the iteration when that is slow.
+    1. If it fails, the iteration may have led it astray, so it begins again at the start.
+    2. Among a family of fixed points it ends at another than the iteration does. If it has found
+       one, or none, the iteration goes on to its end after all.
     """
-    if task.form is None or task.problem.eq is not None:
-        lead = replace(task, max_steps=1 if task.form is None else _FINISHING_STEPS, report=None)
-        return _finish(task, iterate_map(lead, start, slowest=_FAST))
-
-    def attempt(x: Vector, patient: jax.Array, steps: jax.Array) -> tuple:
-        slowest = jnp.where(patient, jnp.inf, _FAST).astype(x.dtype)
-        near = iterate_map(replace(task, max_steps=task.max_steps - steps), x, slowest=slowest)
-        radius = task.tolerance.radius(near.x)
-        budget = jnp.where(patient, _FINISHING_STEPS * near.settled, task.max_steps - near.steps)
-        end = _finish(replace(task, max_steps=budget), near)
-        status, regular, _ = judge(end.evidence, task.tolerance)
-        steps += near.steps + end.steps
-        strayed = abs(end.evidence.x - near.x).exceeds(radius) & task.isolated
-        strayed |= status != Status.CONVERGED
-        seen = end.evidence._replace(out_of_steps=steps >= task.max_steps)
-        again = ~patient & ~regular & strayed & ~seen.out_of_steps
-        return near.x, again, end._replace(evidence=seen, steps=steps)
+    if task.problem.eq is not None:
+        lead = replace(task, max_steps=_FINISHING_STEPS, report=None)
+        return _finish(task, start, iterate_map(lead, start, slowest=_FAST))
+    alone, no, none = task.form is None, jnp.zeros((), bool), jnp.int32(0)
 
     def advance(state: tuple) -> tuple:
-        x, _, last, attempts = state
-        x, again, end = attempt(x, attempts > 0, last.steps)
+        attempt, x, last = state
+        patient, left = attempt == _PATIENT, task.max_steps - last.steps
+        slowest = jnp.where(patient, jnp.inf, _FAST).astype(x.dtype)
+        # Newton's steps are as cheap as the iteration's for one unknown, which takes only its lead.
+        allowed = jnp.where(attempt == 1, 0, 1 if alone else left)
+        near = iterate_map(
+            replace(task, max_steps=allowed), choose(attempt == 1, start, x), slowest=slowest
+        )
+        radius, used = task.tolerance.radius(near.x), near.steps * (not alone)
+        budget = jnp.where(patient, _FINISHING_STEPS * near.settled, left - used)
+        leeway = None if alone else choose(patient, radius * _LEEWAY, x.full(jnp.inf))
+        end = _finish(replace(task, max_steps=budget, radius=leeway), start, near)
+        status, regular, _ = judge(end.evidence, task.tolerance)
+        failed, steps = status != Status.CONVERGED, last.steps + used + end.steps
+        seen = end.evidence._replace(out_of_steps=steps >= task.max_steps)
+        strayed = ~regular & abs(seen.x - near.x).exceeds(radius) & (task.isolated and not alone)
+        following = jnp.where(failed, attempt + 1, jnp.where(strayed & ~patient, _PATIENT, _OVER))
+        end = end._replace(evidence=seen, steps=steps)
         # If the iteration runs away, Newton's failure says more than its overflow.
-        useless = (attempts > 0) & ~end.evidence.finite
-        blank = last._replace(evidence=last.evidence._replace(enclosed=~useless))
-        return x, again, choose(useless, blank, end), attempts + 1
+        refused = last._replace(evidence=last.evidence._replace(enclosed=no))
+        end = choose(patient & ~(seen.finite & near.settled | seen.out_of_steps), refused, end)
+        return jnp.where(seen.out_of_steps, _OVER, following), choose(attempt == 0, near.x, x), end
 
-    no, none = jnp.zeros((), bool), jnp.int32(0)
-    known = Model.blank(task, start).conditioning
+    known = None if alone else Model.blank(task, start).conditioning
     nothing = Outcome(unexamined(start, ~no, no), None, none, start.largest(), start, known)
-    return iterate(lambda state: state[1], advance, (start, ~no, nothing, none))[2]
+    going = lambda state: state[0] < (_PATIENT if alone else _OVER)
+    return iterate(going, advance, (none, start, nothing))[2]
 
 
 def _given(task: Task, start: Vector) -> Approach:

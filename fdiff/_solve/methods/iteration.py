@@ -24,6 +24,8 @@ _MARGIN = 0.03
 _LEAD = 50
 # Within its aim, it has met rounding once it has run this much longer without a shorter residual.
 _STAGNANT = 1.1
+# A mixture that lengthens the residual by this factor is undone.
+_WILD = 10
 # A perturbation may take twice the iteration's steps to die away, and at least this many.
 _DECAY = 100
 # A mode that shrinks 55-fold (e⁴) in k steps adds up to no more than k over this.
@@ -68,8 +70,8 @@ def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = None)
             images = [(image - (s.x - s.r)) * scale, *s.images[:-1]]
             residuals = [(r - s.r) * scale, *s.residuals[:-1]]
             image = _mixed(image, r, images, residuals)
-            # A mixture may leave the domain of `f`. The plain step then starts a new history.
-            undone = broken & ~first & (s.residuals[0].largest() > 0)
+            # A mixture may be wild, or leave the domain of `f`. The plain step then starts afresh.
+            undone = ~(size <= s.size * _WILD) & ~first & (s.residuals[0].largest() > 0)
             plain = s.x, s.r, s.size, s.x - s.r, [x * 0] * memory, [x * 0] * memory
             x, r, size, image, images, residuals = choose(
                 undone, plain, (x, r, size, image, images, residuals)
@@ -100,7 +102,9 @@ def iterate_map(task: Task, start: Vector, memory: int = 0, slowest: Any = None)
     end = iterate(lambda s: ~s.settled & (s.steps < task.max_steps), advance, first)
     lost = end.growing & end.settled
     return Approach(
-        choose(lost & hands_over, end.best, end.x), end.steps, (end.settled | end.near) & ~lost
+        choose(lost & hands_over, end.best, end.x),
+        end.steps,
+        (end.settled | end.near & hands_over) & ~lost,
     )
 
 

@@ -180,12 +180,14 @@ def analyse(
     step = choose(found.step.finite(), found.step, target)
     if task.minimise:
         step = choose(found.sound | (step.dot(target) >= 0), step, -step)
+    # Where nothing has measured the inverse, the step shows how large it is at least.
+    amplified = jnp.where(condition < jnp.inf, condition, step.norm() / nonzero(target.norm()))
     return Model(
         (step - found.drift) * columns + back,
         found.drift * columns,
         jnp.where(found.sound, unsolved, jnp.inf),
         Conditioning(balanced, natural, condition),
-        jnp.where(singular, 1, condition * resolution),
+        jnp.where(singular, 1, amplified * resolution),
         singular,
         found.sound | (not task.minimise),
         found.products,

@@ -68,7 +68,7 @@ def newton(task: Task, start: Vector) -> Outcome:
     first = _State(
         Point(start, zero, start.full(0), side),
         Model.blank(task, start),
-        History(abs(start), start.full(0), start.full(0), no, no),
+        History(abs(start).at_least(task.origin or 0), start.full(0), start.full(0), no, no),
         Region.around(task, start),
         Survey.begin(start, 0),
         start,
@@ -97,7 +97,8 @@ def _on_one_leaf(task: Task, like: Vector) -> Outcome:
     shaped = lambda tree: each(lambda v: like.unravel(v.leaves[0]), tree)
     on_flat: Any = lambda f: f and (lambda x: flat(f(shaped(x))))
     functions = {"evaluate": on_flat(task.evaluate), "residuals": on_flat(task.residuals)}
-    flattened = replace(task, **functions, box=flat(task.box), radius=flat(task.radius))
+    vectors = flat({key: getattr(task, key) for key in ("box", "radius", "origin")})
+    flattened = replace(task, **functions, **vectors)
     return shaped(newton(flattened, flat(like)))
 
 
@@ -106,7 +107,10 @@ def _is_always_thorough(task: Task) -> bool:
 
 
 def _size(task: Task, start: Vector, x: Vector) -> Vector:
-    least = abs(start).positive_or(jnp.minimum(nonzero(x.largest()), 1)) * NEGLIGIBLE
+    least = (
+        abs(start).at_least(task.origin or 0).positive_or(jnp.minimum(nonzero(x.largest()), 1))
+        * NEGLIGIBLE
+    )
     return abs(x) + least + (task.tolerance.given_atol or 0.0)
 
 

@@ -26,7 +26,8 @@ def pinned(task: Task, eq: Closure, start: Vector) -> Outcome:
 
     box = Box(join(task.box.lower, -jnp.inf), join(task.box.upper, jnp.inf))
     square = replace(problem, is_fixed_point=False)
-    end = newton(replace(task, problem=square, evaluate=condition, box=box), join(start, 0))
+    changes: dict = {"evaluate": condition, "box": box, "origin": join(task.origin, 0)}
+    end = newton(replace(task, problem=square, **changes), join(start, 0))
     seen, known = end.evidence, end.conditioning
     assert known is not None
     sizes = (abs(seen.x).at_least(seen.reach * task.tolerance.near) / known.balanced.columns).leaves

@@ -63,8 +63,10 @@ class History(NamedTuple):
 
     def has_underflowed(self, at: Point) -> Array:
         limits = jnp.finfo(at.x.dtype)
-        gone = lambda r, last: (r == 0) & (last > 0) & (last < limits.tiny / limits.eps**0.5)
-        return at.r.map(gone, self.last).any()
+        least = (self.peak * limits.tiny**0.75).at_least(limits.tiny / limits.eps**0.5)
+        return at.r.map(
+            lambda r, last, a: (r == 0) & (last > 0) & (last < a), self.last, least
+        ).any()
 
     def has_faded(self, task: Task, terms: Vector) -> Array:
         """Whether an equation has dwindled to nothing, slope and all, as `exp` and `tanh` do."""
@@ -204,12 +206,19 @@ class Survey(NamedTuple):
         contraction = jnp.where(
             model.singular | (n % 2 == 0) | history.has_underflowed(at), jnp.inf, self.contraction
         )
+        if not task.form.explicit:
+            # Its probes take their condition number from `at`, which must then be near the answer.
+            columns = model.conditioning.balanced.columns
+            far = (step / columns).largest() > (
+                history.reach / columns
+            ).largest() * task.tolerance.near
+            contraction = jnp.where(far & (history.reach.largest() > 0), jnp.inf, contraction)
         # Such a solution is known to lie between the probes, and no better.
         irregular = enclosed & ~(contraction <= CONTRACTION)
         wide = choose(inward, history.reach.positive_or(1).at_least(unit), unit) / ZERO
         scatter = (self.high - self.low + unit * model.unsolved).at_least(step)
         scatter = choose(family, scatter, scatter.at_least(self.miss))
-        if task.is_fixed_point:
+        if task.is_fixed_point and task.finishing:
             # Where the iteration has stopped, all but null is null enough.
             wide = wide.at_least(scatter * (family & level) / (ZERO * task.tolerance.loose))
         error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))

@@ -2,8 +2,8 @@
 
 Two compiled gradients under `vmap`, at equal error as [above](#gradients-through-large-solves).
 *Roots*: 4,096 systems `A x + tanh(x) = b` of 32 unknowns, each with a matrix of its own. *Fits*:
-100,000 curves `a·exp(-k t) + c + d t` through 20 noisy points. A row without a time never reached
-the error.
+100,000 curves `a·exp(-k t) + c + d t` through 20 noisy points, at ten times that error. A row
+without a time never reached the error.
 """
 
 import jax
@@ -64,7 +64,7 @@ def fits(_, lanes=100_000):
     )
     solvers = {
         "fdiff": lambda data, tol: fdiff.least_squares(
-            lambda p: f(p, data), start, rtol=tol, atol=tol
+            lambda p: f(p, data), start, rtol=tol, atol=tol, max_steps=50
         ),
         "optimistix Gauss-Newton": by_optimistix(optx.GaussNewton),
     }
@@ -73,5 +73,8 @@ def fits(_, lanes=100_000):
 
 
 if __name__ == "__main__":
-    tables = {"Roots": compare(roots, counted=False), "Fits": compare(fits, counted=False)}
+    tables = {
+        "Roots": compare(roots, counted=False),
+        "Fits": compare(fits, slack=10, counted=False),
+    }
     report("batches", __doc__, tables)

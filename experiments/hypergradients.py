@@ -138,6 +138,6 @@ if __name__ == "__main__":
     tables = {
         "Logistic": compare(logistic),
         "Equilibrium": compare(equilibrium),
-        "On a budget": compare(partial(equilibrium, budget=True), ladder=False),
+        "On a budget": compare(partial(equilibrium, budget=True), slack=np.inf),
     }
     report("hypergradients", __doc__, tables)

@@ -10,15 +10,16 @@ ACCURACY = {"float32": 1e-4, "float64": 1e-8}
 TOLERANCES = [10.0**-k for k in range(1, 14)]
 
 
-def compare(problem, ladder=True, counted=True):
+def compare(problem, slack=1, counted=True):
     """Rows for both dtypes. `problem(watch)` gives the solvers, a loss, its arguments and gradient.
 
+    The error may be `slack` times the usual; if that is infinite, there is no ladder.
     It applies `watch` to the unknowns in the inner function, for the passes to be counted.
     """
     rows = []
     for dtype, accuracy in ACCURACY.items():
         with jax.enable_x64(dtype == "float64"):
-            found = _rows(problem, accuracy if ladder else np.inf, counted)
+            found = _rows(problem, accuracy * slack, counted)
         rows += [{"dtype": dtype} | row for row in found]
     return rows
 

@@ -162,6 +162,10 @@ class Region(NamedTuple):
         # At a saddle, the step must be long enough to show in the value.
         visible = jnp.sqrt(task.tolerance.loose * jnp.abs(at.value))
         extent = jnp.where(model.convex, extent, nonzero(jnp.maximum(extent, visible)))
+        if not operator.explicit:
+            # A start of zero says nothing of how far to go.
+            blank = (at.x.largest() == 0) & model.convex
+            extent = jnp.where(blank, jnp.maximum(extent, newton.norm()), extent)
         radius = self.radius * (self.step / metric).norm() / (self.step / self.metric).norm()
         radius = jnp.where(radius > 0, radius, extent * (1 if cautious else _BOLD / _CAUTIOUS))
 

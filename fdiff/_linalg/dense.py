@@ -15,6 +15,8 @@ from fdiff._linalg.vector import Vector, nonzero
 
 # A dependent column stands off by a rounding times the others' condition number.
 _CLEAR = 0.6
+# Brings the shift of a fit to about eps**1.5, where its null space costs no more than four digits.
+_FINER = 1 / 8
 
 _times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
@@ -51,6 +53,13 @@ class Dense(Operator):
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         solve = inverse_of(_scaled(self.matrix, scaling) + jnp.diag(shift.ravel()), definite)
+        return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
+
+    def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
+        """Tikhonov's, which does not depend on the order of the equations."""
+        below = jnp.diag(held.ravel() + shift)
+        q, r = qr(jnp.concatenate([_scaled(self.matrix, scaling), below]))
+        solve = lambda b: divided(r, _times(b, q[: len(b)]))
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
 
 
@@ -97,6 +106,12 @@ class Gram(Dense):
         model = Vector([self.r * x.ravel()]).norm()
         misfit = residuals.norm() / nonzero(model + residuals.norm())
         return replace(self, leftover=leftover.ravel(), pull=pull, misfit=misfit)
+
+    def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
+        """The singular values of `J` are the square roots of this operator's."""
+        return self.factor(
+            scaling, held + shift * jnp.finfo(shift.dtype).eps ** 0.5 * _FINER, False
+        )
 
     def resolution(self, scaling: Scaling) -> Array:
         eps = jnp.finfo(self.r.dtype).eps

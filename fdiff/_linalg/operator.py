@@ -86,6 +86,10 @@ class Operator:
         """The solver for this operator in the units of `scaling`, plus the diagonal `shift`."""
         raise NotImplementedError
 
+    def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
+        """Like `factor`, if it is singular. An uneven shift is less likely to leave it so."""
+        return self.factor(scaling, held + abs(held.scattered()) * shift, False)
+
     def resolution(self, scaling: Scaling) -> Array | float:
         """The singular value, in those units, that rounding cannot tell from zero."""
         return float(jnp.finfo(scaling.rows.dtype).eps)

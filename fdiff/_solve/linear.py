@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
-from fdiff._linalg.dense import Dense, Gram
+from fdiff._linalg.dense import Dense
 from fdiff._linalg.operator import Goal, Operator
 from fdiff._linalg.refinement import Conditioning, of_singular, refined
 from fdiff._linalg.vector import Vector
@@ -142,11 +142,11 @@ class LinearSolve(Construct):
         self, system: System, operator: Operator, known: Conditioning, b: Vector
     ) -> tuple[Vector, Array]:
         tolerance, (rows, columns) = self.tolerance, known.balanced
-        gain = (system(columns * b.scattered()) / rows).largest()
+        # A checked solve has equilibrated the operator, whose entries may still add up.
+        gain = jnp.maximum((system(columns * b.scattered()) / rows).largest(), float(self.check))
         # A loose solution leaves the operator that far from singular.
         null = max(_NULL * tolerance.eps, tolerance.linear ** (2 if self.check else 1))
-        shift = gain * (tolerance.eps**0.5 * null / _NULL if isinstance(operator, Gram) else null)
-        inverse = operator.factor(known.balanced, free(system.side, b * 0, 1) + shift, False)
+        inverse = operator.regularised(known.balanced, free(system.side, b * 0, 1), gain * null)
         aim = tolerance.eps if operator.explicit else max(tolerance.eps**0.75, null)
         x, r = of_singular(system, inverse, known.balanced, b, aim)
         if not self.check:

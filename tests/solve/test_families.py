@@ -159,3 +159,15 @@ def test_a_pinned_ring_with_a_preconditioner_on_the_host():
     f = lambda p: lambda u: n**2 * (2 * u - jnp.roll(u, 1) - jnp.roll(u, -1)) - p * wave
     slope = jax.grad(lambda p: root(f(p), jnp.zeros(n), **options)[0])(1.0)
     assert_allclose(slope, 1 / stiffness[1], rtol=1e-7)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_repeated_equation_whatever_its_signs(x64):
+    def seen(p, weights, row):
+        x = root(lambda x: weights * (row @ x - p), jnp.array([1.0, 2.0]), isolated=False)
+        return row @ x
+
+    with jax.enable_x64(x64):
+        slopes = jax.jit(lambda *args: [mode(seen)(3.0, *args) for mode in MODES])
+        for pair in [[[1, -1], [-1, 1]], [[1, 1], [1, -1]], [[1, 0], [1, 1]], [[1, 2], [1, 1]]]:
+            assert_allclose(slopes(*np.array(pair, float)), 1, rtol=1e-5, err_msg=str(pair))

@@ -161,7 +161,9 @@ def analyse(
         shifted = state[1]
         shift = jnp.where(shifted, gain * resolution**_SHIFT, 0).astype(r.dtype)
         # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
-        shifts = (columns / rows if task.is_fixed_point else r.full(1)) * shift
+        # It would leave a repeated equation singular, which an uneven shift rarely does.
+        uneven = r.full(1) if task.minimise else abs(r.scattered())
+        shifts = (columns / rows if task.is_fixed_point else uneven) * shift
         inverse = operator.factor(balanced, held + shifts, task.minimise)
         first = 0 if operator.explicit else jnp.where(deep & ~ask.probing, 1, 2)
         limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (_RANK * gain * resolution))

@@ -4,8 +4,8 @@ Each case is solved and differentiated under `jit`, at the default tolerances, a
 answer that NumPy finds in float64 for the same rounded data. The cases have 1 to 5,000 unknowns,
 curved valleys, random rotations, condition numbers up to `1 / eps`, and units from 1e-12 to 1e12
 for unknowns, for a root's rows and for all of `f`. A tenth have no solution. `tf32` is float32 with
-products rounded as a GPU rounds them. From 500 unknowns on, second-order methods get 200 steps, and
-"newton-sparse" always does.
+products rounded as a GPU rounds them. From 500 unknowns on, second-order methods get 200 steps, as
+"newton-sparse" always does; at 5,000 they get 20.
 `experiments/planted/cases.py` says which problems each method is given.
 
 A *false success* is a converged answer with a component off by more than
@@ -37,9 +37,9 @@ OTHERS = [
 ]
 # (solvers and methods, sizes, cases for each program)
 TIERS = [
-    (DEFAULTS * 2 + OTHERS, (500, 501, 1000, 1001, 5000), 6),
-    (DEFAULTS + DEFAULTS[1:2], (100, 101), 30),
-    (PAIRS + DEFAULTS * 2, (1, 2, 3, 6, 12, 30), 90),
+    (DEFAULTS * 2 + OTHERS, (500, 501, 1000, 1001, 5000), 3),
+    (DEFAULTS + DEFAULTS[1:2], (100, 101), 15),
+    (PAIRS + DEFAULTS * 2, (1, 2, 3, 6, 12, 30), 91),
 ]
 
 

@@ -16,7 +16,7 @@ from experiments.rounding import rounded_products
 METHODS = {"None": None, "callable": lambda f, x0: x0, "optax": optax.sgd(0.5, momentum=0.5)}
 FIRST_ORDER = ("lbfgs", "gradient-descent", "optax", "iterate", "anderson")
 # On a large problem or on the host, a second-order method would take minutes to give up.
-LARGE_STEPS = 200
+LARGE_STEPS, HUGE, HUGE_STEPS = 200, 2000, 20
 
 
 @contextlib.contextmanager
@@ -37,7 +37,7 @@ def solve(program, data, start, **options):
     if program.method == "newton-sparse" or (
         program.size >= LARGE and program.method not in FIRST_ORDER
     ):
-        settings["max_steps"] = LARGE_STEPS
+        settings["max_steps"] = HUGE_STEPS if program.size > HUGE else LARGE_STEPS
     return getattr(fdiff, program.solver)(pose(program, data), start, **settings | options)
 
 

@@ -5,7 +5,7 @@ answer that NumPy finds in float64 for the same rounded data. The cases have 1 t
 curved valleys, random rotations, condition numbers up to `1 / eps`, and units from 1e-12 to 1e12
 for unknowns, for a root's rows and for all of `f`. A tenth have no solution. `tf32` is float32 with
 products rounded as a GPU rounds them. From 500 unknowns on, second-order methods get 200 steps, as
-"newton-sparse" always does; at 5,000 they get 20.
+"newton-sparse" always does; at 5,000 they get 20, and all these share a time limit.
 `experiments/planted/cases.py` says which problems each method is given.
 
 A *false success* is a converged answer with a component off by more than
@@ -20,9 +20,9 @@ import argparse
 import multiprocessing
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 from experiments.harness import report
+from experiments.planted.cases import LARGE
 from experiments.planted.judging import tally
 from experiments.planted.programs import ARITHMETICS, METHODS, MODES, PAIRS, SETS, SIZES, plan
 from experiments.planted.running import run
@@ -41,6 +41,8 @@ TIERS = [
     (DEFAULTS + DEFAULTS[1:2], (100, 101), 15),
     (PAIRS + DEFAULTS * 2, (1, 2, 3, 6, 12, 30), 91),
 ]
+# A matrix-free solve that fails can take tens of minutes, so the large programs share a limit.
+LARGE_SECONDS = 210
 
 
 def tables(outcomes):
@@ -60,19 +62,33 @@ def tables(outcomes):
 
 
 def experiment():
-    found = {}
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        for name, families in SETS.items():
-            found[name] = [
-                pool.submit(run, program, range(tier * 1000, tier * 1000 + cases))
-                for tier, (pairs, sizes, cases) in enumerate(TIERS)
-                for program in dict.fromkeys(plan(families, pairs, sizes))
-            ]
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        jobs = {
+            (name, program): pool.apply_async(
+                run, (program, range(tier * 1000, tier * 1000 + cases))
+            )
+            for tier, (pairs, sizes, cases) in reversed(list(enumerate(TIERS)))
+            for name, families in SETS.items()
+            for program in sorted(set(plan(families, pairs, sizes)), key=lambda p: (p.size, p))
+        }
+        for (_, program), job in jobs.items():
+            if program.size < LARGE:
+                job.wait()
+        deadline = time.monotonic() + LARGE_SECONDS
+        for job in jobs.values():
+            job.wait(max(deadline - time.monotonic(), 0))
+        done = {key: job.get() for key, job in jobs.items() if job.ready()}
     results = {
         f"{name.capitalize()} families, {title}": rows
-        for name, jobs in found.items()
-        for title, rows in tables([outcome for job in jobs for outcome in job.result()]).items()
+        for name in SETS
+        for title, rows in tables([o for key in done if key[0] == name for o in done[key]]).items()
     }
+    if late := [
+        {"family, solver, method, unknowns": ", ".join(map(str, key[1][:4]))}
+        for key in jobs
+        if key not in done
+    ]:
+        results["Large programs that the time limit cut off"] = late
     report("planted", __doc__, results)
 
 

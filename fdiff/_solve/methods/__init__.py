@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 
 from fdiff._errors import Status
@@ -102,7 +101,7 @@ def _iterate_or_newton(task: Task, start: Vector) -> Outcome:
         radius, used = task.tolerance.radius(near.x), near.steps * (not alone)
         budget = jnp.where(patient, _FINISHING_STEPS * near.settled, left - used)
         leeway = None if alone else choose(patient, radius * _LEEWAY, x.full(jnp.inf))
-        end = _finish(replace(task, max_steps=budget, radius=leeway), start, near)
+        end = _finish(replace(task, max_steps=budget, radius=leeway, rested=patient), start, near)
         status, regular, _ = judge(end.evidence, task.tolerance)
         failed, steps = status != Status.CONVERGED, last.steps + used + end.steps
         seen = end.evidence._replace(out_of_steps=steps >= task.max_steps)

@@ -33,6 +33,8 @@ _FARTHEST = 1e-2
 _CLEARANCE = 8
 # A residual within this many times its rounding, predicted and measured, may be only rounding.
 _ROUNDING = 16
+# One within this many no longer moves a fixed point's iteration, whatever slope is left.
+_AT_REST = 2
 # Newton's step leads this much of the way back to a root of multiplicity up to 20.
 _INWARD = 0.05
 
@@ -195,6 +197,7 @@ class Survey(NamedTuple):
         assert task.form is not None
         # Of a fixed point, its user may ask no more than that the iteration has come to rest.
         lenient = level & (task.is_fixed_point and not task.isolated)
+        lenient |= task.rested & ~abs(at.r).exceeds((terms * eps + self.jitter) * _AT_REST)
         family = model.singular & ~history.has_underflowed(at)
         family &= ~self.is_steady & ~history.blind | lenient
         # An iterative solve may only have failed, and then the probes lead part of the way back.

@@ -21,7 +21,8 @@ _NAMES = {
     "_ode": "odeint odeint_until",
     "_operators": "D grad hessian hvp jacobian jvp_J value_and_grad vjp_J",
     "_rewrite": "checked differentiable",
-    "_solve": "argmax argmin fixed_point least_squares root stationary truncated",
+    "_solve": """argmax argmin complementarity fixed_point least_squares max_value min_value root
+        stationary truncated""",
     "_sparse": "sparse_hessian sparse_jacobian sparsity",
     "_taylor": "taylor",
     "numerical._blackbox": "blackbox",
@@ -35,7 +36,18 @@ if _TYPE_CHECKING:
     from fdiff._ode import odeint, odeint_until
     from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, value_and_grad, vjp_J
     from fdiff._rewrite import checked, differentiable
-    from fdiff._solve import argmax, argmin, fixed_point, least_squares, root, stationary, truncated
+    from fdiff._solve import (
+        argmax,
+        argmin,
+        complementarity,
+        fixed_point,
+        least_squares,
+        max_value,
+        min_value,
+        root,
+        stationary,
+        truncated,
+    )
     from fdiff._sparse import sparse_hessian, sparse_jacobian, sparsity
     from fdiff._taylor import taylor
     from fdiff.numerical._blackbox import blackbox
@@ -66,6 +78,7 @@ __all__ = [
     "argmin",
     "blackbox",
     "checked",
+    "complementarity",
     "differentiable",
     "double_agent",
     "fixed_point",
@@ -79,6 +92,8 @@ __all__ = [
     "least_squares",
     "linalg",
     "math",
+    "max_value",
+    "min_value",
     "minimax",
     "numerical",
     "odeint",

@@ -13,6 +13,8 @@ class Status(IntEnum):
     WRONG_CURVATURE = 4
     INNER_FAILED = 5
     NO_EVENT = 6
+    INFEASIBLE = 7
+    UNBOUNDED = 8
 
 
 class FdiffError(Exception):

@@ -78,20 +78,30 @@ def _cholesky(matrix: Array) -> Array:
 
 def _lu(matrix: Array) -> tuple[Array, Array]:
     order = rows = jnp.arange(len(matrix), dtype=jnp.int32)
-    for j in range(len(matrix) - 1):
+    columns = rows[: matrix.shape[1]]
+    for j in range(min(len(matrix) - 1, matrix.shape[1])):
         pivot = j + jnp.argmax(jnp.abs(matrix[j:, j])).astype(jnp.int32)
         swap = jnp.where(rows == j, pivot, jnp.where(rows == pivot, j, rows))
         matrix, order = matrix[swap], order[swap]
         factors = jnp.where(rows > j, matrix[:, j] / matrix[j, j], 0)
-        matrix -= jnp.outer(factors, jnp.where(rows > j, matrix[j], 0))
-        matrix = jnp.where((rows > j)[:, None] & (rows == j), factors[:, None], matrix)
+        matrix -= jnp.outer(factors, jnp.where(columns > j, matrix[j], 0))
+        matrix = jnp.where((rows > j)[:, None] & (columns == j), factors[:, None], matrix)
     return matrix, order
+
+
+def cholesky(matrix: Array) -> Array:
+    return _either(jnp.linalg.cholesky, _cholesky, matrix)
+
+
+def lu(matrix: Array) -> tuple[Array, Array]:
+    """Both factors in one array, and the order of the rows. The matrix may be tall."""
+    return _either(lambda m: lax.linalg.lu(m)[::2], _lu, matrix)
 
 
 def inverse_of(matrix: Array, definite: bool) -> Callable[[Array], Array]:
     """It gives NaN if the matrix is singular, or is to be definite and is not."""
     if definite:
-        lower = _either(jnp.linalg.cholesky, _cholesky, matrix)
+        lower = cholesky(matrix)
         return lambda b: divided(lower.T, divided(lower, b, lower=True))
-    lu, order = _either(lambda m: lax.linalg.lu(m)[::2], _lu, matrix)
-    return lambda b: divided(lu, divided(lu, b[order], lower=True, unit=True))
+    both, order = lu(matrix)
+    return lambda b: divided(both, divided(both, b[order], lower=True, unit=True))

@@ -12,15 +12,24 @@ from jax import Array, lax
 from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
 from fdiff._linalg.superlu import HostSolver
 from fdiff._linalg.vector import Vector
-from fdiff._sparse.plan import Plan, plan_for
-from fdiff._tracing.closures import stage
+from fdiff._sparse.plan import Plan, pattern_for, plan_for
+from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.mesh import vary, varying
 
 
+def _shifted(f: Callable[[Vector], Vector], like: Vector) -> Closure:
+    """The whole diagonal is stored, for shifts."""
+    return stage(lambda xs, _: list((f(Vector(xs)) + Vector(xs)).leaves), list(like.leaves), [])
+
+
 def plan_of(f: Callable[[Vector], Vector], like: Vector) -> Plan:
-    """The plan for the Jacobian of `f`, with the whole diagonal stored, for shifts."""
-    shifted = lambda xs, _: list((f(Vector(xs)) + Vector(xs)).leaves)
-    return plan_for("newton-sparse", stage(shifted, list(like.leaves), []))
+    """The plan for the Jacobian of `f`."""
+    return plan_for("newton-sparse", _shifted(f, like))
+
+
+def pattern_of(f: Callable[[Vector], Vector], like: Vector) -> Any:
+    """Its pattern alone, which spares the colouring."""
+    return pattern_for("newton-sparse", _shifted(f, like))
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +50,7 @@ class Sparse(Operator):
         passes = {"forward": on_lists(matvec), "reverse": on_lists(transposed)}
         plan = next(plan for plan in self.plans if plan.pattern.shape[0] == like.size)
         entries = plan.entries(lambda mode: (passes[mode], list(like.leaves)), like.dtype)
-        return Sparse(entries, (plan,))
+        return type(self)(entries, (plan,))
 
     def __call__(self, v: Vector) -> Vector:
         rows, columns = self._places
@@ -57,10 +66,13 @@ class Sparse(Operator):
     def diagonal(self, like: Vector) -> Vector:
         return like.unravel(self.entries[np.flatnonzero(np.equal(*self._places))])
 
-    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+    def scaled(self, scaling: Scaling, shift: Vector) -> Array:
         rows, columns = self._places
         entries = self.entries / scaling.rows.ravel()[rows] * scaling.columns.ravel()[columns]
-        matrix = _words(entries + jnp.where(rows == columns, shift.ravel()[rows], 0))
+        return entries + jnp.where(rows == columns, shift.ravel()[rows], 0)
+
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        matrix = _words(self.scaled(scaling, shift))
         host = HostSolver(self.plans[0].pattern, self.flipped, definite, shift.dtype)
 
         def solve(b: Vector, goal: Goal) -> Solved:

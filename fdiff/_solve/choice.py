@@ -3,13 +3,14 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem
+from fdiff._solve.solution import Tools
 from fdiff._tracing.trees import is_concrete
 from fdiff._tracing.walker import equations
 
@@ -23,16 +24,26 @@ _METHODS = {
     "fixed_point": (*_NEWTON, "iterate", "anderson"),
     "argmin": _MINIMA,
     "argmax": _MINIMA,
+    "min_value": _MINIMA,
+    "max_value": _MINIMA,
+    "complementarity": _NEWTON,
     "least_squares": (*_MINIMA, "levenberg-marquardt"),
 }
-# Solver -> the most unknowns for which the default forms the matrix, if not 1,000.
-_DENSE_UP_TO = {"fixed_point": 100, "argmin": 500, "argmax": 500}
+# The most unknowns for which the default forms the matrix.
+_DENSE_FIXED_POINT, _DENSE_MINIMUM, _DENSE = 100, 500, 1000
+# The same with multipliers, where iterations converge slowly.
+_DENSE_CONSTRAINED = 2500
+# From this many unknowns and multipliers on, a band is looked for. It is used if its width is at
+# most this share of their number, and this much.
+_BANDED_FROM, _BAND_SHARE, _WIDEST = 150, 1 / 8, 400
 # The most numbers that forming it may hold at once.
 _DENSE_WORKSPACE = 2**26
 
 
-def family(name: str, method: Any, bounded: bool, constrained: bool) -> str | None:
+def family(name: str, method: Any, bounded: bool, extras: list[str]) -> str | None:
     """The method's name, "optax" or "given" (a callable); refuses what cannot be honoured."""
+    if "prox" in extras and (bounded or len(extras) > 1):
+        raise ValueError(f"{name}: prox takes no bounds, eq or ineq beside it; let it project too")
     if method is None:
         return None
     if hasattr(method, "init") and hasattr(method, "update"):
@@ -47,49 +58,98 @@ def family(name: str, method: Any, bounded: bool, constrained: bool) -> str | No
         raise ValueError(f"{name}: method must be {', '.join(known)} or a callable, not {shown}")
     if bounded and kind == "given":
         raise ValueError(f"{name}: a callable method cannot honour bounds; use one of fdiff's own")
-    if constrained and kind not in (*_NEWTON, "iterate", "anderson"):
-        raise ValueError(f"{name}: this method cannot honour eq; use one of {_NEWTON}")
+    if extras and kind not in (*_NEWTON, "iterate", "anderson", "levenberg-marquardt"):
+        raise ValueError(f"{name}: this method cannot honour {extras[0]}; use one of {_NEWTON}")
     return kind
 
 
 def settle(
     name: str, kind: str | None, problem: Problem, start: Vector, preconditioned: bool
-) -> tuple[str, Operator | None]:
-    """The method's key in `METHODS`, and the form of its operator; none for one unknown."""
+) -> tuple[str, Tools]:
+    """The method's key in `METHODS`, and the forms of its operators; none for one unknown."""
+    if problem.minimises and problem.is_constrained:
+        return "interior-point", _constrained(kind, problem, start, preconditioned)
     form: Operator | None
+    limit = _DENSE_MINIMUM if problem.kind == "minimum" else _DENSE
+    limit = _DENSE_FIXED_POINT if problem.is_fixed_point else limit
     if start.size == 1 and problem.eq is None:
         form = None
     elif kind == "newton-sparse":
         form = _sparse(problem, start)
+    elif kind is None and problem.is_complementarity and _is_banded(problem, start, preconditioned):
+        form = _sparse(problem, start, banded=True)
     elif kind == "newton" or (
-        kind != "newton-krylov" and not preconditioned and _suits_dense(name, problem, start)
+        kind != "newton-krylov" and not preconditioned and _suits_dense(problem, start, limit)
     ):
         form = Dense()
     else:
-        form = MatrixFree(transposable=problem.modes != "forward")
+        form = _matrix_free(problem)
+    if problem.prox is not None:
+        return "proximal", Tools(form, condensed=_matrix_free(problem))
+    if problem.is_complementarity:
+        return "normal-map", Tools(form)
     if kind is None and name == "least_squares":
-        return "levenberg-marquardt", form
+        return "levenberg-marquardt", Tools(form)
     if kind is None and name == "fixed_point":
-        return "iterate-or-newton", form
-    return "newton" if kind is None or kind in _NEWTON else kind, form
+        return "iterate-or-newton", Tools(form)
+    return "newton" if kind is None or kind in _NEWTON else kind, Tools(form)
 
 
-def _sparse(problem: Problem, start: Vector) -> Operator:
+def _matrix_free(problem: Problem) -> MatrixFree:
+    return MatrixFree(transposable=problem.modes != "forward")
+
+
+def _constrained(kind: str | None, problem: Problem, start: Vector, preconditioned: bool) -> Tools:
+    """The first-order conditions may need another form than the search's condensed matrix."""
+    default = kind not in _NEWTON and not preconditioned
+    if kind == "newton-sparse" or (default and _is_banded(problem, start, preconditioned)):
+        form = _sparse(problem, start, banded=default)
+        return Tools(form, condensed=form)
+    small = kind == "newton" or (default and _suits_dense(problem, start, _DENSE))
+    whole = kind == "newton" or (small and _whole(problem, start).size <= _DENSE_CONSTRAINED)
+    form_if = lambda dense: Dense() if dense else _matrix_free(problem)
+    return Tools(form_if(whole), condensed=form_if(small))
+
+
+def _whole(problem: Problem, start: Vector) -> Vector:
+    extra = problem.multipliers.map(lambda c: np.ones(c.shape, c.dtype))
+    return Vector(start.leaves + extra.leaves)
+
+
+def _is_banded(problem: Problem, start: Vector, preconditioned: bool) -> bool:
+    z = _whole(problem, start)
+    if z.size < _BANDED_FROM or preconditioned or any(map(_is_split, start.leaves)):
+        return False
+    from fdiff._linalg.banded import band_of  # SciPy's solvers are slow to import.
+    from fdiff._linalg.sparse import pattern_of
+    from fdiff._sparse.graph import TooDenseError
+
+    try:
+        pattern = pattern_of(lambda z: problem.condition(z, None), z)
+    except TooDenseError:
+        return False
+    widest = min(_BAND_SHARE * z.size, _WIDEST)
+    return pattern.nnz <= z.size * widest and band_of(pattern)[1] <= widest
+
+
+def _sparse(problem: Problem, start: Vector, banded: bool = False) -> Operator:
     """The patterns are found now: inside the solve, constant indices and matrices are traced."""
-    from fdiff._linalg.sparse import Sparse, plan_of  # SciPy's solvers are slow to import.
+    from fdiff._linalg.banded import Banded
+    from fdiff._linalg.sparse import Sparse, plan_of
 
-    if (eq := problem.eq) is None:
-        return Sparse(plans=(plan_of(lambda x: problem.evaluate(x)[0], start),))
-    penalised = lambda x: problem.objective(x) + eq(x).dot(eq(x))
-    z = Vector(start.leaves + eq.result.map(lambda c: jnp.zeros(c.shape, c.dtype)).leaves)
-    whole = plan_of(lambda z: problem.condition(z, None), z)
-    if problem.kind == "root":
-        return Sparse(plans=(whole,))
-    return Sparse(plans=(plan_of(lambda x: problem.with_gradient(penalised, x)[0], start), whole))
+    z = _whole(problem, start)
+    plans = [plan_of(lambda z: problem.condition(z, None), z)]
+    if problem.prox is not None:
+        on_v = lambda v: problem.condition(Vector([*v.leaves, z.leaves[-1]]), None)
+        plans.append(plan_of(lambda v: problem.unknowns(on_v(v)), start))
+    elif problem.minimises and problem.is_constrained:
+        penalised = lambda x: problem.objective(x) + (problem.constraints(x) ** 2).sum()
+        plans.append(plan_of(lambda x: problem.with_gradient(penalised, x)[0], start))
+    return (Banded if banded else Sparse)(plans=tuple(plans))
 
 
 def default_steps(method: str, start: Vector) -> int:
-    if method not in ("newton", "levenberg-marquardt") and (
+    if method not in ("newton", "levenberg-marquardt", "interior-point", "normal-map") and (
         start.size > 1 or method != "iterate-or-newton"
     ):
         return 20_000
@@ -97,12 +157,11 @@ def default_steps(method: str, start: Vector) -> int:
     return 5000 if 1 < start.size <= 100 else 1000
 
 
-def _suits_dense(name: str, problem: Problem, start: Vector) -> bool:
-    if any(map(_is_split, start.leaves)) or start.size > _DENSE_UP_TO.get(name, 1000):
+def _suits_dense(problem: Problem, start: Vector, limit: int) -> bool:
+    if any(map(_is_split, start.leaves)) or start.size > limit:
         return False
-    sizes = (
-        getattr(v.aval, "size", 0) for e in equations(problem.f.program.jaxpr) for v in e.outvars
-    )
+    code = (e for f in problem.functions for e in equations(f.program.jaxpr))
+    sizes = (getattr(v.aval, "size", 0) for e in code for v in e.outvars)
     return start.size <= 32 or start.size * max(sizes, default=0) <= _DENSE_WORKSPACE
 
 

@@ -5,22 +5,31 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
+import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from fdiff._errors import Status
 from fdiff._linalg.matrix_free import MatrixFree
+from fdiff._linalg.vector import Vector
 from fdiff._solve import choice, complexes, plugins
+from fdiff._solve.constraints import multipliers_of
 from fdiff._solve.methods import optimizer
-from fdiff._solve.posing import KINDS, Layout, holds, is_ordered, pose
+from fdiff._solve.posing import KINDS, MAXIMA, Layout, holds, is_ordered, pose
+from fdiff._solve.problem import Problem
 from fdiff._solve.progress import progress_bar
 from fdiff._solve.solution import SolveInfo, Tools
 from fdiff._solve.solve import Solve
+from fdiff._solve.value import attached, optimal_value
 from fdiff._solve.verdict import Tolerance
 from fdiff._tracing import precision
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_concrete
+
+_VALUES = ("min_value", "max_value")
+_FUNCTIONS = ("f", "eq", "ineq", "prox", "linear_solve", "precondition")
 
 
 class Options(TypedDict, total=False):
@@ -39,6 +48,15 @@ class Options(TypedDict, total=False):
     isolated: bool
     progress: bool
     precision: str
+
+
+class Constraints(Options, total=False):
+    """The further keywords of optima; `argmin` describes them."""
+
+    eq: Callable | None
+    ineq: Callable | None
+    prox: Callable | None
+    multipliers: bool
 
 
 def root(
@@ -91,102 +109,172 @@ def stationary(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
     return solved("stationary", f, x0, None, options)
 
 
-def argmin(
-    f: Callable, x0: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]
-) -> PyTree:
-    """A local minimum of the scalar `f`, on `eq(x) = 0` and within `bounds` if they are given.
+def argmin(f: Callable, x0: PyTree, **options: Unpack[Constraints]) -> PyTree:
+    """A local minimum of the scalar `f`. A saddle or a maximum is never returned.
 
     >>> round(float(argmin(lambda x: (x - 2) ** 2, 0.5, bounds=(0, 1))), 8)
     1.0
+    >>> x, m = argmin(lambda x: (x - 2) ** 2, 0.5, ineq=lambda x: x * x - 1, multipliers=True)
+    >>> round(float(x), 8), round(float(m.ineq), 8)
+    (1.0, 1.0)
 
-    Takes the keywords of `root`. A saddle or a maximum is never returned.
+    Args:
+        f: Twice differentiable and traceable.
+        x0: The start, which need not meet the constraints.
+        **options: Those of `root`, and: `eq(x) = 0` and `ineq(x) <= 0`, each any pytree;
+            `multipliers`, for the answer to be `(x, m)` or `(x, aux, m)`; `prox(x, step)`, the
+            proximal map of a convex term that is added to `f`.
     """
-    return solved("argmin", f, x0, eq, options)
+    return _optimum("argmin", f, x0, options)
 
 
-def argmax(
-    f: Callable, x0: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]
-) -> PyTree:
-    """A local maximum of the scalar `f`; otherwise as `argmin`.
+def argmax(f: Callable, x0: PyTree, **options: Unpack[Constraints]) -> PyTree:
+    """A local maximum of the scalar `f`: `argmin` of `-f`.
 
     >>> round(float(argmax(lambda x: x * (3 - x), 0.0)), 8)
     1.5
     """
-    return solved("argmax", f, x0, eq, options)
+    return _optimum("argmax", f, x0, options)
 
 
-def least_squares(residual: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
-    """A local minimum of the sum of squares of the pytree `residual(x)`. Keywords as in `root`.
-
-    It takes no `eq`.
+def least_squares(residual: Callable, x0: PyTree, **options: Unpack[Constraints]) -> PyTree:
+    """A local minimum of half the sum of squares of the pytree `residual(x)`; see `argmin`.
 
     >>> round(float(least_squares(lambda x: x - jnp.array([1.0, 2.0, 6.0]), 0.0)), 8)
     3.0
     """
-    return solved("least_squares", residual, x0, None, options)
+    return _optimum("least_squares", residual, x0, options)
 
 
-def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Options) -> PyTree:
-    if unknown := [key for key in options if key not in Options.__annotations__]:
+def min_value(f: Callable, x0: PyTree, **options: Unpack[Constraints]) -> PyTree:
+    """The value of `f` at `argmin(f, x0, **options)`, in the place of its `x`.
+
+    The first derivative needs no linear solve and no unique optimum. `prox` must be a projection.
+
+    >>> import fdiff
+    >>> cost = lambda d: min_value(lambda x: x.sum(), jnp.ones(2), ineq=lambda x: d - x.sum())
+    >>> round(float(fdiff.grad(cost)(3.0)), 8)
+    1.0
+    """
+    return _optimum("min_value", f, x0, options)
+
+
+def max_value(f: Callable, x0: PyTree, **options: Unpack[Constraints]) -> PyTree:
+    """The value of `f` at `argmax(f, x0, **options)`; otherwise as `min_value`.
+
+    >>> round(float(max_value(lambda x: x * (3 - x), 0.0)), 8)
+    2.25
+    """
+    return _optimum("max_value", f, x0, options)
+
+
+def complementarity(f: Callable, x0: PyTree, **options: Unpack[Options]) -> PyTree:
+    """An `x` within `bounds`, by default `(0, None)`, at which each component of `f` is zero, or
+    positive on the lower bound, or negative on the upper. Takes the keywords of `root` but `eq`.
+
+    >>> print(complementarity(lambda x: x - jnp.array([2.0, -1.0]), jnp.ones(2)))
+    [2. 0.]
+    """
+    return solved("complementarity", f, x0, None, {"bounds": (0, None), **options})
+
+
+def _optimum(name: str, f: Callable, x0: PyTree, options: Any) -> PyTree:
+    return solved(name, f, x0, options.pop("eq", None), options)
+
+
+def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any) -> PyTree:
+    known = Constraints if KINDS[name] in ("minimum", "squares") else Options
+    if unknown := [key for key in options if key not in known.__annotations__]:
         raise TypeError(f"{name}: unknown keyword {unknown[0]!r}")
     _check_options(name, {"f": f, "eq": eq, **options})
     if complexes.has_any(x0) and KINDS[name] == "root":
         return _in_parts(name, f, x0, eq, options)
     get: Callable[..., Any] = options.get
-    method, has_aux, full_output = get("method"), get("has_aux"), bool(get("full_output"))
-    kind = choice.family(name, method, get("bounds") is not None, eq is not None)
-    layout, isolated = Layout(name, x0), bool(get("isolated", True))
+    extras = {"eq": eq, "ineq": get("ineq"), "prox": get("prox")}
+    given = [key for key, extra in extras.items() if extra is not None]
+    kind = choice.family(name, get("method"), get("bounds") is not None, given)
+    layout, full_output = Layout(name, x0), bool(get("full_output"))
     precision.check(name, products := get("precision", "highest"))
     with restated(name), precision.products(products):
-        value = (lambda x: _pair(name, f(x))[0]) if has_aux else f
-        problem, start, eps = pose(layout, value, eq, get("bounds"), isolated)
-        if is_concrete(start) and not full_output and not holds(start.finite):
-            raise ValueError(f"{name}: x0 holds NaN or infinity")
+        value = (lambda x: _pair(name, f(x))[0]) if get("has_aux") else f
+        problem, start, eps = pose(layout, value, extras, get("bounds"))
+        _check_problem(name, problem, start, options)
         if not is_concrete(problem.box):
             start = choose(is_ordered(problem.box), start, start.full(jnp.nan))
-        named, form = choice.settle(name, kind, problem, start, bool(get("precondition")))
+        named, tools = choice.settle(name, kind, problem, start, bool(get("precondition")))
         rtol, atol = (None if t is None else float(t) for t in (get("rtol"), get("atol")))
         steps = get("max_steps")
-        max_steps = choice.default_steps(named, start) if steps is None else int(steps)
-        tolerance, check = Tolerance(eps, rtol, atol), bool(get("check", True))
         solve = Solve(
             name,
             named,
-            tolerance,
-            max_steps,
-            check,
+            Tolerance(eps, rtol, atol),
+            choice.default_steps(named, start) if steps is None else int(steps),
+            bool(get("check", True)),
             full_output,
-            isolated,
+            bool(get("isolated", True)),
             site=call_site(),
             raises=not full_output,
         )
-
-        tools = Tools(form)
-        if get("precondition") and isinstance(form, MatrixFree):
-            symmetric = problem.kind != "root"
-            inverse = plugins.stage_precondition(layout, get("precondition"), start, symmetric)
-            tools = Tools(replace(form, precondition=inverse))
         if kind == "given":
-            start = plugins.call_method(layout, method, problem, start)
-        if kind == "optax":
-            staged = optimizer.staged(method, problem, start, layout.floats, layout.pack)
-            tools = tools._replace(optimizer=staged)
-        if linear_solve := get("linear_solve"):
-            like = solve.result(problem, start, tools)
-            inverses = plugins.stage_linear_solve(layout, linear_solve, problem, like.z, like.side)
-            tools = tools._replace(linear_solve=inverses)
-        if get("progress"):
-            tools = tools._replace(progress=progress_bar(name, max_steps, start.dtype))
-        found = solve(problem, start, tools)
+            start = plugins.call_method(layout, get("method"), problem, start)
+        tools = _equipped(tools, solve, layout, problem, start, options)
 
-    side = found.side and problem.unknowns(found.side)
-    x = layout.unpack(problem.box.pin(problem.unknowns(found.z), side))
-    answer = (x, f(x)[1]) if has_aux else x
+        if name in _VALUES:
+            found = solve(*jax.lax.stop_gradient((problem, start, tools)))
+            first = optimal_value(solve, problem, found, tools) * (-1 if name in MAXIMA else 1)
+            if get("has_aux") or get("multipliers"):
+                found = attached(solve)(problem, found, tools)
+        else:
+            found = solve(problem, start, tools)
+        x = layout.unpack(problem.answer(found.z, found.side))
+        prices = [multipliers_of(solve, layout, problem, found)] if get("multipliers") else []
+
+    parts = [first if name in _VALUES else x, *([f(x)[1]] if get("has_aux") else []), *prices]
+    answer = tuple(parts) if len(parts) > 1 else parts[0]
     if not full_output:
         return answer
     error = layout.floats(problem.unknowns(found.error))
     converged = found.status == Status.CONVERGED
     return answer, SolveInfo(converged, found.status, found.steps, found.residual, error)
+
+
+def _equipped(
+    tools: Tools, solve: Solve, layout: Layout, problem: Problem, start: Vector, options: Any
+) -> Tools:
+    """With the user's own parts."""
+    if (inverse := options.get("precondition")) and isinstance(tools.form, MatrixFree):
+        inverse = plugins.stage_precondition(layout, inverse, start, problem.kind != "root")
+        tools = tools._replace(form=replace(tools.form, precondition=inverse))
+    if solve.method == "optax":
+        staged = optimizer.staged(options["method"], problem, start, layout.floats, layout.pack)
+        tools = tools._replace(optimizer=staged)
+    if linear_solve := options.get("linear_solve"):
+        like = solve.result(problem, start, tools)
+        inverses = plugins.stage_linear_solve(layout, linear_solve, problem, like.z, like.side)
+        tools = tools._replace(linear_solve=inverses)
+    if options.get("progress"):
+        tools = tools._replace(progress=progress_bar(solve.name, solve.max_steps, start.dtype))
+    return tools
+
+
+def _check_problem(name: str, problem: Problem, start: Vector, options: Any) -> None:
+    if is_concrete(start) and not options.get("full_output") and not holds(start.finite):
+        raise ValueError(f"{name}: x0 holds NaN or infinity")
+    pins = problem.kind == "root" and problem.eq and options.get("isolated", True)
+    if pins and problem.multipliers.size > start.size:
+        raise ValueError(
+            f"{name}: eq returns more numbers than there are unknowns. If some repeat the "
+            "others, pass isolated=False."
+        )
+    if problem.prox is None:
+        return
+    if options.get("multipliers"):
+        raise ValueError(f"{name}: prox has no multipliers; write its set with bounds, eq or ineq")
+    if name in _VALUES and dce_jaxpr(problem.prox.program.jaxpr, True)[1][-1]:
+        raise ValueError(
+            f"{name}: prox uses its step, so it stands for a term whose value it does not tell. "
+            "Take the optimum from argmin or argmax, and add that term to f there."
+        )
 
 
 def _in_parts(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Options) -> PyTree:
@@ -220,7 +308,7 @@ def _check_options(name: str, given: dict[str, Any]) -> None:
     for key, value in given.items():
         if value is None and key != "f":
             continue
-        if key in ("f", "eq", "linear_solve", "precondition") and not callable(value):
+        if key in _FUNCTIONS and not callable(value):
             raise TypeError(f"{name}: {key} must be a function, not {value!r}")
         if key in ("rtol", "atol") and not (
             is_concrete(value) and jnp.isscalar(value) and value >= 0

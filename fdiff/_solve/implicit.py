@@ -6,7 +6,8 @@ any order.
 """
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -27,7 +28,7 @@ from fdiff._tracing.trees import perturbed
 
 
 def is_lifted(problem: Problem, form: Operator | None) -> bool:
-    return isinstance(form, Dense) and problem.kind == "squares" and problem.eq is None
+    return isinstance(form, Dense) and problem.kind == "squares" and problem.is_plain
 
 
 def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
@@ -64,12 +65,13 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     form = Augmented() if is_lifted(problem, tools.form) else tools.form
     form = form and form.around(z)
     given = (z, *tools.linear_solve) if tools.linear_solve else ()
-    symmetric = problem.kind != "root"
+    symmetric = problem.is_symmetric
     surplus = 0 if symmetric or problem.eq is None else len(problem.eq.result.leaves)
-    singular = None if solve.isolated else found.singular | (not solve.check)
+    repeated = found.dependence and found.dependence.repeated
+    singular = repeated if solve.isolated else found.singular | (not solve.check)
     parts = side, form, found.conditioning, given, singular, problem.modes, surplus
     system = System(stage(matvec, z), *parts)
-    definite = problem.minimises and problem.eq is None and solve.check
+    definite = problem.minimises and problem.is_plain and solve.check
     traits = solve.name, symmetric, definite, solve.tolerance, solve.check
     linear = LinearSolve(*traits, site=solve.site, raises=solve.raises)
     return lambda b: linear(system, wanted, b) * (poison + 1)
@@ -88,6 +90,29 @@ def tangent(
     return _traced_once(solve, solve.site, problem, tools, found, dproblem)
 
 
+def _ties_broken(solve: Settings, problem: Problem, found: Solution, dproblem: Problem) -> Any:
+    """NaN times the changes that would part inequalities which now coincide: a kink.
+
+    The linear system has no solution then, but its transpose cannot show that.
+    """
+    posed, dposed = (replace(p, f=None) for p in (lax.stop_gradient(problem), dproblem))
+    leaves, directions, frame = perturbed(posed, dposed)
+    if not leaves or problem.modes == "forward" or (problem.ineq is None and problem.box.absent):
+        return 0
+    z, count = lax.stop_gradient(found.z), len(problem.unknowns(found.z).leaves)
+    at = lambda p: p.constraints(replace(p, f=problem.f).answer(z, found.side))
+    backward = jax.vjp(lambda leaves: at(frame.fill(leaves)), leaves)[1]
+    weights = Vector(found.dependence.weights.leaves[count:])
+    (moves,), (terms,) = backward(weights), backward(weights * weights.scattered())
+    parting = [
+        jnp.abs(m) > solve.tolerance.near * jnp.abs(t) for m, t in zip(moves, terms, strict=True)
+    ]
+    undefined = Undefined(solve.name, z.dtype, site=solve.site, raises=False)
+    nan = undefined(reduce(jnp.logical_or, map(jnp.any, parting))) + (found.z * 0).sum()
+    parts = [d * jnp.where(p, nan, 0).astype(d.dtype) for p, d in zip(parting, directions)]
+    return total(parts, varying(z)).astype(z.dtype)
+
+
 def _tangent(
     solve: Settings, problem: Problem, tools: Tools, found: Solution, dproblem: Problem
 ) -> Vector:
@@ -103,5 +128,7 @@ def _tangent(
     # would give it a gradient of zero unless the NaN is made to depend on it.
     moves = total(jax.tree.leaves(dproblem), varying(found.z)).astype(found.z.dtype)
     change = free(found.side, change, 0) + _poison(solve, found) * moves
+    if found.dependence is not None and solve.isolated and solve.check and not tools.linear_solve:
+        change += _ties_broken(solve, problem, found, dproblem)
     dz = Vector(inverse(solve, problem, tools, found)(change).leaves[:count])
     return jax.tree.map(lambda d: jnp.where(found.usable, d, 0), dz) if solve.full_output else dz

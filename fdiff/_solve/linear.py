@@ -43,13 +43,27 @@ class Undefined(Construct):
     def error(self, args: tuple, outs: Array) -> Exception:
         return NotDifferentiableError(
             f"{self.name} at {self.site}: the solution has no derivative. The Jacobian or Hessian "
-            "is singular there, or it lies at a kink, or just touches a bound, or its constraints "
-            "and bounds repeat each other.\nIf the solutions form a family and your result is the "
+            "is singular there, or it lies at a kink, or a bound or constraint is about to become "
+            "active or slack.\nIf the solutions form a family and your result is the "
             "same for each, pass isolated=False; or pick one with eq. Otherwise add a small "
             "regulariser, or pass linear_solve=truncated(steps, damping=...). In a nest, start the "
             "outer solve elsewhere. If f rounds to a lower precision than its unknowns have, use "
             "one dtype for both."
         )
+
+
+@dataclass(frozen=True)
+class Arbitrary(Construct):
+    """`(undefined, x) -> x`, with NaN for a derivative if `undefined`."""
+
+    name: str
+
+    def run(self, undefined: Array, x: Vector) -> Vector:
+        return x
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[Vector, Vector]:
+        poison = Undefined(self.name, args[1].dtype, site=self.site, raises=False)(args[0])
+        return self(*args), jax.tree.map(lambda d: d * (poison + 1), tangents[1])
 
 
 @jax.tree_util.register_dataclass

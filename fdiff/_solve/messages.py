@@ -22,6 +22,8 @@ _WHAT = {
     Status.NON_FINITE: "the function or its derivative is NaN or infinite, or underflows",
     Status.WRONG_CURVATURE: "the point reached has the wrong curvature",
     Status.INNER_FAILED: "a computation inside its function failed",
+    Status.INFEASIBLE: "the constraints cannot all be met near here",
+    Status.UNBOUNDED: "the value improves without end",
 }
 _ADVICE = {
     Status.MAX_STEPS: "Check that a solution exists, start nearer to it, or raise max_steps.",
@@ -34,21 +36,27 @@ _ADVICE = {
         "It is a saddle, or an optimum of the opposite kind. Try another start, or use stationary "
         "if any stationary point will do."
     ),
+    Status.INFEASIBLE: "Relax it or those that oppose it, or start elsewhere if they are not convex.",
+    Status.UNBOUNDED: "Add the bounds or constraints that are missing, and check the signs.",
 }
 
 
 def failure(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> ConvergenceError:
     status, inner = Status(int(found.status)), None
     if status == Status.NON_FINITE:
-        inner = cause(problem.evaluate, found.trial)
+        inner = cause(lambda x: (problem.evaluate(x), problem.constraints(x)), found.trial)
     elif may_hold_failure(problem.f):
         # An inner computation may have a value and a slope, and refuse only the curvature.
         inner = cause(lambda x: problem.linearized(problem.evaluate, x)[1](x.full(1)), found.trial)
     if inner is not None:
         status = Status.INNER_FAILED
     advice = inner or _near_miss(solve, found) or _ADVICE[status]
-    if inner is None and problem.eq is not None and not float(found.accuracy) < _NEAR_MISS:
-        advice = f"Check that eq can be met, and by a solution. {_ADVICE[status]}"
+    if inner is None and problem.is_constrained and not float(found.accuracy) < _NEAR_MISS:
+        advice = _ADVICE[status]
+        if not problem.minimises:
+            advice = f"Check that eq can be met, and by a solution. {advice}"
+        elif status != Status.UNBOUNDED:
+            advice = _most_violated(problem, found) + advice
     if solve.method == "given" and status == Status.STALLED:
         advice = "The method's answer is not a solution. Tighten its tolerance, or loosen rtol."
     if inner is None and not problem.box.absent and problem.box.on(found.trial).any():
@@ -65,6 +73,18 @@ def failure(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     )
     error.__cause__ = inner
     return error
+
+
+def _most_violated(problem: Problem, found: Solution) -> str:
+    values = [np.asarray(c) for c in problem.constraints(found.trial).leaves]
+    count = len(problem.eq.result.leaves) if problem.eq else 0
+    excess = [np.nan_to_num(abs(c) if i < count else c, nan=np.inf) for i, c in enumerate(values)]
+    leaf = int(np.argmax([e.max() for e in excess]))
+    if not excess[leaf].max() > 0:
+        return ""
+    index = np.unravel_index(excess[leaf].argmax(), values[leaf].shape)
+    name = problem.labels[leaf] + (f"[{', '.join(map(str, index))}]" if index else "")
+    return f"The constraint violated most is {name}, at {values[leaf][index]:.3g}. "
 
 
 def _keywords(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> Iterator[str]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.posing import Layout
+from fdiff._solve.posing import MAXIMA, Layout
 from fdiff._solve.problem import Problem, free, masked
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
@@ -49,7 +49,7 @@ def call_method(layout: Layout, method: Callable, problem: Problem, start: Vecto
                 return y.ravel()
             if problem.kind == "root":
                 return layout.floats(x - y if name == "fixed_point" else y)
-            return -y if name == "argmax" else y
+            return -y if name in MAXIMA else y
 
         found = method(as_given, layout.floats(start))
         try:
@@ -73,10 +73,10 @@ def stage_linear_solve(
 
     def show(v: Vector) -> Any:
         x = layout.floats(problem.unknowns(v))
-        return x if problem.eq is None else (x, v.leaves[len(layout.kept) :])
+        return x if problem.is_plain else (x, v.leaves[len(layout.kept) :])
 
     def read(tree: Any) -> Vector:
-        x, multipliers = (tree, ()) if problem.eq is None else tree
+        x, multipliers = (tree, ()) if problem.is_plain else tree
         return Vector((*layout.pack(x).leaves, *multipliers))
 
     def inverse(transposed: bool, z: Vector, side: Vector | None, b: Vector) -> Vector:
@@ -88,6 +88,6 @@ def stage_linear_solve(
         return read(linear_solve(lambda tree: show(apply(read(tree))), show(b)))
 
     plain = stage(lambda *args: inverse(False, *args), z, side, z)
-    if problem.kind != "root":
+    if problem.is_symmetric:
         return plain, plain
     return plain, stage(lambda *args: inverse(True, *args), z, side, z)

@@ -1,6 +1,7 @@
 """From what the user passed to a `Problem`: pytrees to vectors, dtypes, and checks of both."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from fdiff._solve.problem import Box, Problem
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.mesh import vary, varying
 from fdiff._tracing.precision import roundoff
-from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact, promote, split
+from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 from fdiff._tracing.walker import equations, has_custom_rule
 
 # Solver -> the kind of problem that it poses.
@@ -23,8 +24,12 @@ KINDS = {
     "stationary": "stationary",
     "argmin": "minimum",
     "argmax": "minimum",
+    "min_value": "minimum",
+    "max_value": "minimum",
+    "complementarity": "root",
     "least_squares": "squares",
 }
+MAXIMA = ("argmax", "max_value")
 
 
 class Layout:
@@ -43,6 +48,8 @@ class Layout:
         if any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in self.dtypes):
             raise TypeError(f"{name}: x0 is complex; solve for its real and imaginary parts")
         self.kept = [i for i, t in enumerate(types) if t.size]
+        # "eq" or "ineq" -> the frame of what it returns, and the shapes of its floating leaves.
+        self.constraints: dict[str, tuple[Frame, list[tuple]]] = {}
 
     @property
     def dtype(self) -> Any:
@@ -124,7 +131,7 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
             found = f"shape {jnp.shape(y)}" if is_array(y) else f"a {type(y).__name__}"
             hint = "Sum it, or pass has_aux=True if it is a pair (value, aux)"
             raise TypeError(f"{name}: f must return a scalar, not {found}. {hint}.")
-        return -out.leaves[0] if name == "argmax" else out.leaves[0], leaves
+        return -out.leaves[0] if name in MAXIMA else out.leaves[0], leaves
     shapes = [leaf.shape for leaf in leaves]
     if name == "fixed_point" and shapes != [layout.shapes[i] for i in layout.kept]:
         raise ValueError(f"{name}: f must return the shapes of x0, {layout.shapes}, not {shapes}")
@@ -143,19 +150,35 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
 
 
 def pose(
-    layout: Layout, f: Callable, eq: Callable | None, bounds: Any, isolated: bool
+    layout: Layout, f: Callable, extras: dict[str, Callable | None], bounds: Any
 ) -> tuple[Problem, Vector, float]:
-    """The problem, its start, and the machine epsilon of its least precise arithmetic."""
+    """The problem, its start, and the machine epsilon of its least precise arithmetic.
+
+    `extras` are the user's `eq`, `ineq` and `prox`.
+    """
     outputs: list[Any] = []
+    labels: dict[str, list[str]] = {}
 
     def posed(x: Vector) -> Any:
         out, leaves = _posed(layout, x, f(layout.unpack(x)))
         outputs[:] = map(jax.typeof, leaves)
         return out
 
-    def constraint(x: Vector) -> Vector:
-        leaves = _outputs(layout.name, "eq", eq and eq(layout.unpack(x)))
-        return Vector(_cast(leaf, layout.dtype) for leaf in leaves)
+    def constraint(key: str, g: Callable, x: Vector) -> Vector:
+        y = promote(g(layout.unpack(x)))
+        leaves, frame = split(y)
+        layout.constraints[key] = frame.blank(), list(map(jnp.shape, leaves))
+        named = jax.tree.leaves_with_path(y)
+        kept = [path for path, leaf in named if is_inexact(leaf) and jnp.size(leaf)]
+        labels[key] = [f"{key}(x){jax.tree_util.keystr(path)}" for path in kept]
+        if len(leaves) == len(named) and not kept:
+            return Vector([])
+        return Vector(_cast(leaf, layout.dtype) for leaf in _outputs(layout.name, key, y))
+
+    def others(x: Vector) -> dict[str, Closure]:
+        given = {key: g for key, g in extras.items() if g and key != "prox"}
+        found = {key: stage(partial(constraint, key, g), x) for key, g in given.items()}
+        return {key: g for key, g in found.items() if g.result.leaves}
 
     # The first trace keeps Python scalars weakly typed, to see what dtype `f` makes of them. Most
     # often it is also the last: a second would double the work at each level of a nest.
@@ -164,21 +187,38 @@ def pose(
     closure = stage(posed, placed)
     strong = [t.dtype for t in outputs if not t.weak_type]
     retyped = layout.adopt(jnp.result_type(*strong) if strong else layout.dtype)
-    constraints = eq and stage(constraint, placed)
+    constraints = others(placed)
     box = _box(layout, bounds)
-    start = _spread(layout, layout.vector(layout.given), closure, constraints, box)
+    start = _spread(layout, layout.vector(layout.given), closure, [*constraints.values()], box)
     box = Box(*(side and side.map(_sharded_like, start) for side in box))
     if retyped or _placement(start) != _placement(placed):
-        closure, constraints = stage(posed, start), eq and stage(constraint, start)
-    if isolated and constraints and constraints.result.size > start.size:
-        raise ValueError(
-            f"{layout.name}: eq returns more numbers than there are unknowns. If some repeat the "
-            "others, pass isolated=False."
-        )
+        closure, constraints = stage(posed, start), others(start)
+    if prox := extras.get("prox"):
+        step = jax.ShapeDtypeStruct((), start.dtype)
+        constraints["prox"] = stage(partial(_proximal, layout, prox), start, step)
     eps = max(float(jnp.finfo(t).eps) for t in [*layout.dtypes, *(t.dtype for t in outputs)])
-    closures = [closure, constraints] if constraints else [closure]
-    traits = KINDS[layout.name], _modes(closures), layout.name == "fixed_point"
-    return Problem(closure, constraints, box, *traits), start, max(eps, roundoff(closures))
+    closures, name = [closure, *constraints.values()], layout.name
+    problem = Problem(
+        closure,
+        constraints.get("eq"),
+        box,
+        KINDS[name],
+        _modes(closures),
+        name == "fixed_point",
+        constraints.get("ineq"),
+        constraints.get("prox"),
+        name == "complementarity",
+        (*labels.get("eq", ()), *labels.get("ineq", ())),
+    )
+    return problem, start, max(eps, roundoff(closures))
+
+
+def _proximal(layout: Layout, prox: Callable, v: Vector, step: Any) -> Vector:
+    x = prox(layout.unpack(v), step)
+    try:
+        return layout.pack(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{layout.name}: prox must return a pytree like x0. {error}") from None
 
 
 def _weakened(leaf: Any, weak: bool) -> Any:
@@ -191,9 +231,9 @@ def _placement(x: Vector) -> list[Any]:
     return [(varying(leaf), jax.typeof(leaf).sharding) for leaf in x.leaves]
 
 
-def _spread(layout: Layout, start: Vector, f: Closure, eq: Closure | None, box: Box) -> Vector:
+def _spread(layout: Layout, start: Vector, f: Closure, others: list[Closure], box: Box) -> Vector:
     """The start, placed on the device mesh as the solution will be."""
-    axes = varying((f.result, eq and eq.result, box))
+    axes = varying((f.result, [g.result for g in others], box))
     if varying(start) - axes:
         raise ValueError(
             f"{layout.name}: inside shard_map, x0 differs between devices while f sums over them. "

@@ -31,6 +31,10 @@ class Box(NamedTuple):
     def absent(self) -> bool:
         return self.lower is None and self.upper is None
 
+    def closed(self, like: Vector) -> tuple[Vector, Vector]:
+        """Both sides, infinite where there is none."""
+        return self.lower or like.full(-jnp.inf), self.upper or like.full(jnp.inf)
+
     def clip(self, x: Vector) -> Vector:
         x = x if self.lower is None else x.map(lax.max, self.lower)
         return x if self.upper is None else x.map(lax.min, self.upper)
@@ -99,10 +103,64 @@ class Problem:
     modes: str = static()
     # Whether a root's `f` is `x` less the user's map.
     is_fixed_point: bool = static(default=False)
+    ineq: Closure | None = None
+    # `(v, t) -> x`. The solution is then `v`, followed by `t`.
+    prox: Closure | None = None
+    # Whether a root's `f` may press on the box rather than vanish.
+    is_complementarity: bool = static(default=False)
+    # What the user would call each leaf of `constraints`.
+    labels: tuple[str, ...] = static(default=())
 
     @property
     def minimises(self) -> bool:
         return self.kind in ("minimum", "squares")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.eq is not None or self.ineq is not None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the solution is the unknowns alone."""
+        return not self.is_constrained and self.prox is None
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.kind != "root" and self.prox is None
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether components of the solution may be held."""
+        bounded = self.minimises and not self.box.absent
+        return bounded or self.is_complementarity or (self.minimises and not self.is_plain)
+
+    @property
+    def functions(self) -> list[Closure]:
+        return [f for f in (self.f, self.eq, self.ineq, self.prox) if f is not None]
+
+    def constraints(self, x: Vector) -> Vector:
+        """`eq`, then `ineq`. An infinite limit makes one that is merely slack."""
+        limited = lambda c: jnp.where(c == -jnp.inf, -1, c)
+        ineq = self.ineq(x).map(limited).leaves if self.ineq else ()
+        return Vector((self.eq(x).leaves if self.eq else ()) + ineq)
+
+    @property
+    def multipliers(self) -> Vector:
+        """The shapes of what follows the unknowns in a solution."""
+        leaves = [c for f in (self.eq, self.ineq) if f for c in f.result.leaves]
+        return Vector(leaves + ([self.prox.parameters[1]] if self.prox else []))
+
+    def answer(self, z: Vector, side: Vector | None) -> Vector:
+        """The user's unknowns at the solution `z`."""
+        if self.prox is not None:
+            return self.prox(self.unknowns(z), z.leaves[-1])
+        return self.box.pin(self.unknowns(z), side and self.unknowns(side))
+
+    def lagrangian(self, z: Vector, side: Vector | None) -> Array:
+        x = self.answer(z, side)
+        if not self.is_constrained:
+            return self.objective(x)
+        return self.objective(x) + Vector(z.leaves[len(x.leaves) :]).dot(self.constraints(x))
 
     def objective(self, x: Vector) -> Array:
         y = self.f(x)
@@ -130,20 +188,24 @@ class Problem:
     def condition(self, z: Vector, side: Vector | None) -> Vector:
         """Zero in the free components at the solution `z`, whatever the closed-over values.
 
-        The multipliers are those of `eq`. Those of a sum of squares, if any, are its residuals.
+        The multipliers are those of `constraints`; that of a slack inequality is held at zero.
+        Those of a sum of squares without constraints, if any, are its residuals.
         """
-        x = self.box.pin(self.unknowns(z), side and self.unknowns(side))
+        x = self.answer(z, side)
         multipliers = Vector(z.leaves[len(x.leaves) :])
         if not multipliers.leaves:
             return self.evaluate(x)[0]
-        if (eq := self.eq) is None:
+        if self.prox is not None:
+            subgradient = (self.unknowns(z) - x) / z.leaves[-1]
+            return Vector((self.evaluate(x)[0] + subgradient).leaves + (multipliers * 0).leaves)
+        if not self.is_constrained:
             residuals = lambda x: Vector([self.f(x).ravel()])
             gradient, _ = self.with_gradient(lambda x: multipliers.dot(residuals(x)), x)
             return Vector(gradient.leaves + (residuals(x) - multipliers).leaves)
-        if self.kind == "root":
+        if self.kind == "root" and (eq := self.eq):
             return Vector((self.f(x) + self.border(eq, x, multipliers)).leaves + eq(x).leaves)
-        gradient, _ = self.with_gradient(lambda x: self.objective(x) + multipliers.dot(eq(x)), x)
-        return Vector(gradient.leaves + eq(x).leaves)
+        value = lambda x: self.objective(x) + multipliers.dot(self.constraints(x))
+        return Vector(self.with_gradient(value, x)[0].leaves + self.constraints(x).leaves)
 
     def border(self, eq: Closure, x: Vector, weights: Vector) -> Vector:
         """A combination of directions that the singular Jacobian of a root is unlikely to span."""

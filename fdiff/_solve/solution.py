@@ -36,10 +36,11 @@ class Tools(NamedTuple):
     # The user's solves with the Jacobian and with its transpose, or nothing.
     linear_solve: tuple[Closure, ...] = ()
     progress: Closure | None = None
+    condensed: Operator | None = None
 
 
 class Solution(NamedTuple):
-    # The unknowns, followed by the multipliers of `eq`.
+    # The unknowns, followed by the multipliers of the constraints.
     z: Vector
     side: Vector | None
     # Whether the answer is returned and differentiated; with `check=False`, converged or not.
@@ -56,6 +57,10 @@ class Solution(NamedTuple):
     conditioning: Any
     # The residuals of a dense sum of squares, less what is only the rounding of `z`.
     leftover: Any
+    # Only with `side`: whether a constraint is weakly active.
+    touches: Any
+    # Only for an optimum with `eq` or `ineq`.
+    dependence: Any
 
 
 @jax.tree_util.register_dataclass

@@ -1,6 +1,8 @@
 """The construct behind every solver: run a method, judge its answer, attach the derivative."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from fdiff._solve import implicit, messages
 from fdiff._solve.methods import METHODS
 from fdiff._solve.problem import Problem, free
 from fdiff._solve.solution import Settings, Solution, Tools
-from fdiff._solve.task import Task
+from fdiff._solve.task import Dependence, Task
 from fdiff._solve.verdict import judge
 from fdiff._tracing.blame import fails
 from fdiff._tracing.construct import construct_p
@@ -53,39 +55,51 @@ class Solve(Settings):
             self.tolerance,
             self.max_steps,
             report=progress and (lambda steps, residual: progress(steps, residual, False)),
-            residuals=problem.f if problem.kind == "squares" and problem.eq is None else None,
+            residuals=problem.f if problem.kind == "squares" and problem.is_plain else None,
             wide=self.wide,
             check=self.check,
             judged=self.check or self.full_output,
             isolated=self.isolated,
             optimizer=tools.optimizer,
+            condensed=tools.condensed,
         )
-        seen, side, steps, residual, trial, *known = METHODS[self.method](task, box.clip(start))
+        end = METHODS[self.method](task, box.clip(start))
+        seen, side, steps, residual, trial, *known, touches, dependence = end
+        if problem.minimises and seen.unbounded is None:
+            far = trial.largest() * self.tolerance.eps**2 > jnp.maximum(start.largest(), 1)
+            seen = seen._replace(unbounded=far & (seen.x.largest() > start.largest()))
         status, regular, accuracy = judge(seen, self.tolerance)
         if progress:
             progress(steps, residual, True)
         if not self.isolated:
             regular |= seen.singular
+        elif dependence is not None:
+            regular |= dependence.repeated
         if side is not None:
-            regular &= ~box.touches(problem.unknowns(seen.x), problem.unknowns(side))
+            touches = box.touches(seen.x, side) if touches is None else touches
+            regular &= ~touches
         regular |= bool(tools.linear_solve) | (not self.check)
         usable = status == Status.CONVERGED if self.check else status != Status.NON_FINITE
         z, error = choose(usable, seen.x, seen.x.full(jnp.nan)), None
         if self.full_output:
-            inner = (status == Status.NON_FINITE) & fails(problem.f, trial)
+            posed = [f for f in (problem.f, problem.eq, problem.ineq) if f is not None]
+            inner = (status == Status.NON_FINITE) & reduce(or_, (fails(f, trial) for f in posed))
             status = jnp.where(inner, Status.INNER_FAILED, status).astype(status.dtype)
             # The last step was taken after the last evaluation.
             residual = free(side, problem.condition(seen.x, side), 0).largest()
             blind = seen.singular & (status != Status.CONVERGED)
             z, error = seen.x, seen.error.map(lambda e: jnp.where((e >= 0) & ~blind, e, jnp.inf))
-        side, known[1] = side and side * usable, known[1] if self.check else None
+        known[1] = known[1] if self.check else None
+        # A failure must not be pinned to a bound. The step of `prox` is held in any case.
+        side = side if problem.prox else side and side * usable
         flags = usable, regular, seen.singular
-        return Solution(z, side, *flags, status, steps, residual, trial, error, accuracy, *known)
+        extras = error, accuracy, *known, touches, dependence
+        return Solution(z, side, *flags, status, steps, residual, trial, *extras)
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
-        z = start if problem.eq is None else Vector(start.leaves + problem.eq.result.leaves)
+        z = Vector(start.leaves + problem.multipliers.leaves)
         like: Any = lambda dtype, shape=(): jax.ShapeDtypeStruct(shape, dtype)
-        held = problem.minimises and not problem.box.absent
+        held = problem.has_sides
         side = z.map(lambda x: like(jnp.int8, x.shape)) if held else None
         flag, count, number = like(bool), like(jnp.int32), like(start.dtype)
         known = tools.form and Conditioning(Scaling(z, z), Scaling(z, z), number)
@@ -96,12 +110,14 @@ class Solve(Settings):
             number,
             known,
             like(start.dtype, (problem.f.result.size,)) if lifts else None,
+            flag if held else None,
+            Dependence(flag, z) if problem.minimises and problem.is_constrained else None,
         )
         return Solution(z, side, flag, flag, flag, count, count, number, start, *extras)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         problem, start, tools = args
-        found = self(problem, start.map(jnp.asarray), tools)
+        found = self(problem, jax.tree.map(jnp.asarray, start), tools)
         _, directions, frame = perturbed(problem, tangents[0])
         dz = None
         if directions:

@@ -48,6 +48,8 @@ class Task:
     # False if the user has said that any member of a family will do.
     isolated: bool = True
     optimizer: Any = None
+    # How to store the definite matrix of a problem whose own Jacobian is not.
+    condensed: Operator | None = None
 
     @property
     def is_fixed_point(self) -> bool:
@@ -75,6 +77,15 @@ class Approach(NamedTuple):
     settled: Array
 
 
+class Dependence(NamedTuple):
+    """Among the active constraints."""
+
+    # Whether some repeat the others, while the unknowns are still determined.
+    repeated: Array
+    # Weights under which they cancel, if an inequality or a bound is among them; else zeros.
+    weights: Vector
+
+
 class Outcome(NamedTuple):
     evidence: Evidence
     # -1 or 1 where a lower or upper bound holds an unknown.
@@ -86,6 +97,9 @@ class Outcome(NamedTuple):
     # For the derivative's linear solve; `None` for one unknown.
     conditioning: Conditioning | None = None
     leftover: Array | None = None
+    # Whether a constraint is weakly active, from a method that can tell better than the box.
+    touches: Array | None = None
+    dependence: Dependence | None = None
 
 
 def unexamined(x: Vector, finite: Any, out_of_steps: Any) -> Evidence:

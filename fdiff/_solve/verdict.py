@@ -109,6 +109,9 @@ class Evidence(NamedTuple):
     # False if the start, or the last point tried, gave NaN or infinity.
     finite: Array
     out_of_steps: Array
+    # The violation is least and not zero; the value falls without end. `None` if not looked for.
+    infeasible: Array | None = None
+    unbounded: Array | None = None
 
 
 class Verdict(NamedTuple):
@@ -140,9 +143,12 @@ def judge(seen: Evidence, tolerance: Tolerance) -> Verdict:
         (~seen.convex, Status.WRONG_CURVATURE),
         (seen.out_of_steps, Status.MAX_STEPS),
         (~seen.finite, Status.NON_FINITE),
+        (seen.infeasible, Status.INFEASIBLE),
+        (seen.unbounded, Status.UNBOUNDED),
         (converged, Status.CONVERGED),
     ):
-        status = lax.select(holds, lax.full_like(status, ending), status)
+        if holds is not None:
+            status = lax.select(holds, lax.full_like(status, ending), status)
     accuracy = (seen.error / (abs(seen.x) + unit * ZERO)).largest()
     return Verdict(
         status, converged & regular & (seen.sensitivity <= tolerance.derivative), accuracy

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector
+from fdiff._solve.methods.complementary import complementary
 from fdiff._solve.methods.constrained import constrained
 from fdiff._solve.methods.descent import descend
 from fdiff._solve.methods.iteration import contraction, iterate_map
@@ -18,6 +19,7 @@ from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.newton import newton
 from fdiff._solve.methods.optimizer import optimize
 from fdiff._solve.methods.pinned import pinned
+from fdiff._solve.methods.proximal import proximal
 from fdiff._solve.methods.scalar import scalar
 from fdiff._solve.problem import free
 from fdiff._solve.task import Approach, Outcome, Task, unexamined
@@ -37,7 +39,7 @@ _PATIENT, _OVER = 2, 3
 
 def _newton(task: Task, start: Vector) -> Outcome:
     if task.problem.eq is not None:
-        return (constrained if task.minimise else pinned)(task, task.problem.eq, start)
+        return pinned(task, task.problem.eq, start)
     return (scalar if task.form is None else newton)(task, start)
 
 
@@ -127,6 +129,9 @@ METHODS: dict[str, Callable[[Task, Vector], Outcome]] = {
     "newton": _newton,
     "levenberg-marquardt": lambda task, start: _newton(replace(task, gauss_newton=True), start),
     "iterate-or-newton": _iterate_or_newton,
+    "interior-point": constrained,
+    "proximal": proximal,
+    "normal-map": complementary,
     "lbfgs": partial(_finished, partial(descend, memory=10), False),
     "gradient-descent": partial(_finished, partial(descend, memory=0), False),
     "iterate": partial(_finished, iterate_map, False),

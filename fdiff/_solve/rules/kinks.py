@@ -11,7 +11,8 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Solution, Tools
 from fdiff._solve.solve import Solve
-from fdiff._tracing.closures import Closure
+from fdiff._solve.value import Attached, Optimum
+from fdiff._tracing.closures import Closure, stage
 from fdiff.kinks import _flow as flow
 from fdiff.kinks._find import VISITING, Visitor, sits_on_kink
 from fdiff.kinks._nearby import Probe, is_probe, scattered
@@ -24,32 +25,52 @@ _ROUNDS = 8
 
 
 def _visited(visit: Visitor, solve: Solve, args: tuple, found: Solution) -> Counts:
-    problem: Problem = args[0]
-    x = problem.unknowns(found.z)
-    counts = [visit(f, x) for f in (problem.f, problem.eq) if f is not None]
-    if found.side is not None:
-        nodes: list[Node] = list(x.leaves)
-        touches = arrays(problem.box).touches(arrays(x), arrays(problem.unknowns(found.side)))
-        counts.append(
-            visit.noted("bounds", flow.both(flow.anywhere([v.moves for v in nodes]), touches))
-        )
+    return _at(visit, args[0], found)
+
+
+def _at(visit: Visitor, problem: Problem, found: Solution) -> Counts:
+    x, moves = problem.unknowns(found.z), flow.anywhere([v.moves for v in found.z.leaves])
+    if problem.prox is None:
+        counts = [visit(f, x) for f in problem.functions]
+    else:
+        value = stage(lambda p, z: p.lagrangian(z, None), *arrays((problem, found.z)))
+        counts = [visit(value, problem, found.z)]
+    if found.touches is not None:
+        operation = "bounds" if problem.ineq is None else "ineq"
+        counts.append(visit.noted(operation, flow.both(moves, arrays(found.touches))))
     return added(*counts)
+
+
+def _visited_value(visit: Visitor, optimum: Optimum, args: tuple, value: Node) -> Counts:
+    """A constraint that is weakly active is no kink of the value."""
+    problem, found, _ = args
+    z = found.z.map(lambda node: Node(node.value, True))
+    return _at(visit, problem, found._replace(z=z, touches=None))
+
+
+def _probed_value(walker: Resolving, optimum: Optimum, *args: Any) -> Any:
+    if not any(map(walker.has_ties, args[0].functions)):
+        return walker.opaque(optimum, *args)
+    probes = jax.tree.leaves(args, is_leaf=is_probe)
+    f = stage(optimum.through_solution, *jax.tree.map(lambda p: p.value, args, is_leaf=is_probe))
+    return walker.run(f.program.jaxpr, [*map(walker.lift, f.consts), *probes])[0]
 
 
 def _probed(walker: Resolving, solve: Solve, problem: Problem, start: Vector, tools: Tools) -> Any:
     """The solution's slope picks the pieces, and they give the slope: repeat until both agree."""
-    functions = [f for f in (problem.f, problem.eq) if f is not None]
+    functions = problem.functions
     if not any(map(walker.has_ties, functions)):
         return walker.opaque(solve, problem, start, tools)
     if tools.linear_solve:
         # The user's solve was traced with JAX's slopes in it, which no rule can change.
         found = walker.opaque(solve, problem, start, tools)
         for f in functions:
-            walker.doubt(sits_on_kink(f, problem.unknowns(found.z)))
+            step = [found.z.leaves[-1]] if f is problem.prox else []
+            walker.doubt(sits_on_kink(f, problem.unknowns(found.z), *step))
         return found
 
     def solved(walker: Resolving, args: tuple, guess: list[Probe]) -> Solution:
-        programs = [f.program for f in functions]
+        programs = [f.program for f in ([problem.prox] if problem.prox else functions)]
 
         def resolve(f: Closure) -> Closure:
             return walker.resolved(f, guess if f.program in programs else ())
@@ -64,9 +85,9 @@ def _probed(walker: Resolving, solve: Solve, problem: Problem, start: Vector, to
         better = [p.filled() for p in attempt(guess).z.leaves[: len(guess)]]
         return rounds + 1, _agree(guess, better), better
 
-    first = [
-        _own_direction(p, i) for i, p in enumerate(jax.tree.leaves(still[1], is_leaf=is_probe))
-    ]
+    count = len(problem.f.parameters[0].leaves)
+    unknowns = jax.tree.leaves(still[1], is_leaf=is_probe)[:count]
+    first = [_own_direction(p, i) for i, p in enumerate(unknowns)]
     going = lambda state: (state[0] < _ROUNDS) & ~state[1]
     _, agreed, guess = lax.while_loop(going, again, (0, False, first))
     walker.doubt(~agreed)
@@ -83,5 +104,5 @@ def _agree(old: list[Probe], new: list[Probe]) -> Any:
     return jnp.array(list(map(same, old, new))).all()
 
 
-VISITING[Solve] = _visited
-PROBING[Solve] = _probed
+VISITING.update({Solve: _visited, Attached: _visited, Optimum: _visited_value})
+PROBING.update({Solve: _probed, Attached: _probed, Optimum: _probed_value})

@@ -18,6 +18,7 @@ from fdiff._solve.linear import LinearSolve, System
 from fdiff._solve.problem import Problem, free
 from fdiff._solve.solution import Solution, Tools
 from fdiff._solve.solve import Solve
+from fdiff._solve.value import Attached
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, flags, heads, leaves
 from fdiff._taylor.series import Series, moves
 from fdiff._tracing.lanes import constant_unless
@@ -62,4 +63,4 @@ def _fixed_unless(usable: Array, tree: PyTree) -> PyTree:
     return jax.tree.map(masked, tree, is_leaf=moves)
 
 
-CONSTRUCTS.update({Solve: _solve, LinearSolve: _linear_solve})
+CONSTRUCTS.update({Solve: _solve, Attached: _solve, LinearSolve: _linear_solve})

@@ -1,0 +1,123 @@
+"""Sparse matrices that are banded after reordering, factored on the device in linear time.
+
+Cut into blocks as wide as the band, such a matrix is block tridiagonal.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy.sparse import csgraph, csr_array
+
+from fdiff._linalg.factors import cholesky, divided, lu
+from fdiff._linalg.operator import Inverse, Scaling, Solved
+from fdiff._linalg.sparse import Sparse
+from fdiff._linalg.vector import Vector
+from fdiff._sparse.plan import Plan
+
+# In narrower blocks, a turn of the loop costs more than its arithmetic.
+_NARROWEST = 16
+
+_times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
+
+
+def band_of(pattern: csr_array) -> tuple[np.ndarray, int]:
+    """The place of each unknown in the reverse Cuthill-McKee order, and the band's half width."""
+    place = np.argsort(csgraph.reverse_cuthill_mckee(pattern.astype(np.int8)))
+    rows, columns = pattern.nonzero()
+    return place, int(np.abs(place[rows] - place[columns]).max(initial=0))
+
+
+@lru_cache(maxsize=8)
+def _layout(plan: Plan, flipped: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each unknown's place, and which entry lies where in the rows of three blocks.
+
+    The two numbers past the last entry's stand for zero and one.
+    """
+    place, width = band_of(plan.pattern)
+    width, count = max(width, _NARROWEST), len(plan.indices)
+    rows, columns = place[plan.indices.T[:: -1 if flipped else 1]]
+    sources = np.full((-(-len(place) // width) * width, 3 * width), count, np.int32)
+    sources[rows, columns - (rows // width - 1) * width] = np.arange(count)
+    padding = np.arange(len(place), len(sources))
+    sources[padding, width + padding % width] = count + 1
+    return place.astype(np.int32), sources.reshape(-1, width, 3 * width)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Banded(Sparse):
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        place, sources = _layout(self.plans[0], self.flipped)
+        entries = jnp.append(self.scaled(scaling, shift), np.array([0, 1], shift.dtype))
+        solve = (_by_cholesky if definite else _by_lu)(entries[sources])
+        order = np.append(np.argsort(place), np.full(sources[..., 0].size - len(place), len(place)))
+
+        def inverse(b: Vector, goal: object) -> Solved:
+            blocks = jnp.pad(b.ravel(), (0, 1))[order.astype(np.int32)].reshape(sources.shape[:2])
+            return Solved.directly(b.unravel(solve(blocks).ravel()[place]))
+
+        return inverse
+
+
+def _by_cholesky(rows: Array) -> Callable[[Array], Array]:
+    _, diagonal, above = jnp.split(rows, 3, axis=2)
+
+    def eliminate(beside: Array, blocks: tuple) -> tuple:
+        lower = cholesky(blocks[0] - _times(beside.T, beside))
+        beside = divided(lower, blocks[1], lower=True)
+        return beside, (lower, beside)
+
+    factors = lax.scan(eliminate, diagonal[0] * 0, (diagonal, above))[1]
+
+    def down(carried: Array, row: tuple) -> tuple:
+        (lower, beside), b = row
+        y = divided(lower, b - carried, lower=True)
+        return _times(y, beside), y
+
+    def up(x: Array, row: tuple) -> tuple:
+        (lower, beside), y = row
+        return (divided(lower.T, y - _times(beside, x)),) * 2
+
+    def solve(b: Array) -> Array:
+        y = lax.scan(down, b[0] * 0 + factors[0][0, 0] * 0, (factors, b))[1]
+        return lax.scan(up, y[0] * 0, (factors, y), reverse=True)[1]
+
+    return solve
+
+
+def _by_lu(rows: Array) -> Callable[[Array], Array]:
+    """With partial pivoting, which looks into the next row of blocks and fills in one more."""
+    width = rows.shape[1]
+    shifted = lambda block: jnp.pad(block, ((0, 0), (0, width)))
+    following = lambda blocks: jnp.concatenate([blocks[1:], blocks[:1] * 0])
+
+    def eliminate(top: Array, bottom: Array) -> tuple:
+        both = jnp.concatenate([top, bottom])
+        panel, order = lu(both[:, :width])
+        rest = both[order, width:]
+        beside = divided(panel[:width], rest[:width], lower=True, unit=True)
+        return shifted(rest[width:] - _times(panel[width:], beside)), (panel, order, beside)
+
+    factors = lax.scan(eliminate, shifted(rows[0, :, width:]), following(rows))[1]
+
+    def down(top: Array, row: tuple) -> tuple:
+        (panel, order, _), bottom = row
+        both = jnp.concatenate([top, bottom])[order]
+        y = divided(panel[:width], both[:width], lower=True, unit=True)
+        return both[width:] - _times(panel[width:], y), y
+
+    def up(later: Array, row: tuple) -> tuple:
+        (panel, _, beside), y = row
+        x = divided(panel[:width], y - _times(beside, later))
+        return jnp.concatenate([x, later[:width]]), x
+
+    def solve(b: Array) -> Array:
+        y = lax.scan(down, b[0] + rows[0, 0, :width] * 0, (factors, following(b)))[1]
+        return lax.scan(up, jnp.tile(y[0] * 0, 2), (factors, y), reverse=True)[1]
+
+    return solve

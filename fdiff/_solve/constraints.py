@@ -1,0 +1,60 @@
+"""Constraints as the user wrote them: their pytrees, their names, and their multipliers."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fdiff._linalg.vector import Vector
+from fdiff._solve.linear import Arbitrary
+from fdiff._solve.posing import Layout
+from fdiff._solve.problem import Problem
+from fdiff._solve.solution import Settings, Solution
+from fdiff._tracing.lanes import constant_unless
+from fdiff._tracing.trees import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Multipliers:
+    """The prices of an optimum's constraints, differentiable as it is.
+
+    At a minimum, `∇f + eq·∇eq + ineq·∇ineq - lower + upper = 0`; at a maximum the same holds for
+    `-f`. `eq` and `ineq` are like what those functions return, or `None` without them. `lower` and
+    `upper` are like `x`. All but `eq` are at least zero.
+    """
+
+    eq: PyTree
+    ineq: PyTree
+    lower: PyTree
+    upper: PyTree
+
+
+def multipliers_of(
+    solve: Settings, layout: Layout, problem: Problem, found: Solution
+) -> Multipliers:
+    if solve.full_output:
+        problem = constant_unless(found.usable, problem)
+    z, side = found.z, found.side and problem.unknowns(found.side)
+    forces = problem.unknowns(z) * 0
+    if side is not None and not problem.box.absent:
+        forces += problem.unknowns(problem.condition(z, found.side))
+    values = Vector([*forces.leaves, *z.leaves[len(forces.leaves) :]])
+    if found.dependence is not None:
+        # Repeated constraints share their price in any way.
+        values = Arbitrary(layout.name, site=solve.site)(found.dependence.repeated, values)
+    forces, rest = problem.unknowns(values), iter(values.leaves[len(forces.leaves) :])
+
+    def pressing(sign: int) -> PyTree:
+        held = lambda f, s: jnp.where((s == sign) | jnp.isnan(f) & ~found.usable, -sign * f, 0)
+        return layout.floats(forces.map(held, 0 if side is None else side))
+
+    def priced(key: str) -> PyTree:
+        if key not in layout.constraints:
+            return None
+        frame, shapes = layout.constraints[key]
+        leaf = lambda shape: next(rest) if np.prod(shape) else jnp.zeros(shape, z.dtype)
+        return frame.fill(list(map(leaf, shapes)))
+
+    return Multipliers(priced("eq"), priced("ineq"), pressing(-1), pressing(1))

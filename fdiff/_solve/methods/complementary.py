@@ -1,0 +1,67 @@
+"""Complementarity problems: Newton's method on the normal map, and where that fails, a homotopy.
+
+The homotopy rounds the map's corners, and sharpens them step by step (Chen and Mangasarian 1996).
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._errors import Status
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.methods.barrier import row_sizes
+from fdiff._solve.methods.model import Model
+from fdiff._solve.methods.normal import NormalMap
+from fdiff._solve.task import Outcome, Task, unexamined
+from fdiff._solve.verdict import judge
+from fdiff._tracing.lanes import choose
+from fdiff._tracing.mesh import iterate
+
+# The corners' radius in each round, in units of the unknowns. A round without one may end it all.
+_RADII = (0.0, 1.0, 0.3, 0.1, 0.01, 1e-3, 0.0, 30.0, 10.0, 3.0, 1.0, 0.1, 0.01, 1e-3, 1e-5, 0.0)
+# The steps of a round that is not the last.
+_STEPS = 40
+
+
+class _Round(NamedTuple):
+    u: Vector
+    outcome: Outcome
+    count: Array
+    ended: Array
+
+
+def complementary(task: Task, start: Vector) -> Outcome:
+    problem, (lower, upper) = task.problem, task.box.closed(start)
+    unit = abs(start).positive_or((upper - lower).positive_or(nonzero(start.largest())))
+    rows, matvec, _ = problem.linearized(lambda x: (problem.f(x), None), start)
+    sizes = row_sizes(lambda v: matvec(start.unravel(v)).ravel(), unit.ravel())
+    slope = start.unravel(sizes).positive_or(abs(rows).positive_or(1)) / unit
+    normal = NormalMap(problem.f, lower, upper, slope, start.full(1))
+    pressed = task.box.pressed(start, rows)
+    first = pressed.map(lambda s: s != 0).where(start - rows / slope, start) if pressed else start
+    first = first.map(lambda u, x: jnp.where(jnp.isfinite(u), u, x), start)
+    radii = jnp.array(_RADII, start.dtype)
+
+    def advance(s: _Round) -> _Round:
+        radius, used, last = radii[s.count], s.outcome.steps, s.count == len(_RADII) - 1
+        left = task.max_steps - used
+        budget = jnp.where(last, left, jnp.minimum(left, _STEPS))
+        corners = unit.at_least(abs(normal.point(s.u))) * radius
+        end, u = normal.solve(replace(task, max_steps=budget, origin=unit), s.u, radius=corners)
+        spent, sharp = used + end.steps >= task.max_steps, radius == 0
+        seen = end.evidence._replace(out_of_steps=spent)
+        # The root of a rounded map is no answer.
+        seen = seen._replace(error=choose(sharp, seen.error, u.full(jnp.inf)))
+        solved = judge(seen, task.tolerance).status == Status.CONVERGED
+        end = end._replace(evidence=seen, steps=used + end.steps)
+        return _Round(
+            choose(sharp | ~u.finite(), first, u), end, s.count + 1, solved | spent | last
+        )
+
+    no, none = jnp.zeros((), bool), jnp.int32(0)
+    known = task.form and Model.blank(task, start).conditioning
+    parts = normal.side(first), none, start.largest(), start, known, None, no
+    nothing = Outcome(unexamined(start, ~no, no), *parts)
+    return iterate(lambda s: ~s.ended, advance, _Round(first, nothing, none, no)).outcome

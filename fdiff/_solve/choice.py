@@ -149,7 +149,9 @@ def _sparse(problem: Problem, start: Vector, banded: bool = False) -> Operator:
 
 
 def default_steps(method: str, start: Vector) -> int:
-    if method not in ("newton", "levenberg-marquardt", "interior-point", "normal-map") and (
+    if method in ("interior-point", "normal-map"):
+        return 1000
+    if method not in ("newton", "levenberg-marquardt") and (
         start.size > 1 or method != "iterate-or-newton"
     ):
         return 20_000

@@ -36,7 +36,7 @@ _ADVICE = {
         "It is a saddle, or an optimum of the opposite kind. Try another start, or use stationary "
         "if any stationary point will do."
     ),
-    Status.INFEASIBLE: "Relax it or those that oppose it, or start elsewhere if they are not convex.",
+    Status.INFEASIBLE: "Relax it or those that oppose it. If they are not convex, start elsewhere.",
     Status.UNBOUNDED: "Add the bounds or constraints that are missing, and check the signs.",
 }
 

@@ -1,7 +1,7 @@
 """The barrier problem at one point: its units, and the primal-dual step (Wächter and Biegler 2006).
 
-All is in flat arrays. An inequality is `c(x) + s = 0` with a slack `s`. The *gaps* are the distances
-to the lower bounds, to the upper bounds and the slacks, in that order; `z` are their multipliers.
+All is in flat arrays. An inequality is `c(x) + s = 0` with a slack `s`. The *gaps* are the
+distances to the lower bounds, those to the upper, and the slacks; `z` are their multipliers.
 
 The step comes from the condensed matrix `H + Σ + δ + JᵀDJ`. It is positive definite just if the
 whole system has the inertia of a minimum, so Cholesky's method or conjugate gradients both solve
@@ -9,6 +9,7 @@ and test it. A proximal term on the multipliers keeps `D` finite, for repeated c
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ import numpy as np
 from jax import Array
 
 from fdiff._linalg import scaling
+from fdiff._linalg.dense import Dense, columns_of
 from fdiff._linalg.operator import Goal, Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import EVERY_DIRECTION
@@ -25,6 +27,8 @@ from fdiff._tracing.mesh import iterate
 
 # The random products from which a row's size is taken.
 _SAMPLES = 4
+# Influences within this factor are alike. Each sweep at least halves the exponent of a wider gap.
+_BAND, _SWEEPS = 10.0, 6
 # The roundings of its diagonal by which a semidefinite matrix may seem indefinite.
 _ROUNDINGS = 8
 # An iterative solve could not afford a stiffer penalty than the inverse of this.
@@ -34,14 +38,39 @@ _CORRECTIONS, _LEFT = 10, 1e-2
 # A constraint that resists the step less than this, beside the proximal term, repeats the others.
 _DEPENDENT = 1e-4
 
+_times = partial(jnp.dot, precision=jax.lax.Precision.HIGHEST)
+
 
 def largest(x: Array) -> Array:
     return Vector([x]).largest()
 
 
+def scattered(like: Array, seed: Any = 0) -> Array:
+    return Vector([like]).scattered(seed).leaves[0]
+
+
 def row_sizes(matvec: Callable, columns: Array) -> Array:
-    sample = lambda seed: matvec(columns * Vector([columns]).scattered(seed).leaves[0])
+    sample = lambda seed: matvec(columns * scattered(columns, seed))
     return jnp.abs(jax.vmap(sample)(jnp.arange(_SAMPLES, dtype=np.uint32))).max(0)
+
+
+def balanced(
+    unit: Array, most: Array, forward: Callable, backward: Callable, gradient: Array, bend: Callable
+) -> Array:
+    """`unit`, with that of each unknown that has far less influence than the others raised."""
+
+    def sweep(state: tuple) -> tuple:
+        unit = state[0]
+        rows, curved = row_sizes(forward, unit), row_sizes(bend, unit) * unit
+        size = nonzero(largest(jnp.abs(gradient) * unit + curved))
+        shares = jnp.maximum(jnp.abs(gradient) * unit / size, jnp.sqrt(curved / size))
+        constraining = row_sizes(backward, jnp.where(rows > 0, 1 / rows, 0)) * unit
+        shares = jnp.maximum(shares, constraining / nonzero(largest(constraining)))
+        raised = jnp.minimum(unit / nonzero(shares * _BAND), most)
+        raised = jnp.where(raised < jnp.inf, jnp.maximum(unit, raised), unit)
+        return raised, largest(raised / unit) > 2, state[2] + 1
+
+    return iterate(lambda state: state[1] & (state[2] < _SWEEPS), sweep, (unit, True, 0))[0]
 
 
 class Program(NamedTuple):
@@ -90,6 +119,9 @@ class Program(NamedTuple):
 
     def _linearized(self, f: Callable, x: Array) -> tuple[Array, Callable, Any]:
         y, matvec, aux = self.problem.linearized(f, self.like.unravel(x))
+        if isinstance(self.form, Dense):
+            # The user's code is then compiled once, however many products follow.
+            return y.ravel(), partial(_times, columns_of(matvec, self.like)), aux
         return y.ravel(), lambda v: matvec(self.like.unravel(v)).ravel(), aux
 
     def jacobian(self, x: Array) -> tuple[Array, Callable, Callable]:
@@ -97,8 +129,9 @@ class Program(NamedTuple):
         c, forward, _ = self._linearized(lambda x: (self.problem.constraints(x), None), x)
 
         def backward(y: Array) -> Array:
-            weighted = lambda v: (forward(v.ravel()) * y).sum()
-            return self.problem.with_gradient(weighted, self.like.unravel(x))[0].ravel()
+            if isinstance(self.form, Dense) or self.problem.modes != "forward":
+                return jax.linear_transpose(forward, x)(y)[0]
+            return jax.jacfwd(lambda v: (forward(v) * y).sum())(x)
 
         return c, forward, backward
 
@@ -144,7 +177,8 @@ class System(NamedTuple):
     proximal: Array
     give: Array
 
-    def _solved(self, dual: Array, primal: Array) -> Step:
+    def relaxed(self, dual: Array, primal: Array) -> Step:
+        """The step with the proximal term left in."""
         dx = self.inverse(-dual - self.backward(primal / self.give))
         return Step(dx, (self.forward(dx) + primal) / self.give)
 
@@ -158,7 +192,7 @@ class System(NamedTuple):
 
         def advance(state: tuple) -> tuple:
             step, r, direction, count = state
-            change = self._solved(dual * 0, self.proximal * direction)
+            change = self.relaxed(dual * 0, self.proximal * direction)
             image = direction - change.y
             curvature = dot(direction, image)
             sound = curvature > _DEPENDENT * dot(direction, direction)
@@ -169,5 +203,5 @@ class System(NamedTuple):
 
         enough = jnp.maximum(enough, _LEFT * largest(primal / rows * (self.give == self.proximal)))
         going = lambda s: (largest(s[1] * self.proximal / rows) > enough) & (s[3] < _CORRECTIONS)
-        first = self._solved(dual, primal)
+        first = self.relaxed(dual, primal)
         return iterate(going, advance, (first, first.y, first.y, 0))[0]

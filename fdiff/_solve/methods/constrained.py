@@ -15,7 +15,7 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import Goal
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import interior
-from fdiff._solve.methods.barrier import Program, largest
+from fdiff._solve.methods.barrier import Program, largest, scattered
 from fdiff._solve.methods.interior import State
 from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.normal import NormalMap
@@ -25,9 +25,9 @@ from fdiff._solve.verdict import CONTRACTION, judge
 from fdiff._tracing.lanes import choose, when
 from fdiff._tracing.mesh import iterate
 
-# The barrier at which Newton's method is first tried is eps to this power. Each later attempt has
-# this share of it, so as to reach rounding by the last.
-_FIRST_LEVEL, _ATTEMPTS = 0.45, 4
+# The barrier at which Newton's method is first tried is eps to this power, but no more than the
+# active set needs to show. Later attempts lower it evenly, to reach rounding by the last.
+_FIRST_LEVEL, _COARSEST, _ATTEMPTS = 0.45, 3e-5, 3
 # Enough for the linear convergence to a flat minimum.
 _FINISHING_STEPS = 80
 # How often the search begins anew, and the share of its unit by which each unknown is then moved.
@@ -50,11 +50,12 @@ def constrained(task: Task, start: Vector) -> Outcome:
     """The outcome's vectors, but for `trial`, hold the multipliers after the unknowns."""
     assert task.condensed is not None
     program, eps = Program.of(task.problem, start, task.condensed), task.tolerance.eps
+    first_level = min(eps**_FIRST_LEVEL, max(_COARSEST, eps))
 
     def advance(s: _Round) -> _Round:
-        power = _FIRST_LEVEL + (1 - _FIRST_LEVEL) * s.attempts.astype(start.dtype) / (_ATTEMPTS - 1)
-        level = eps**power
-        found = interior.run(task, program, s.search, level)
+        level = first_level * (eps / first_level) ** (s.attempts.astype(start.dtype) / (_ATTEMPTS - 1))
+        last = jnp.where(s.attempts > 0, s.search.steps + _FINISHING_STEPS, task.max_steps)
+        found = interior.run(task, program, s.search, level, jnp.minimum(last, task.max_steps))
         arrived = found.phase == interior.ARRIVED
         finish = lambda: _finished(task, program, found, level, s.open)
         end, broken = when(arrived, finish, (_unfinished(task, program, found), s.open))
@@ -64,7 +65,7 @@ def constrained(task: Task, start: Vector) -> Outcome:
         again = lost & (s.restarts < _RESTARTS) & ~spent
         # At an inflection, the way down leads on in the direction of the last steps.
         x = task.problem.unknowns(end.evidence.x).ravel()
-        kick = Vector([x]).scattered(s.restarts).leaves[0] * found.unit * _KICK
+        kick = scattered(x, s.restarts) * found.unit * _KICK
         kick *= jnp.where((kick * (x - found.at.x) / found.unit**2).sum() < 0, -1, 1)
         fresh = interior.begin(program, x + kick, steps)
         fresh = fresh._replace(units=fresh.units._replace(base=found.units.base))
@@ -88,7 +89,7 @@ def _joined(program: Program, x: Array, y: Array) -> Vector:
 
 def _normal_map(program: Program, s: State) -> tuple[NormalMap, Vector]:
     """The first-order conditions, and where the search suggests to start on them."""
-    x, unit, (_, rows, size, _), eps = s.at.x, s.unit, s.units, jnp.finfo(s.y.dtype).eps
+    x, unit, (_, rows, size, *_), eps = s.at.x, s.unit, s.units, jnp.finfo(s.y.dtype).eps
     at_lower, at_upper, binds = program.parts(s.active & program.present)
     on_lower, on_upper, on_slack = program.parts(s.z)
     at_lower &= ~at_upper | (on_lower > on_upper)
@@ -148,6 +149,8 @@ def _finished(
     beyond = ~(seen.contraction <= CONTRACTION) & (largest(way / s.unit) > level**0.6)
     there = normal.point(seen.x + _joined(program, way * (beyond & seen.enclosed), s.y * 0))
     rows, matvec, _ = problem.linearized(lambda z: (normal.condition(z), None), there)
+    assert task.form is not None
+    matvec = task.form.around(None).of(matvec, there)
     broken = held[:count] & ~jnp.isfinite(rows.ravel()[:count]) & ~seen.finite
     convex = _is_convex(task, program, s, matvec, held)
     no = jnp.zeros((), bool)
@@ -160,7 +163,7 @@ def _finished(
 
 def _is_convex(task: Task, program: Program, s: State, matvec: Callable, held: Array) -> Array:
     """Whether the Lagrangian curves up along the active constraints."""
-    count, (_, rows, size, _) = s.at.x.size, s.units
+    count, (_, rows, size, *_) = s.at.x.size, s.units
     penalty = jnp.where(held[count:], 0, size / rows / rows / program.softness)
     product = lambda x, y: jnp.split(matvec(_joined(program, x, y)).ravel(), [count])
 
@@ -169,7 +172,7 @@ def _is_convex(task: Task, program: Program, s: State, matvec: Callable, held: A
 
     noise = task.tolerance.eps**0.75 * size / s.unit / s.unit
     inverse = program.inverse(condensed, noise, held[:count], s.unit / size**0.5)
-    return jnp.isfinite(inverse(Vector([s.unit]).scattered().leaves[0] / s.unit)).all()
+    return jnp.isfinite(inverse(scattered(s.unit) / s.unit)).all()
 
 
 def _dependence(task: Task, end: Outcome, matvec: Callable) -> Dependence:

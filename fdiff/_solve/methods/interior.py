@@ -4,13 +4,15 @@ It follows Wächter and Biegler (2006), but in units taken from the problem, and
 a phase of the same loop. One turn factors one matrix; if that is indefinite, the next shifts it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.barrier import Program, System, largest, row_sizes
+from fdiff._solve.methods.barrier import Program, System, balanced, largest, row_sizes, scattered
 from fdiff._solve.methods.linesearch import Direction, Filter, Found, Point, Search, to_boundary
 from fdiff._solve.task import Task
 from fdiff._tracing.lanes import choose, when
@@ -39,16 +41,32 @@ _CRAWLS, _CRAWL = 6, 0.02
 _RESTORED, _RELAPSE = 0.3, 0.9
 # It gives up when its barrier is this share of the squared violation.
 _CERTAIN = 1e-4
+# Units are taken anew when the unknowns have grown or shrunk by this factor.
+_DRIFT = 30.0
 # The roundings that a residual is allowed.
 _NOISE = 30
 
 
 class Units(NamedTuple):
-    # Of the unknowns at the start, of the constraints, of the value, and of that at the start.
+    """Of the unknowns, the constraints and the value; and the first and last at the start."""
+
     base: Array
     rows: Array
     size: Array
-    first: Array
+    first_base: Array
+    first_size: Array
+
+
+class Local(NamedTuple):
+    """The problem to second order at a point. `pull` and `hessian` are the Lagrangian's."""
+
+    constraints: Array
+    forward: Callable
+    backward: Callable
+    pull: Array
+    gradient: Array
+    hessian: Callable
+    value: Array
 
 
 class State(NamedTuple):
@@ -67,6 +85,8 @@ class State(NamedTuple):
     suspended: tuple[Array, Array]
     # Whether the last step showed that this barrier problem is solved as far as it can be.
     settled: Array
+    # Whether the barrier has just fallen, so that units are due to be taken anew.
+    stale: Array
     crawls: Array
     steps: Array
     phase: Array
@@ -90,101 +110,125 @@ def begin(program: Program, x: Array, steps: Array) -> State:
     x = jnp.clip(x, lower + push, upper - push)
     zero, rows = jnp.zeros((), x.dtype), jnp.ones(program.slack.size, x.dtype)
     gaps = jnp.where(program.present, jnp.concatenate([x - lower, upper - x, rows]), 1)
-    at, units = Point(x, gaps, zero, rows * 0), Units(base, rows, zero + 1, zero + 1)
-    progress = Filter.empty(zero), zero, zero, (zero, zero), zero > 0, jnp.int32(0)
+    at, units = Point(x, gaps, zero, rows * 0), Units(base, rows, zero + 1, base, zero + 1)
+    progress = Filter.empty(zero), zero, zero, (zero, zero), zero > 0, zero > 0, jnp.int32(0)
     return State(
         at, rows * 0, gaps, units, zero, (gaps, gaps), *progress, steps, jnp.int32(STARTING)
     )
 
 
-def run(task: Task, program: Program, start: State, level: Array) -> State:
-    """Until the barrier is below `level`, in units of the value."""
-    live = lambda s: (s.phase < ARRIVED) & (s.steps < task.max_steps)
+def run(task: Task, program: Program, start: State, level: Array, last: Array) -> State:
+    """Until the barrier is below `level`, in units of the value, or step `last` is taken."""
+    live = lambda s: (s.phase < ARRIVED) & (s.steps < last)
     return iterate(live, lambda s: _turn(task, program, level, live(s), s), start)
 
 
 def _turn(task: Task, program: Program, level: Array, live: Array, s: State) -> State:
-    eps, present, x, unit = task.tolerance.eps, program.present, s.at.x, s.unit
-    starting, estimating, restoring = (
-        s.phase == STARTING,
-        s.phase <= ESTIMATING,
-        s.phase == RESTORING,
-    )
-    c, forward, backward = program.jacobian(x)
-    # A row without a slope has only its value to go by.
-    sizes = row_sizes(forward, unit)
-    sizes = nonzero(jnp.where(sizes > eps * jnp.abs(c), sizes, jnp.abs(c)))
-    rows = jnp.where(starting, sizes, s.units.rows)
+    restoring = s.phase == RESTORING
+    c, forward, backward = program.jacobian(s.at.x)
+    y = jnp.where(program.slack, program.parts(s.z)[2], s.y)
+    penalty = s.at.residual / s.units.rows * (s.units.size / s.units.rows)
+    y = jnp.where(restoring, penalty, jnp.where(s.phase <= ESTIMATING, 0, y))
+    pull, hessian, value = program.hessian(s.at.x, (~restoring).astype(c.dtype), y)
+    pull = jnp.where(program.fixed, 0, pull)
+    gradient = jnp.where(restoring | program.fixed, pull, pull - backward(y))
+    local = Local(c, forward, backward, pull, gradient, hessian, value)
+    s, search = _measured(task, program, s._replace(y=y), local)
+    s = _judged(task, program, s, local, level)
+    search = search._replace(barrier=s.barrier)
+    stepped = lambda: _after(task, search, s, *_search(search, s, local))
+    return when(live & (s.phase < ARRIVED), stepped, s)
+
+
+def _measured(task: Task, program: Program, s: State, local: Local) -> tuple[State, Search]:
+    """With units for this point, and for a start its slacks, barrier and multipliers."""
+    eps, x, c, moves = task.tolerance.eps, s.at.x, local.constraints, ~program.fixed
+    starting, restoring = s.phase == STARTING, s.phase == RESTORING
+    bend = lambda v: local.hessian(v * moves) * moves
+    reach = nonzero(largest(x / s.units.base))
+    drifted = ((reach > _DRIFT) | (reach < 1 / _DRIFT)) & (s.phase == DESCENDING)
+    anew = (starting | drifted | s.stale) & ~restoring
+
+    def taken() -> tuple[Array, Array]:
+        unit = jnp.maximum(jnp.abs(x), s.units.base * jnp.where(starting, 1, reach))
+        unit = jnp.maximum(unit, s.units.first_base * eps**0.5)
+        slopes = lambda v: local.forward(v * moves), lambda y: local.backward(y) * moves
+        unit = balanced(unit, program.upper - program.lower, *slopes, local.gradient, bend)
+        sizes = row_sizes(slopes[0], unit)
+        # A row without a slope has only its value to go by.
+        return unit, nonzero(jnp.where(sizes > eps * jnp.abs(c), sizes, jnp.abs(c)))
+
+    base, rows = when(anew, taken, (s.units.base, s.units.rows))
+    unit = jnp.maximum(jnp.abs(x), base)
+    size = largest((jnp.abs(local.gradient) + jnp.abs(bend(unit * scattered(x)))) * unit)
+    first = choose(starting, (base, nonzero(size)), (s.units.first_base, s.units.first_size))
+    size = jnp.where(restoring, s.units.size, jnp.maximum(size, first[1] * eps**2))
+    size = jnp.where(starting, first[1], size)
+    barrier = jnp.where(starting, _FIRST_BARRIER * size, s.barrier)
+    # A barrier that the value has outgrown would jam the search against its bounds.
+    outgrown = drifted & (reach > 1)
+    barrier = jnp.where(outgrown, jnp.maximum(barrier, _FIRST_BARRIER * size / _DRIFT), barrier)
+
     below, above, slack = program.parts(s.at.gaps)
     slack = jnp.where(starting & program.slack, jnp.maximum(jnp.abs(c), _PUSH * rows), slack)
-    gaps, r = jnp.concatenate([below, above, slack]), c + slack * program.slack
-
-    y = jnp.where(program.slack, program.parts(s.z)[2], s.y)
-    y = jnp.where(restoring, r / rows * (s.units.size / rows), jnp.where(estimating, 0, y))
-    pull, hessian, value = program.hessian(x, (~restoring).astype(x.dtype), y)
-    pull = jnp.where(program.fixed, 0, pull)
-    gradient = jnp.where(restoring, pull, pull - backward(y))
-    bend = hessian(unit * Vector([x]).scattered().leaves[0] * ~program.fixed)
-    size = largest(jnp.where(program.fixed, 0, (jnp.abs(gradient) + jnp.abs(bend)) * unit))
-    finite = jnp.isfinite(size + value + largest(r))
-    first = jnp.where(starting, nonzero(size), s.units.first)
-    size = jnp.where(restoring, s.units.size, jnp.maximum(size, first * eps**2))
-    size = jnp.where(starting, first, size)
-    barrier = jnp.where(starting, _FIRST_BARRIER * size, s.barrier)
-    z = jnp.where(estimating, barrier / gaps, s.z)
-    at = Point(x, gaps, jnp.where(starting, value, s.at.objective), r)
-
-    # Where the value flattens out, as for a constant, its unit at the start still sets an end.
-    scale, violation = jnp.maximum(size, first * eps**0.5), largest(r / rows)
-    on_lower, on_upper, _ = program.parts(z * present)
-    dual = largest((pull - on_lower + on_upper) * unit)
-    error = jnp.maximum(dual, largest((gaps * z - barrier) * present))
-    centred = jnp.maximum(error, violation * scale) <= _CENTRED * barrier + _NOISE * eps * size
-    solved = ~estimating & (s.settled | centred & ~restoring)
-    arrived = solved & ~restoring & (barrier <= level * scale)
-    least = _CERTAIN * size * jnp.minimum(violation, 1) ** 2
-    infeasible = solved & restoring & (barrier <= least)
-    far = (largest(x / s.units.base) > eps**-2) | ~starting & (size > first * eps**-3)
-    far &= ~restoring & (violation <= task.tolerance.near)
-    ending = jnp.select(
-        [far, ~finite, arrived, infeasible], [DIVERGED, NON_FINITE, ARRIVED, INFEASIBLE]
-    )
-    falls = solved & (ending == 0)
-    factor = jnp.where(restoring, _FASTEST, jnp.clip(jnp.sqrt(barrier / scale), _FASTEST, _SLOWEST))
-    barrier = jnp.where(falls, barrier * factor, barrier)
-    anew = falls & ~restoring | estimating
-    rows = jnp.where(anew & (s.phase != ESTIMATING), sizes, rows)
-
-    share = jnp.clip(1 - barrier / scale, _TO_BOUNDARY, 1 - eps**0.5)
+    gaps = jnp.concatenate([below, above, slack])
+    objective = jnp.where(starting, local.value, s.at.objective)
+    at = Point(x, gaps, objective, c + slack * program.slack)
+    z = jnp.where(s.phase <= ESTIMATING, barrier / gaps, s.z)
+    share = jnp.clip(1 - barrier / size, _TO_BOUNDARY, 1 - eps**0.5)
     search = Search(program, unit, rows, size, barrier, restoring, share, eps)
-    known = Filter.empty(search.violation(at))
-    known = choose(s.phase == ESTIMATING, known._replace(ceiling=_RELAPSE * s.suspended[1]), known)
-    s = s._replace(
-        at=at,
-        y=y,
-        z=z,
-        units=Units(s.units.base, rows, size, first),
-        barrier=barrier,
-        earlier=choose(anew, (gaps, z), s.earlier),
-        known=choose(anew, known, s.known),
-        settled=s.settled & ~solved,
-        phase=jnp.where(ending > 0, ending, s.phase).astype(s.phase.dtype),
-    )
+    known = choose(anew, Filter.empty(search.violation(at)), s.known)
+    relapse = Filter.empty(size)._replace(ceiling=_RELAPSE * s.suspended[1])
+    known = choose(s.phase == ESTIMATING, relapse, known)
+    units = Units(base, rows, size, *first)
+    return s._replace(at=at, z=z, units=units, barrier=barrier, known=known), search
+
+
+def _judged(task: Task, program: Program, s: State, local: Local, level: Array) -> State:
+    """With an ending, or with a lower barrier if this one's problem is solved."""
+    eps, at, units, barrier = task.tolerance.eps, s.at, s.units, s.barrier
+    estimating, restoring = s.phase <= ESTIMATING, s.phase == RESTORING
+    # Where the value flattens out, as for a constant, its unit at the start still sets an end.
+    scale = jnp.maximum(units.size, units.first_size * eps**0.5)
+    violation = largest(at.residual / units.rows)
+    on_lower, on_upper, _ = program.parts(s.z * program.present)
+    dual = largest((local.pull - on_lower + on_upper) * s.unit)
     task.progress(s.steps, Vector([dual, violation]))
+    error = jnp.maximum(dual, largest((at.gaps * s.z - barrier) * program.present))
+    error = jnp.maximum(error, violation * scale)
+    centred = error <= _CENTRED * barrier + _NOISE * eps * units.size
+    solved = ~estimating & (s.settled | centred & ~restoring)
 
-    def stepped() -> State:
-        found, slope = _search(search, s, estimating, pull, gradient, hessian, forward, backward)
-        return _after(task, search, s, estimating, found, slope)
+    far = (largest(at.x / units.first_base) > eps**-2) | (units.size > units.first_size * eps**-3)
+    least = _CERTAIN * units.size * jnp.minimum(violation, 1) ** 2
+    endings = {
+        DIVERGED: far & ~restoring & (violation <= task.tolerance.near),
+        NON_FINITE: ~jnp.isfinite(units.size + local.value + violation + dual),
+        ARRIVED: solved & ~restoring & (barrier <= level * scale),
+        INFEASIBLE: solved & restoring & (barrier <= least),
+    }
+    phase = jnp.select(list(endings.values()), list(endings), s.phase).astype(s.phase.dtype)
+    falls = solved & (phase < ARRIVED)
+    factor = jnp.where(restoring, _FASTEST, jnp.clip(jnp.sqrt(barrier / scale), _FASTEST, _SLOWEST))
+    return s._replace(
+        barrier=jnp.where(falls, barrier * factor, barrier),
+        earlier=choose(falls | estimating, (at.gaps, s.z), s.earlier),
+        known=choose(falls, Filter.empty(violation)._replace(ceiling=s.known.ceiling), s.known),
+        settled=s.settled & ~solved,
+        crawls=s.crawls * ~falls,
+        stale=falls & ~restoring,
+        phase=phase,
+    )
 
-    return when(live & (ending == 0), stepped, s)
 
-
-def _search(search, s, estimating, pull, gradient, hessian, forward, backward):
+def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
     """The step, and the slope of the barrier problem's value along it.
 
     To estimate multipliers, the Hessian is one in units and the constraints count as met.
     """
     program, at, barrier, size = search.program, s.at, search.barrier, search.size
+    _, forward, backward, pull, gradient, hessian, _ = local
+    estimating = s.phase <= ESTIMATING
     present, shift = program.present, jnp.where(estimating, 1, s.shift)
     stiff_lower, stiff_upper, stiff_slack = program.parts(s.z / at.gaps * present)
     push_lower, push_upper, push_slack = program.parts(barrier / at.gaps * present)
@@ -198,13 +242,13 @@ def _search(search, s, estimating, pull, gradient, hessian, forward, backward):
     passive = estimating | search.restoring
     enough = jnp.where(passive, jnp.inf, jnp.maximum(barrier / size, _NOISE * search.eps))
 
-    def direction(residual: Array) -> Direction:
+    def direction(residual: Array, solve: Callable = system.relaxed) -> Direction:
         primal = jnp.where(passive, 0, residual) + (push_slack - s.y) * yielding
-        dx, dy = system.step(pull - push_lower + push_upper, primal, search.rows, enough)
+        dx, dy = solve(pull - push_lower + push_upper, primal)
         ds = (push_slack - s.y - dy) * yielding
         return Direction(dx, jnp.concatenate([dx, -dx, ds]) * present, dy)
 
-    first = direction(at.residual)
+    first = direction(at.residual, partial(system.step, rows=search.rows, enough=enough))
     slope = (gradient * first.x).sum() - barrier * (first.gaps / at.gaps).sum()
     slope += jnp.where(search.restoring, (s.y * program.parts(first.gaps)[2]).sum(), 0)
     no = jnp.zeros((), bool)
@@ -213,12 +257,10 @@ def _search(search, s, estimating, pull, gradient, hessian, forward, backward):
     return when(~estimating & jnp.isfinite(slope), along, nothing), slope
 
 
-def _after(
-    task: Task, search: Search, s: State, estimating: Array, found: Found, slope: Array
-) -> State:
+def _after(task: Task, search: Search, s: State, found: Found, slope: Array) -> State:
     """With the step taken, the multipliers moved, and the next phase chosen."""
     at, new, barrier, restoring = s.at, found.point, s.barrier, search.restoring
-    sound, step = jnp.isfinite(slope), found.direction
+    sound, step, estimating = jnp.isfinite(slope), found.direction, s.phase <= ESTIMATING
     moving = sound & ~estimating
     dz = jnp.where(search.program.present, (barrier - s.z * step.gaps) / at.gaps - s.z, 0)
     z = s.z + to_boundary(s.z, dz, search.share) * dz
@@ -229,16 +271,21 @@ def _after(
 
     before, violation = search.violation(at), search.violation(new)
     worst = largest(new.residual / search.rows)
-    feasible = worst <= task.tolerance.loose
-    cut = (found.length < _CRAWL) & (largest((new.x - at.x) / search.unit) < 1)
-    crawls = jnp.where(moving, (s.crawls + 1) * (cut & ~feasible & ~restoring), s.crawls)
-    lost = moving & ~restoring & ~feasible & (~found.accepted | (crawls >= _CRAWLS))
+    eps, moved = search.eps, largest((new.x - at.x) / search.unit)
+    wanted = jnp.where(restoring, 0, _CENTRED * barrier / search.size)
+    feasible = worst <= jnp.clip(wanted, eps**0.6, task.tolerance.loose)
+    cut = (found.length < _CRAWL) & (moved < 1) | (moved < _PUSH) & (violation > _RELAPSE * before)
+    cut = jnp.where(feasible, moved <= task.tolerance.loose, cut)
+    crawls = jnp.where(moving, (s.crawls + 1) * (cut & ~restoring), s.crawls)
+    stuck = moving & (~found.accepted | (crawls >= _CRAWLS))
+    lost = stuck & ~restoring & ~feasible
     restored = moving & restoring & (feasible | (violation <= _RESTORED * s.suspended[1]))
     tiny = largest(step.x / search.unit) <= _NOISE * search.eps
     tiny &= largest(step.gaps / at.gaps) <= _PUSH
     # Newton's decrement measures a restoration's progress in any units.
     flat = restoring & (-slope <= _CENTRED * barrier * jnp.maximum(search.program.present.sum(), 1))
-    settled = moving & ~lost & ~restored & (~found.accepted | tiny & feasible | flat)
+    flat &= s.shift <= task.tolerance.loose
+    settled = moving & ~lost & ~restored & (stuck | tiny & (feasible | restoring) | flat)
 
     raised = jnp.where(s.shift > 0, s.shift * _GROWTH, s.needed * _DECAY)
     raised = jnp.where(raised > 0, raised, _FIRST_SHIFT)
@@ -257,7 +304,7 @@ def _after(
         needed=jnp.where(moving & (s.shift > 0), s.shift, s.needed),
         suspended=choose(lost, (s.barrier, jnp.minimum(before, violation)), s.suspended),
         settled=settled,
-        crawls=crawls * ~lost,
+        crawls=crawls * ~stuck,
         steps=s.steps + moving,
         phase=phase.astype(s.phase.dtype),
     )

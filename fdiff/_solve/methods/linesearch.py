@@ -18,7 +18,7 @@ _MARGIN, _ARMIJO = 1e-5, 1e-6
 _NEARLY_FEASIBLE = 1e-4
 _SLOPE_POWER, _VIOLATION_POWER = 2.3, 1.1
 # No step multiplies a violation of at least one by more than this.
-_CEILING = 100.0
+_CEILING = 10.0
 # The roundings by which two values must differ for that to mean anything.
 _NOISE = 10
 # A first trial moves an unknown by at most this many of its units.

@@ -13,14 +13,16 @@ from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.barrier import row_sizes
 from fdiff._solve.methods.model import Model
-from fdiff._solve.methods.normal import NormalMap
+from fdiff._solve.methods.normal import Blunting, NormalMap
 from fdiff._solve.task import Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.mesh import iterate
 
 # The corners' radius in each round, in units of the unknowns. A round without one may end it all.
-_RADII = (0.0, 1.0, 0.3, 0.1, 0.01, 1e-3, 0.0, 30.0, 10.0, 3.0, 1.0, 0.1, 0.01, 1e-3, 1e-5, 0.0)
+_RADII = (0, 1, 0.3, 0.1, 0.01, 1e-3, 0, 10, 3, 1, 1, 0.3, 0.3, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)
+# After this round, each is also drawn towards the last one's answer, which makes `f` more monotone.
+_SPRINGLESS = 6
 # The steps of a round that is not the last.
 _STEPS = 40
 
@@ -48,8 +50,9 @@ def complementary(task: Task, start: Vector) -> Outcome:
         radius, used, last = radii[s.count], s.outcome.steps, s.count == len(_RADII) - 1
         left = task.max_steps - used
         budget = jnp.where(last, left, jnp.minimum(left, _STEPS))
-        corners = unit.at_least(abs(normal.point(s.u))) * radius
-        end, u = normal.solve(replace(task, max_steps=budget, origin=unit), s.u, radius=corners)
+        x = normal.point(s.u)
+        blunt = Blunting(unit.at_least(abs(x)) * radius, radius * (s.count > _SPRINGLESS), x)
+        end, u = normal.solve(replace(task, max_steps=budget, origin=unit), s.u, blunt=blunt)
         spent, sharp = used + end.steps >= task.max_steps, radius == 0
         seen = end.evidence._replace(out_of_steps=spent)
         # The root of a rounded map is no answer.

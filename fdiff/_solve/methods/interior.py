@@ -35,7 +35,7 @@ _FIRST_SHIFT, _GROWTH, _DECAY, _MOST_SHIFT = 1e-3, 8.0, 1 / 3, 1e12
 # A multiplier stays within this factor of the barrier over its gap. An estimate above the second
 # number, in units, comes from nearly dependent constraints and is dropped.
 _SPREAD, _WILD = 1e10, 1e3
-# So many steps in a row that are cut to less than this share begin a restoration.
+# So many steps in a row that are cut to less than this share, or fruitless, begin a restoration.
 _CRAWLS, _CRAWL = 6, 0.02
 # It ends at this share of the violation, and no later step may go back beyond the second.
 _RESTORED, _RELAPSE = 0.3, 0.9
@@ -75,8 +75,6 @@ class State(NamedTuple):
     z: Array
     units: Units
     barrier: Array
-    # The gaps and their multipliers before the barrier last fell.
-    earlier: tuple[Array, Array]
     known: Filter
     # The shift to try, and the last one that was needed.
     shift: Array
@@ -97,9 +95,9 @@ class State(NamedTuple):
 
     @property
     def active(self) -> Array:
-        """Tapia's test: which gaps fall with the barrier while their multipliers stay."""
-        gaps, z = self.earlier
-        return jnp.abs(jnp.log(self.z / z)) < jnp.log(gaps / self.at.gaps)
+        """Which gaps are smaller than their multipliers, both in units."""
+        unit = jnp.concatenate([self.unit, self.unit, self.units.rows])
+        return self.at.gaps / unit < self.z * unit / self.units.size
 
 
 def begin(program: Program, x: Array, steps: Array) -> State:
@@ -113,7 +111,7 @@ def begin(program: Program, x: Array, steps: Array) -> State:
     at, units = Point(x, gaps, zero, rows * 0), Units(base, rows, zero + 1, base, zero + 1)
     progress = Filter.empty(zero), zero, zero, (zero, zero), zero > 0, zero > 0, jnp.int32(0)
     return State(
-        at, rows * 0, gaps, units, zero, (gaps, gaps), *progress, steps, jnp.int32(STARTING)
+        at, rows * 0, gaps, units, zero, *progress, steps, jnp.int32(STARTING)
     )
 
 
@@ -212,7 +210,6 @@ def _judged(task: Task, program: Program, s: State, local: Local, level: Array) 
     factor = jnp.where(restoring, _FASTEST, jnp.clip(jnp.sqrt(barrier / scale), _FASTEST, _SLOWEST))
     return s._replace(
         barrier=jnp.where(falls, barrier * factor, barrier),
-        earlier=choose(falls | estimating, (at.gaps, s.z), s.earlier),
         known=choose(falls, Filter.empty(violation)._replace(ceiling=s.known.ceiling), s.known),
         settled=s.settled & ~solved,
         crawls=s.crawls * ~falls,
@@ -274,7 +271,8 @@ def _after(task: Task, search: Search, s: State, found: Found, slope: Array) -> 
     eps, moved = search.eps, largest((new.x - at.x) / search.unit)
     wanted = jnp.where(restoring, 0, _CENTRED * barrier / search.size)
     feasible = worst <= jnp.clip(wanted, eps**0.6, task.tolerance.loose)
-    cut = (found.length < _CRAWL) & (moved < 1) | (moved < _PUSH) & (violation > _RELAPSE * before)
+    resisted = (moved < _PUSH) | (largest(y * search.rows) > _WILD * search.size)
+    cut = (found.length < _CRAWL) & (moved < 1) | resisted & (violation > _RELAPSE * before)
     cut = jnp.where(feasible, moved <= task.tolerance.loose, cut)
     crawls = jnp.where(moving, (s.crawls + 1) * (cut & ~restoring), s.crawls)
     stuck = moving & (~found.accepted | (crawls >= _CRAWLS))

@@ -50,6 +50,14 @@ def _rounded(u: Array, lower: Array, upper: Array, radius: Array) -> Array:
     return jnp.clip(inside + lift(u - lower) - lift(u - upper), lower, upper)
 
 
+class Blunting(NamedTuple):
+    """An easier problem: the corners have a `radius`, and a spring pulls towards `centre`."""
+
+    radius: Vector
+    pull: Array
+    centre: Vector
+
+
 class NormalMap(NamedTuple):
     """`condition(z) + slope * (u - z)`. A positive slope asks a condition of at least zero on a
     lower bound. Newton's method works on `u / columns`."""
@@ -72,14 +80,16 @@ class NormalMap(NamedTuple):
         return u.map(sign, self.lower, self.upper).map(lambda s: s.astype(jnp.int8))
 
     def solve(
-        self, task: Task, start: Vector, open: Any = False, radius: Vector | None = None
+        self, task: Task, start: Vector, open: Any = False, blunt: Blunting | None = None
     ) -> tuple[Outcome, Vector]:
         """The outcome for the point, and `u`. A component that is `open` only nears its bounds."""
 
         def residual(scaled: Vector) -> Vector:
             u = scaled * self.columns
-            z = self.point(u, radius)
+            z = self.point(u, blunt and blunt.radius)
             rows, pressure = self.condition(z), self.slope * (u - z)
+            if blunt is not None:
+                rows += self.slope * (z - blunt.centre) * blunt.pull
             # An infinite slope into a bound is no obstacle.
             wall = rows.map(lambda r, p: jnp.isinf(r) & (r * p < 0), pressure)
             return wall.where(pressure - self.slope * (start - z), rows + pressure)

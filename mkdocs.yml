@@ -14,6 +14,7 @@ nav:
   - Capabilities:
       - Operators: operators.md
       - Solvers: solvers.md
+      - Constraints: constraints.md
       - Training and scale: training.md
       - Games: games.md
       - Loops: loops.md

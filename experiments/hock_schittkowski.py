@@ -2,11 +2,11 @@
 
 The problems as the `sif2jax` package has them, from their standard starts, with defaults. All
 solvers get exact first and second derivatives; SciPy's get a tolerance of 1e-10 and 3,000 steps.
-A problem is *solved* at a point that is feasible to 1e-6 and whose value is within 1e-5 of the least
-that any solver found (both 1e-3 in float32), relative to at least one. *Elsewhere* is a reported
-success at a higher value, mostly another local minimum. For fdiff such a success is *false* if the
-point is infeasible, or SLSQP finds a lower value within 1% of it. fdiff's steps include Newton's at
-the end. It was developed on the odd numbers alone.
+A problem is *solved* at a point that is feasible to 1e-6 and whose value is within 1e-5 of the
+least that any solver found (both 1e-3 in float32), relative to at least one. *Elsewhere* is a
+reported success at a higher value, mostly another local minimum. A success of fdiff's is *false* if
+the point is infeasible, or SLSQP finds a lower value within 1% of it. fdiff's steps include
+Newton's at the end. Of the even numbers, only 106 was run while it was developed.
 
 *Sensitivities*: the derivative of `x` as the objective tilts and the constraints shift, in float64,
 beside central differences of re-solves.
@@ -52,13 +52,17 @@ def load(number):
     both = getattr(problem, "constraint", lambda x: (None, None))
     flat = lambda c: jnp.concatenate([jnp.zeros(0), *map(jnp.ravel, jax.tree.leaves(c))])
     start = np.asarray(problem.y0, float)
-    bounds = [np.broadcast_to(b, start.shape) for b in getattr(problem, "bounds", None) or (-np.inf, np.inf)]
+    bounds = [
+        np.broadcast_to(b, start.shape)
+        for b in getattr(problem, "bounds", None) or (-np.inf, np.inf)
+    ]
     f = lambda x: problem.objective(x, problem.args)
     return f, lambda x: flat(both(x)[0]), lambda x: -flat(both(x)[1]), start, bounds
 
 
 def by_scipy(method, f, eq, ineq, start, bounds):
-    compiled = lambda g: lambda *args, g=jax.jit(g): np.array(g(*args))
+    as_numpy = lambda g: lambda *args: np.array(g(*args))
+    compiled = lambda g: as_numpy(jax.jit(g))
     second = method == "trust-constr"
     constraints = [
         optimize.NonlinearConstraint(

@@ -72,7 +72,7 @@ def _by_cholesky(rows: Array) -> Callable[[Array], Array]:
         beside = divided(lower, blocks[1], lower=True)
         return beside, (lower, beside)
 
-    factors = lax.scan(eliminate, diagonal[0] * 0, (diagonal, above))[1]
+    factors: tuple = lax.scan(eliminate, diagonal[0] * 0, (diagonal, above))[1]
 
     def down(carried: Array, row: tuple) -> tuple:
         (lower, beside), b = row
@@ -84,7 +84,7 @@ def _by_cholesky(rows: Array) -> Callable[[Array], Array]:
         return (divided(lower.T, y - _times(beside, x)),) * 2
 
     def solve(b: Array) -> Array:
-        y = lax.scan(down, b[0] * 0 + factors[0][0, 0] * 0, (factors, b))[1]
+        y: Array = lax.scan(down, b[0] * 0 + factors[0][0, 0] * 0, (factors, b))[1]
         return lax.scan(up, y[0] * 0, (factors, y), reverse=True)[1]
 
     return solve
@@ -103,7 +103,7 @@ def _by_lu(rows: Array) -> Callable[[Array], Array]:
         beside = divided(panel[:width], rest[:width], lower=True, unit=True)
         return shifted(rest[width:] - _times(panel[width:], beside)), (panel, order, beside)
 
-    factors = lax.scan(eliminate, shifted(rows[0, :, width:]), following(rows))[1]
+    factors: tuple = lax.scan(eliminate, shifted(rows[0, :, width:]), following(rows))[1]
 
     def down(top: Array, row: tuple) -> tuple:
         (panel, order, _), bottom = row
@@ -117,7 +117,7 @@ def _by_lu(rows: Array) -> Callable[[Array], Array]:
         return jnp.concatenate([x, later[:width]]), x
 
     def solve(b: Array) -> Array:
-        y = lax.scan(down, b[0] + rows[0, 0, :width] * 0, (factors, following(b)))[1]
+        y: Array = lax.scan(down, b[0] + rows[0, 0, :width] * 0, (factors, following(b)))[1]
         return lax.scan(up, jnp.tile(y[0] * 0, 2), (factors, y), reverse=True)[1]
 
     return solve

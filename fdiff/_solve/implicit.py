@@ -95,7 +95,8 @@ def _ties_broken(solve: Settings, problem: Problem, found: Solution, dproblem: P
 
     The linear system has no solution then, but its transpose cannot show that.
     """
-    posed, dposed = (replace(p, f=None) for p in (lax.stop_gradient(problem), dproblem))
+    without_f: Any = partial(replace, f=None)
+    posed, dposed = without_f(lax.stop_gradient(problem)), without_f(dproblem)
     leaves, directions, frame = perturbed(posed, dposed)
     if not leaves or problem.modes == "forward" or (problem.ineq is None and problem.box.absent):
         return 0

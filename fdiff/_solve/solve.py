@@ -93,7 +93,7 @@ class Solve(Settings):
         # A failure must not be pinned to a bound. The step of `prox` is held in any case.
         side = side if problem.prox else side and side * usable
         flags = usable, regular, seen.singular
-        extras = error, accuracy, *known, touches, dependence
+        extras: tuple = error, accuracy, *known, touches, dependence
         return Solution(z, side, *flags, status, steps, residual, trial, *extras)
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:

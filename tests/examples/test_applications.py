@@ -4,8 +4,10 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import jax
 import mpmath
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from scipy.optimize import brentq, minimize, minimize_scalar
 from scipy.special import expit
 from scipy.stats import weibull_min
 
-from examples import agents, batched, design, likelihood, network, ridge
+from examples import agents, batched, control, design, likelihood, market, network, ridge
 
 
 @pytest.fixture
@@ -128,3 +130,23 @@ def test_the_batch_is_spread_and_fails_just_where_there_is_no_optimum(plot):
     assert f"4095 assays on 3 cpu device(s)\nCONVERGED: {overlap.sum()}\n" in printed
     mean = re.search(r"intercept (.*), slope (.*)", printed).groups()
     assert_allclose(np.float64(mean), curves.mean(axis=0)[:, 0], atol=2e-4)
+
+
+def test_the_controller_learns_the_weights_of_the_expert(plot, float32):
+    learnt, states, actions = control.main(plot)
+    np.testing.assert_allclose(learnt, control.EXPERT, rtol=1e-3)
+    cost, speeding = jax.jit(control.cost), jax.jit(control.speeding)
+    with jax.enable_x64():
+        for state, action in zip(np.float64(states[::4]), actions[::4]):
+            limit = {"type": "ineq", "fun": lambda u, state=state: -speeding(state, u)}
+            options = {"bounds": [(-2, 2)] * control.HORIZON, "constraints": limit, "tol": 1e-10}
+            plan = minimize(partial(cost, control.EXPERT, state), np.zeros(10), **options).x
+            assert action == pytest.approx(plan[0], abs=1e-3)
+
+
+def test_the_market_clears_at_its_shadow_prices(plot, float32):
+    prices, shadow, worth = market.main(plot)
+    np.testing.assert_allclose(prices[0], np.sqrt(market.BUDGET / market.SUPPLY), rtol=5e-3)
+    np.testing.assert_allclose(prices[-1], np.sqrt(market.BUDGET.sum() / market.SUPPLY.sum()), 1e-5)
+    np.testing.assert_allclose(shadow["goods"], prices, rtol=1e-4)
+    np.testing.assert_allclose(worth, prices[:, 2] - prices[:, 0], atol=1e-4)

@@ -34,7 +34,7 @@ _ROUNDINGS = 8
 # An iterative solve could not afford a stiffer penalty than the inverse of this.
 _SOFTEST = 1e-4
 # The most corrections that undo the proximal term, and the share of the violation that they leave.
-_CORRECTIONS, _LEFT = 10, 1e-2
+_CORRECTIONS, _LEFT = 40, 1e-2
 # A constraint that resists the step less than this, beside the proximal term, repeats the others.
 _DEPENDENT = 1e-4
 
@@ -90,7 +90,7 @@ class Program(NamedTuple):
         box = problem.box.closed(like)
         counts = [0 if f is None else f.result.size for f in (problem.eq, problem.ineq)]
         slack = np.repeat([False, True], counts)
-        return cls(problem, like, *(jnp.asarray(side.ravel()) for side in box), slack, form)
+        return cls(problem, like, box[0].ravel(), box[1].ravel(), slack, form)
 
     @property
     def fixed(self) -> Array:
@@ -201,7 +201,8 @@ class System(NamedTuple):
             direction = left + direction * (dot(left, left) / nonzero(dot(r, r)))
             return step, left, direction, jnp.where(sound, count + 1, _CORRECTIONS)
 
-        enough = jnp.maximum(enough, _LEFT * largest(primal / rows * (self.give == self.proximal)))
-        going = lambda s: (largest(s[1] * self.proximal / rows) > enough) & (s[3] < _CORRECTIONS)
+        violation = lambda r: jnp.abs(r / rows).sum()
+        enough = jnp.maximum(enough, _LEFT * violation(primal * (self.give == self.proximal)))
+        going = lambda s: (violation(s[1] * self.proximal) > enough) & (s[3] < _CORRECTIONS)
         first = self.relaxed(dual, primal)
         return iterate(going, advance, (first, first.y, first.y, 0))[0]

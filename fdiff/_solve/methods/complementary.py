@@ -30,7 +30,7 @@ _STEPS = 40
 class _Round(NamedTuple):
     u: Vector
     outcome: Outcome
-    count: Array
+    number: Array
     ended: Array
 
 
@@ -47,11 +47,11 @@ def complementary(task: Task, start: Vector) -> Outcome:
     radii = jnp.array(_RADII, start.dtype)
 
     def advance(s: _Round) -> _Round:
-        radius, used, last = radii[s.count], s.outcome.steps, s.count == len(_RADII) - 1
+        radius, used, last = radii[s.number], s.outcome.steps, s.number == len(_RADII) - 1
         left = task.max_steps - used
         budget = jnp.where(last, left, jnp.minimum(left, _STEPS))
         x = normal.point(s.u)
-        blunt = Blunting(unit.at_least(abs(x)) * radius, radius * (s.count > _SPRINGLESS), x)
+        blunt = Blunting(unit.at_least(abs(x)) * radius, radius * (s.number > _SPRINGLESS), x)
         end, u = normal.solve(replace(task, max_steps=budget, origin=unit), s.u, blunt=blunt)
         spent, sharp = used + end.steps >= task.max_steps, radius == 0
         seen = end.evidence._replace(out_of_steps=spent)
@@ -60,11 +60,11 @@ def complementary(task: Task, start: Vector) -> Outcome:
         solved = judge(seen, task.tolerance).status == Status.CONVERGED
         end = end._replace(evidence=seen, steps=used + end.steps)
         return _Round(
-            choose(sharp | ~u.finite(), first, u), end, s.count + 1, solved | spent | last
+            choose(sharp | ~u.finite(), first, u), end, s.number + 1, solved | spent | last
         )
 
     no, none = jnp.zeros((), bool), jnp.int32(0)
-    known = task.form and Model.blank(task, start).conditioning
+    known = None if task.form is None else Model.blank(task, start).conditioning
     parts = normal.side(first), none, start.largest(), start, known, None, no
     nothing = Outcome(unexamined(start, ~no, no), *parts)
     return iterate(lambda s: ~s.ended, advance, _Round(first, nothing, none, no)).outcome

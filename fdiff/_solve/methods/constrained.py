@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -21,17 +22,23 @@ from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.normal import NormalMap
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Dependence, Outcome, Task, unexamined
-from fdiff._solve.verdict import CONTRACTION, judge
+from fdiff._solve.verdict import judge
 from fdiff._tracing.lanes import choose, when
 from fdiff._tracing.mesh import iterate
 
 # The barrier at which Newton's method is first tried is eps to this power, but no more than the
 # active set needs to show. Later attempts lower it evenly, to reach rounding by the last.
-_FIRST_LEVEL, _COARSEST, _ATTEMPTS = 0.45, 3e-5, 3
-# Enough for the linear convergence to a flat minimum.
-_FINISHING_STEPS = 80
+_FIRST_LEVEL, _COARSEST = 0.45, 3e-5
+# Newton's steps in each attempt. If the active set is wrong, a lower barrier mends it sooner than
+# they do. The last attempts are damped, and have enough to converge linearly to a flat minimum.
+_FINISHING_STEPS = (6, 12, 80, 80)
+_ATTEMPTS = len(_FINISHING_STEPS)
+# The search's steps between two attempts.
+_FURTHER_STEPS = 80
 # How often the search begins anew, and the share of its unit by which each unknown is then moved.
 _RESTARTS, _KICK = 2, 0.1
+# Beyond an inflection, this share of a change is as good as none.
+_SLIGHT = 0.1
 # The shift, as a power of eps, that sets the null space apart from the weakest other direction.
 _NULL = 0.7
 
@@ -49,37 +56,55 @@ class _Round(NamedTuple):
 def constrained(task: Task, start: Vector) -> Outcome:
     """The outcome's vectors, but for `trial`, hold the multipliers after the unknowns."""
     assert task.condensed is not None
-    program, eps = Program.of(task.problem, start, task.condensed), task.tolerance.eps
-    first_level = min(eps**_FIRST_LEVEL, max(_COARSEST, eps))
-
-    def advance(s: _Round) -> _Round:
-        level = first_level * (eps / first_level) ** (s.attempts.astype(start.dtype) / (_ATTEMPTS - 1))
-        last = jnp.where(s.attempts > 0, s.search.steps + _FINISHING_STEPS, task.max_steps)
-        found = interior.run(task, program, s.search, level, jnp.minimum(last, task.max_steps))
-        arrived = found.phase == interior.ARRIVED
-        finish = lambda: _finished(task, program, found, level, s.open)
-        end, broken = when(arrived, finish, (_unfinished(task, program, found), s.open))
-        status, steps = judge(end.evidence, task.tolerance).status, found.steps + end.steps
-        spent = steps >= task.max_steps
-        lost = (status == Status.WRONG_CURVATURE) | (found.phase == interior.INFEASIBLE)
-        again = lost & (s.restarts < _RESTARTS) & ~spent
-        # At an inflection, the way down leads on in the direction of the last steps.
-        x = task.problem.unknowns(end.evidence.x).ravel()
-        kick = scattered(x, s.restarts) * found.unit * _KICK
-        kick *= jnp.where((kick * (x - found.at.x) / found.unit**2).sum() < 0, -1, 1)
-        fresh = interior.begin(program, x + kick, steps)
-        fresh = fresh._replace(units=fresh.units._replace(base=found.units.base))
-        resumed = found._replace(steps=steps, phase=jnp.int32(interior.DESCENDING))
-        attempts = jnp.where(again, 0, s.attempts + ~(broken & ~s.open).any())
-        ended = (status == Status.CONVERGED) | ~again & (~arrived | lost | (attempts >= _ATTEMPTS))
-        end = end._replace(evidence=end.evidence._replace(out_of_steps=spent), steps=steps)
-        search = choose(again, fresh, resumed)
-        return _Round(search, end, s.open | broken, attempts, s.restarts + again, ended | spent)
-
-    none, closed = jnp.int32(0), jnp.zeros(start.size, bool)
-    search = interior.begin(program, start.ravel(), none)
+    program, none = Program.of(task.problem, start, task.condensed), jnp.int32(0)
+    search, closed = interior.begin(program, start.ravel(), none), jnp.zeros(start.size, bool)
     first = _Round(search, _unfinished(task, program, search), closed, none, none, none > 0)
-    return iterate(lambda s: ~s.ended, advance, first).outcome
+    return iterate(lambda s: ~s.ended, lambda s: _attempt(task, program, s), first).outcome
+
+
+def _level(task: Task, s: _Round) -> Array:
+    eps, reached = task.tolerance.eps, s.search.barrier / s.search.units.size
+    first = min(eps**_FIRST_LEVEL, max(_COARSEST, eps))
+    level = first * (eps / first) ** (s.attempts.astype(reached.dtype) / (_ATTEMPTS - 1))
+    return jnp.where(s.attempts > 0, jnp.clip(reached / 2, eps, level), level)
+
+
+def _attempt(task: Task, program: Program, s: _Round) -> _Round:
+    level, verdict = _level(task, s), lambda end: judge(end.evidence, task.tolerance).status
+    last = jnp.where(s.attempts > 0, s.search.steps + _FURTHER_STEPS, task.max_steps)
+    found = interior.run(task, program, s.search, level, jnp.minimum(last, task.max_steps))
+    arrived, allowed = found.phase == interior.ARRIVED, jnp.array(_FINISHING_STEPS, jnp.int32)
+    budget = jnp.clip(task.max_steps - found.steps, 0, allowed[s.attempts])
+    closing = replace(task, max_steps=budget, undamped=allowed[s.attempts] < allowed[-1])
+    finish = lambda: _finished(closing, program, found, s.open)
+    end, broken = when(arrived, finish, (_unfinished(task, program, found), s.open))
+    status, steps = verdict(end), found.steps + end.steps
+    solved, spent = status == Status.CONVERGED, steps >= task.max_steps
+    end = end._replace(evidence=end.evidence._replace(out_of_steps=spent))
+    # One of two repeated constraints may have been left all the weight, and the other seem weak.
+    doubtful = solved & end.touches & (s.attempts == 0)
+    earlier = verdict(s.outcome) == Status.CONVERGED
+    lost = (status == Status.WRONG_CURVATURE) | (found.phase == interior.INFEASIBLE)
+    again = lost & (s.restarts < _RESTARTS)
+    attempts = jnp.where(again, 0, s.attempts + ~(broken & ~s.open).any())
+    given_up = ~again & (~arrived | lost | (attempts >= _ATTEMPTS))
+
+    # At an inflection, the way down leads on in the direction of the last steps.
+    x = task.problem.unknowns(end.evidence.x).ravel()
+    unit = jnp.maximum(found.unit, found.units.first_base)
+    kick = scattered(x, s.restarts) * unit * _KICK
+    kick *= jnp.where((kick / unit * ((x - found.at.x) / unit)).sum() < 0, -1, 1)
+    fresh = interior.begin(program, x + kick, steps)
+    fresh = fresh._replace(units=fresh.units._replace(base=unit))
+    resumed = found._replace(steps=steps, phase=jnp.int32(interior.DESCENDING))
+    return _Round(
+        choose(again, fresh, resumed),
+        choose(earlier & ~solved, s.outcome, end)._replace(steps=steps),
+        s.open | broken,
+        attempts,
+        s.restarts + again,
+        solved & ~doubtful | earlier | given_up | spent,
+    )
 
 
 def _joined(program: Program, x: Array, y: Array) -> Vector:
@@ -118,7 +143,7 @@ def _unfinished(task: Task, program: Program, s: State) -> Outcome:
     normal, u = _normal_map(program, s)
     z = _joined(program, s.at.x, normal.point(u).ravel()[s.at.x.size :])
     seen = unexamined(z, s.phase != interior.NON_FINITE, False)
-    endings = {
+    endings: dict = {
         "infeasible": s.phase == interior.INFEASIBLE,
         "unbounded": s.phase == interior.DIVERGED,
     }
@@ -128,32 +153,31 @@ def _unfinished(task: Task, program: Program, s: State) -> Outcome:
     return Outcome(seen._replace(**endings), *parts, None, no, Dependence(no, z * 0))
 
 
-def _finished(
-    task: Task, program: Program, s: State, level: Array, open: Array
-) -> tuple[Outcome, Array]:
+def _finished(task: Task, program: Program, s: State, open: Array) -> tuple[Outcome, Array]:
     """The outcome, and the unknowns that prove to be open."""
     problem, (normal, u), count = task.problem, _normal_map(program, s), s.at.x.size
     opened = _joined(program, open, jnp.zeros_like(s.y, bool))
     u = opened.where(_joined(program, s.at.x, s.y), u)
     origin = _joined(program, s.unit, jnp.full_like(s.y, largest(s.unit)))
-    budget = jnp.clip(task.max_steps - s.steps, 0, _FINISHING_STEPS)
-    closing = replace(task, finishing=True, max_steps=budget, origin=origin, report=None)
+    # A quadratic program's conditions are linear: if they hold to rounding, no valley leads on.
+    closing = replace(task, finishing=True, origin=origin, rested=s.quadratic, report=None)
     end, _ = normal.solve(closing, u, opened if not problem.box.absent else False)
     seen, side = end.evidence, end.side
     assert side is not None
     held = side.ravel() != 0
+    # Undamped steps that are cut off may be anywhere, and their sizes widen the tolerance.
+    cut_off = (end.steps >= task.max_steps) & task.undamped
+    seen = seen._replace(error=choose(cut_off, seen.error.full(jnp.inf), seen.error))
 
-    # Newton's method nears an inflection from its convex side, and slowly. So an answer that was
-    # far from the barrier's own error, and is not regular, is tested as far beyond.
-    way = jnp.where(held[:count], 0, seen.x.ravel()[:count] - s.at.x)
-    beyond = ~(seen.contraction <= CONTRACTION) & (largest(way / s.unit) > level**0.6)
-    there = normal.point(seen.x + _joined(program, way * (beyond & seen.enclosed), s.y * 0))
-    rows, matvec, _ = problem.linearized(lambda z: (normal.condition(z), None), there)
+    rows, matvec, _ = problem.linearized(lambda z: (normal.condition(z), None), seen.x)
     assert task.form is not None
-    matvec = task.form.around(None).of(matvec, there)
+    matvec = task.form.around(None).of(matvec, seen.x)
     broken = held[:count] & ~jnp.isfinite(rows.ravel()[:count]) & ~seen.finite
     convex = _is_convex(task, program, s, matvec, held)
     no = jnp.zeros((), bool)
+    convex &= ~when(
+        seen.enclosed, lambda: _is_inflection(task, program, s, seen.x, matvec, held), no
+    )
     dependence = lambda: _dependence(task, end, matvec)
     found = when(seen.singular, dependence, Dependence(no, seen.x * 0))
     solved = judge(seen, task.tolerance).status == Status.CONVERGED
@@ -173,6 +197,29 @@ def _is_convex(task: Task, program: Program, s: State, matvec: Callable, held: A
     noise = task.tolerance.eps**0.75 * size / s.unit / s.unit
     inverse = program.inverse(condensed, noise, held[:count], s.unit / size**0.5)
     return jnp.isfinite(inverse(scattered(s.unit) / s.unit)).all()
+
+
+def _is_inflection(
+    task: Task, program: Program, s: State, z: Vector, matvec: Callable, held: Array
+) -> Array:
+    """Whether a flat answer curves down on one side, along the way that Newton's steps took."""
+    problem, count, distance = task.problem, s.at.x.size, task.tolerance.near
+    x, y = jnp.split(z.ravel(), [count])
+    way = jnp.where(held[:count], 0, x - s.at.x)
+    # The units have shrunk with an answer of zero.
+    wider = jnp.maximum(distance / largest(s.unit / s.units.first_base), 1)
+    way *= wider / nonzero(largest(way / s.unit))
+    direction = _joined(program, way, y * 0)
+    noise = jnp.abs(direction.dot(matvec(direction))) / _SLIGHT
+    noise += task.tolerance.eps**0.75 * s.units.size
+
+    def falls(offset: Array) -> Array:
+        there = _joined(program, jnp.clip(x + way * offset, program.lower, program.upper), y)
+        rows, hessian, _ = problem.linearized(lambda z: (problem.condition(z, None), None), there)
+        blocked = (rows.ravel()[count:] / s.units.rows > wider * distance * _SLIGHT).any()
+        return (direction.dot(hessian(direction)) < -noise) & ~blocked
+
+    return jax.vmap(falls)(jnp.array([-distance, distance], x.dtype)).any()
 
 
 def _dependence(task: Task, end: Outcome, matvec: Callable) -> Dependence:

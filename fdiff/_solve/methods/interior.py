@@ -85,6 +85,9 @@ class State(NamedTuple):
     settled: Array
     # Whether the barrier has just fallen, so that units are due to be taken anew.
     stale: Array
+    # Products with the first Hessian and Jacobian, and whether all later ones have had the same.
+    sample: Array
+    quadratic: Array
     crawls: Array
     steps: Array
     phase: Array
@@ -109,10 +112,18 @@ def begin(program: Program, x: Array, steps: Array) -> State:
     zero, rows = jnp.zeros((), x.dtype), jnp.ones(program.slack.size, x.dtype)
     gaps = jnp.where(program.present, jnp.concatenate([x - lower, upper - x, rows]), 1)
     at, units = Point(x, gaps, zero, rows * 0), Units(base, rows, zero + 1, base, zero + 1)
-    progress = Filter.empty(zero), zero, zero, (zero, zero), zero > 0, zero > 0, jnp.int32(0)
-    return State(
-        at, rows * 0, gaps, units, zero, *progress, steps, jnp.int32(STARTING)
+    sample = jnp.concatenate([x, rows]), zero == 0
+    progress = (
+        Filter.empty(zero),
+        zero,
+        zero,
+        (zero, zero),
+        zero > 0,
+        zero > 0,
+        *sample,
+        jnp.int32(0),
     )
+    return State(at, rows * 0, gaps, units, zero, *progress, steps, jnp.int32(STARTING))
 
 
 def run(task: Task, program: Program, start: State, level: Array, last: Array) -> State:
@@ -179,6 +190,10 @@ def _measured(task: Task, program: Program, s: State, local: Local) -> tuple[Sta
     relapse = Filter.empty(size)._replace(ceiling=_RELAPSE * s.suspended[1])
     known = choose(s.phase == ESTIMATING, relapse, known)
     units = Units(base, rows, size, *first)
+    direction = first[0] * scattered(x)
+    sample = jnp.concatenate([bend(direction), local.forward(direction)])
+    same = starting | restoring | (jnp.abs(sample - s.sample) <= _NOISE * eps * abs(sample)).all()
+    s = s._replace(sample=jnp.where(starting, sample, s.sample), quadratic=s.quadratic & same)
     return s._replace(at=at, z=z, units=units, barrier=barrier, known=known), search
 
 
@@ -193,8 +208,9 @@ def _judged(task: Task, program: Program, s: State, local: Local, level: Array) 
     dual = largest((local.pull - on_lower + on_upper) * s.unit)
     task.progress(s.steps, Vector([dual, violation]))
     error = jnp.maximum(dual, largest((at.gaps * s.z - barrier) * program.present))
-    error = jnp.maximum(error, violation * scale)
-    centred = error <= _CENTRED * barrier + _NOISE * eps * units.size
+    error = jnp.maximum(error, jnp.maximum(violation * scale, largest(at.residual * s.y)))
+    terms = jnp.maximum(units.size, largest(s.y * units.rows) / _NOISE)
+    centred = error <= _CENTRED * barrier + _NOISE * eps * terms
     solved = ~estimating & (s.settled | centred & ~restoring)
 
     far = (largest(at.x / units.first_base) > eps**-2) | (units.size > units.first_size * eps**-3)
@@ -236,8 +252,9 @@ def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
     diagonal = stiff_lower + stiff_upper + shift * size / search.unit / search.unit
     inverse = program.inverse(condensed, diagonal, program.fixed, search.unit / size**0.5)
     system = System(inverse, forward, backward, proximal, give)
+    noise = search.eps * (_NOISE + s.y.size / _NOISE)
     passive = estimating | search.restoring
-    enough = jnp.where(passive, jnp.inf, jnp.maximum(barrier / size, _NOISE * search.eps))
+    enough = jnp.where(passive, jnp.inf, jnp.maximum(barrier / size, noise))
 
     def direction(residual: Array, solve: Callable = system.relaxed) -> Direction:
         primal = jnp.where(passive, 0, residual) + (push_slack - s.y) * yielding

@@ -133,7 +133,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     stepping = ~probing & ~s.revisit
     seen = search.progress(task, s.at, s.model, s.region, new)
     near = ~abs(x - s.at.x).exceeds(unit * task.tolerance.near) & s.model.convex
-    plausible = seen.clear | seen.level | near & ~s.doubted
+    plausible = seen.clear | seen.level | near & ~s.doubted | task.undamped
 
     def modelled() -> tuple[Model, Region]:
         size = _size(task, start, choose(probing, s.at.x, x))
@@ -142,7 +142,9 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         ask = Request(size, s.history.reach + abs(s.model.step), thorough, s.forcing, probing, back)
         operator, held = operator_on(side, ask, unit), free(side, x * 0, 1)
         model = analyse(task, operator, new.r, held, s.model, ask)
-        region = choose(stepping, s.region.accepted(seen.gain), s.region)
+        region = choose(
+            stepping & ~jnp.asarray(task.undamped), s.region.accepted(seen.gain), s.region
+        )
         region = region._replace(
             radius=jnp.where(probing, jnp.where(model.convex, jnp.inf, jnp.nan), region.radius),
             rejections=region.rejections * s.revisit,
@@ -157,6 +159,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     shrinks = (contraction < _SHRINKS) & model.convex & s.model.convex
     stepped = stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely)
     stepped &= near | seen.decisive | ~search.flattens(s.at, s.model, model)
+    stepped |= stepping & finite & task.undamped
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
     # search goes on from there only if it has come down since it last did.
     escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)

@@ -116,5 +116,5 @@ class NormalMap(NamedTuple):
             seen._replace(x=self.point(u), error=error),
             self.point(end.trial * self.columns),
         )
-        changes = {"side": side, "trial": trial, "conditioning": known, "touches": touches}
+        changes: dict = {"side": side, "trial": trial, "conditioning": known, "touches": touches}
         return end._replace(evidence=seen, **changes), u

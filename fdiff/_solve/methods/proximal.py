@@ -130,7 +130,7 @@ def _with_step(task: Task, end: Outcome, t: Array, touches: Array) -> Outcome:
 
 def _unfinished(task: Task, v: Vector, t: Array, change: Array, unbounded: Array) -> Outcome:
     seen = unexamined(v, ~jnp.isnan(change) & (t > 0), False)._replace(unbounded=unbounded)
-    known = task.form and Model.blank(task, v).conditioning
+    known = None if task.form is None else Model.blank(task, v).conditioning
     end = Outcome(seen, None, jnp.int32(0), change, v, known)
     return _with_step(task, end, t, jnp.zeros((), bool))
 
@@ -143,8 +143,8 @@ def _finished(task: Task, s: _State, t: Array, size: Array) -> Outcome:
     origin = s.v.full(jnp.maximum(size * tolerance.eps, s.v.largest()))
     closing = replace(task, finishing=True, max_steps=budget, origin=origin, report=None)
     end = root_of(closing, residual, s.v)
-    seen, slope = end.evidence, lambda v: problem.linearized(mapped, v)[1]
     mapped = lambda v: (problem.answer(whole(v), None), None)
+    seen, slope = end.evidence, lambda v: problem.linearized(mapped, v)[1]
 
     # The slope of `prox` jumps where a component is about to enter or leave its active set.
     offset, probe = blur(task, seen) * 2 * seen.x.scattered(1), seen.x.scattered(2)

@@ -1,0 +1,144 @@
+"""Constrained solves with their gradients
+
+Compiled gradients at equal error, as [above](#gradients-through-large-solves). *Quadratic
+programs*: 256 of 20 unknowns and 30 inequalities under `vmap`, differentiated in their linear term.
+qpax differentiates a smoothed problem, so its smoothing goes down the ladder with its tolerance;
+the error may be 100 times the usual. *Lasso*: a validation loss in the penalty, with 1,000 rows and
+2,000 columns.
+
+*Control*: the least cost of steering Van der Pol's oscillator in N steps of RK4, with all states as
+unknowns and limits on a state and the control, and its slope in the start. Both solvers run in
+float64 with their defaults. IPOPT gets CasADi's expanded expressions, and the slope from its
+multipliers.
+"""
+
+import warnings
+
+import casadi
+import jax
+import jax.numpy as jnp
+import numpy as np
+import qpax
+from scipy.optimize import nnls
+from sklearn.linear_model import Lasso
+
+import fdiff
+from experiments.baselines.ipopt import QUIET
+from experiments.harness import race, report, timed
+from experiments.ladder import compare
+
+with warnings.catch_warnings(action="ignore"):
+    import jaxopt
+
+
+def programs(_, lanes=256, n=20, m=30):
+    rng = np.random.default_rng(0)
+    roots, q = rng.normal(size=(lanes, n, n)), rng.normal(size=(lanes, n))
+    a = roots @ roots.mT / n + np.eye(n) / 10
+    g, h = rng.normal(size=(lanes, m, n)), rng.uniform(0.1, 1, size=(lanes, m))
+
+    def exact(q, a, g, h):
+        """The distance to the free minimum, by Lawson and Hanson's least-distance programming."""
+        free, lower = -np.linalg.solve(a, q), np.linalg.cholesky(a)
+        active = (
+            nnls(np.vstack([-np.linalg.solve(lower, g.T), g @ free - h]), np.eye(n + 1)[n])[0] > 0
+        )
+        rows = g[active]
+        inverse = np.linalg.inv(np.block([[a, rows.T], [rows, np.zeros((len(rows),) * 2)]]))[:n]
+        return -2 * inverse[:, :n] @ inverse @ np.r_[-q, h[active]]
+
+    def by_fdiff(q, a, g, h, tol):
+        options = {"ineq": lambda x: g @ x - h, "rtol": tol, "atol": tol}
+        return fdiff.argmin(lambda x: x @ a @ x / 2 + q @ x, jnp.zeros(n), **options)
+
+    by_qpax = lambda backend: (
+        lambda q, a, g, h, tol: qpax.solve_qp_primal(
+            a, q, g[:0], h[:0], g, h, backend=backend, solver_tol=tol, target_kappa=tol
+        )
+    )
+    solvers = {"fdiff": by_fdiff, "qpax, explicit": by_qpax("e"), "qpax, implicit": by_qpax("i")}
+    loss = lambda solve, tol, *args: (jax.vmap(lambda *lane: solve(*lane, tol))(*args) ** 2).sum()
+    return solvers, loss, (q, a, g, h), np.array(list(map(exact, q, a, g, h)))
+
+
+def lasso(_, rows=1000, columns=2000, penalty=0.1):
+    rng = np.random.default_rng(0)
+    train, test = rng.normal(size=(2, rows, columns)) / rows**0.5
+    truth = rng.normal(size=columns) * (rng.uniform(size=columns) < 0.05)
+    b, c = (a @ truth + rng.normal(size=rows) / 20 for a in (train, test))
+    w = Lasso(penalty / rows, fit_intercept=False, tol=1e-14).fit(train, b).coef_
+    kept = train[:, w != 0]
+    exact = (
+        -2 * (test @ w - c) @ test[:, w != 0] @ np.linalg.solve(kept.T @ kept, np.sign(w[w != 0]))
+    )
+    misfit, start = lambda w, a, b: ((a @ w - b) ** 2).sum() / 2, jnp.zeros(columns)
+
+    def by_fdiff(penalty, a, b, tol):
+        prox = lambda w, step: jaxopt.prox.prox_lasso(w, penalty, step)
+        return fdiff.argmin(lambda w: misfit(w, a, b), start, prox=prox, rtol=tol, atol=tol)
+
+    def by_jaxopt(penalty, a, b, tol):
+        linear = lambda matvec, r: jaxopt.linear_solve.solve_bicgstab(matvec, r, tol=tol)
+        options = {"tol": tol, "maxiter": 5000, "implicit_diff_solve": linear}
+        method = jaxopt.ProximalGradient(
+            lambda w: misfit(w, a, b), jaxopt.prox.prox_lasso, **options
+        )
+        return method.run(start, penalty).params
+
+    loss = lambda solve, tol, p, a, b, test, c: 2 * misfit(solve(p, a, b, tol), test, c)
+    args = np.array(penalty), train, b, test, c
+    return {"fdiff": by_fdiff, "jaxopt FISTA, BiCGStab": by_jaxopt}, loss, args, exact
+
+
+def defects(before, after, u, h):
+    """Of one step, for either library. Each state is a pair."""
+    field = lambda a, b: ((1 - b**2) * a - b + u, a)
+    k = [field(*before)]
+    for share in (0.5, 0.5, 1):
+        k.append(field(*(x + share * h * slope for x, slope in zip(before, k[-1]))))
+    change = (h / 6 * (a + 2 * b + 2 * c + d) for a, b, c, d in zip(*k))
+    return [new - old - dx for new, old, dx in zip(after, before, change)]
+
+
+def control(n):
+    h = 10 / n
+
+    def by_fdiff(p):
+        earlier = lambda x, first: jnp.append(first, x[:-1])
+        eq = lambda v: defects((earlier(v[0], 0.0), earlier(v[1], p)), v[:2], v[2], h)
+        box = (-0.25, None, -1), (None, None, 1)
+        cost, start = lambda v: h * sum(x @ x for x in v), (jnp.zeros(n),) * 3
+        return fdiff.min_value(cost, start, eq=eq, bounds=box, full_output=True)
+
+    def for_ipopt():
+        p, v = casadi.SX.sym("p"), [casadi.SX.sym(name, n) for name in "abu"]
+        before = casadi.vertcat(0, v[0][:-1]), casadi.vertcat(p, v[1][:-1])
+        x, g = casadi.vertcat(*v), casadi.vertcat(*defects(before, v[:2], v[2], h))
+        problem = {"x": x, "p": p, "f": h * casadi.sumsqr(x), "g": g}
+        solver = casadi.nlpsol("solver", "ipopt", problem, QUIET)
+        box = {"lbx": np.repeat([-0.25, -np.inf, -1], n), "ubx": np.repeat([np.inf, np.inf, 1], n)}
+        return solver, lambda: solver(p=1, lbg=0, ubg=0, **box)
+
+    ours, (solver, theirs) = jax.jit(jax.value_and_grad(by_fdiff, has_aux=True)), for_ipopt()
+    first, ((value, info), slope) = timed(lambda: ours(1.0))
+    found, times = theirs(), race({"fdiff": lambda: ours(1.0), "IPOPT": theirs}, 3)
+    return {
+        "N": n,
+        "value": f"{value:.6f}",
+        "IPOPT's": f"{float(found['f']):.6f}",
+        "slope": f"{slope:.5f}",
+        "IPOPT's slope": f"{-float(found['lam_p']):.5f}",
+        "steps": int(info.steps),
+        "IPOPT's steps": solver.stats()["iter_count"],
+        "first answer, s": first,
+        "call, s": times["fdiff"],
+        "over IPOPT": times["fdiff"] / times["IPOPT"],
+    }
+
+
+if __name__ == "__main__":
+    with jax.enable_x64():
+        tables = {"Control": [control(n) for n in (20, 200, 2000)]}
+    tables["Quadratic programs"] = compare(programs, slack=100, counted=False)
+    tables["Lasso"] = compare(lasso, counted=False)
+    report("constrained", __doc__, tables)

@@ -1,12 +1,13 @@
 """Hock and Schittkowski's constrained problems
 
-The problems as the `sif2jax` package has them, from their standard starts, with defaults. All
-solvers get exact first and second derivatives; SciPy's get a tolerance of 1e-10 and 3,000 steps.
-A problem is *solved* at a point that is feasible to 1e-6 and whose value is within 1e-5 of the
-least that any solver found (both 1e-3 in float32), relative to at least one. *Elsewhere* is a
-reported success at a higher value, mostly another local minimum. A success of fdiff's is *false* if
-the point is infeasible, or SLSQP finds a lower value within 1% of it. fdiff's steps include
-Newton's at the end. Of the even numbers, only 106 was run while it was developed.
+The problems as the `sif2jax` package has them, from their standard starts, with defaults. Some
+differ from the book's. Number 105 is left out: its 8,757 unrolled operations take fdiff many
+minutes to compile. All solvers get exact first and second derivatives; SciPy's get a tolerance of
+1e-10 and 3,000 steps. A problem is *solved* at a point that is feasible to 1e-6 and whose value is
+within 1e-5 of the least that any solver found (both 1e-3 in float32), relative to at least one.
+*Elsewhere* is a reported success at a higher value, mostly another local minimum. A success of
+fdiff's is *false* if the point is infeasible, or SLSQP finds a lower value within 1% of it. fdiff's
+steps include Newton's at the end. Of the even numbers, only 106 was run while it was developed.
 
 *Sensitivities*: the derivative of `x` as the objective tilts and the constraints shift, in float64,
 beside central differences of re-solves.
@@ -37,7 +38,7 @@ def modules():
     """Number -> module. Importing the whole package would take minutes."""
     found = {}
     for path in sorted(SOURCE.glob("cutest/*/hs*.py")):
-        if path.stem[2:].isdigit() and int(path.stem[2:]) < 120:
+        if path.stem[2:].isdigit() and int(path.stem[2:]) < 120 and path.stem != "hs105":
             found.setdefault(int(path.stem[2:]), path.relative_to(SOURCE.parent).with_suffix(""))
     return dict(sorted(found.items()))
 

@@ -78,11 +78,11 @@ def test_the_likelihood_has_the_textbook_estimates_and_errors(plot, float32):
 def test_the_agents_play_the_stackelberg_equilibrium(plot, float32):
     reply = lambda seen: (mpmath.sqrt(seen**2 + 270) - 2 * seen) / 3
     profit = lambda q, bluff: q * (9 - (q + reply(bluff * q)) ** 2 / 10)
-    for bluff, market, slope in zip(*agents.main(plot)):
+    for bluff, outputs, slope in zip(*agents.main(plot)):
         q = mpmath.findroot(lambda q, b=bluff: mpmath.diff(profit, (q, b), (1, 0)), 5)
         envelope = mpmath.diff(profit, (q, bluff), (0, 1))
-        assert_allclose([*market, slope], np.float64([q, reply(bluff * q), envelope]), rtol=1e-4)
-        assert market.min() > 0
+        assert_allclose([*outputs, slope], np.float64([q, reply(bluff * q), envelope]), rtol=1e-4)
+        assert outputs.min() > 0
 
 
 def conformal_body(c):

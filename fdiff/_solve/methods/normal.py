@@ -18,7 +18,11 @@ from fdiff._solve.methods.newton import newton
 from fdiff._solve.methods.scalar import scalar
 from fdiff._solve.problem import Box, free
 from fdiff._solve.task import Outcome, Task
-from fdiff._solve.verdict import ROUNDINGS, Evidence
+from fdiff._solve.verdict import Evidence
+
+# A kink counts as met within these roundings, and within the answer's error as long as chance would
+# hardly ever come that near. In float32 it often would, and a batch would seldom have a gradient.
+_BLUR, _RARE = 3, 1e-9
 
 
 def root_of(task: Task, residual: Callable, start: Vector, box: Box = Box()) -> Outcome:  # noqa: B008
@@ -29,8 +33,7 @@ def root_of(task: Task, residual: Callable, start: Vector, box: Box = Box()) -> 
 
 def blur(task: Task, seen: Evidence) -> Vector:
     """How near a kink the answer may lie before rounding could have put it on the wrong side."""
-    eps = task.tolerance.eps
-    return seen.unit * (ROUNDINGS * eps) + seen.error.map(jnp.fmin, seen.unit * eps**0.75)
+    return seen.unit * (_BLUR * task.tolerance.eps) + seen.error.map(jnp.fmin, seen.unit * _RARE)
 
 
 def _clipped(u: Array, lower: Array, upper: Array) -> Array:

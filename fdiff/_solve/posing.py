@@ -33,10 +33,13 @@ MAXIMA = ("argmax", "max_value")
 
 
 class Layout:
-    """How the user's pytree maps to a `Vector` of one working dtype, and back."""
+    """How the user's pytree maps to a `Vector` of one working dtype, and back.
 
-    def __init__(self, name: str, x0: PyTree) -> None:
-        self.name = name
+    For a method that joins its arrays, the vector is `gathered` from the axes of an explicit mesh.
+    """
+
+    def __init__(self, name: str, x0: PyTree, gathered: bool) -> None:
+        self.name, self.gathered = name, gathered
         self.given, self.frame = split(promote(x0))
         types = [jax.typeof(leaf) for leaf in self.given]
         self.shapes = [t.shape for t in types]
@@ -64,13 +67,22 @@ class Layout:
         self.weak = [False] * len(self.weak)
         return before != self.dtypes
 
+    def worked(self, leaf: Any) -> Any:
+        """A leaf in the working dtype and place."""
+        leaf = _cast(leaf, self.dtype)
+        if self.gathered and any((sharding := jax.typeof(leaf).sharding).spec):
+            return jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
+        return leaf
+
     def vector(self, leaves: list[Any]) -> Vector:
         """Leaves like the user's as a vector. One unknown is a scalar, whatever its shape."""
-        x = Vector(_cast(leaves[i], self.dtype) for i in self.kept)
+        x = Vector(self.worked(leaves[i]) for i in self.kept)
         return x.map(lambda leaf: _shaped(leaf, ())) if self.size == 1 else x
 
     def leaves(self, x: Vector) -> list[Any]:
         found = dict(zip(self.kept, x.leaves))
+        if self.gathered:
+            found = {i: _sharded_like(leaf, self.given[i]) for i, leaf in found.items()}
         return [
             _cast(_shaped(found[i], shape), dtype) if i in found else self.given[i]
             for i, (shape, dtype) in enumerate(zip(self.shapes, self.dtypes))
@@ -123,7 +135,7 @@ def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
     """What `Problem.f` returns, given what the user's function did; and the latter's leaves."""
     name = layout.name
     leaves = _outputs(name, "f", y)
-    out = Vector(_cast(leaf, layout.dtype) for leaf in leaves)
+    out = Vector(map(layout.worked, leaves))
     if KINDS[name] == "squares":
         return out, leaves
     if KINDS[name] != "root":
@@ -173,7 +185,7 @@ def pose(
         labels[key] = [f"{key}(x){jax.tree_util.keystr(path)}" for path in kept]
         if len(leaves) == len(named) and not kept:
             return Vector([])
-        return Vector(_cast(leaf, layout.dtype) for leaf in _outputs(layout.name, key, y))
+        return Vector(map(layout.worked, _outputs(layout.name, key, y)))
 
     def others(x: Vector) -> dict[str, Closure]:
         given = {key: g for key, g in extras.items() if g and key != "prox"}

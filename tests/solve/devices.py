@@ -59,6 +59,14 @@ def inside_shard_map():
     np.testing.assert_allclose(slopes(shared_problem, P()), (1 + 2 * C) / C.size, rtol=1e-9)
 
 
+def constrained_on_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("i",), (AxisType.Explicit,))):
+        c = jax.device_put(C[:8], P("i"))
+        x = fdiff.argmin(lambda x: ((x - c) ** 2).sum(), c, eq=jnp.sum)
+    assert x.sharding == c.sharding
+    np.testing.assert_allclose(x, C[:8] - C[:8].mean(), atol=1e-12)
+
+
 def scalar_nests():
     """Many in sharded lanes, and one beside sharded data."""
     square = lambda p: fdiff.root(lambda y: fdiff.root(lambda x: x * x - y, 1.0) - p, 1.0)
@@ -87,3 +95,4 @@ if __name__ == "__main__":
         sharded_unknowns(AxisType.Explicit, [by_root, lambda c, x0: by_argmin(c, x0, "lbfgs")])
         inside_shard_map()
         scalar_nests()
+        constrained_on_an_explicit_mesh()

@@ -193,7 +193,7 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
     extras = {"eq": eq, "ineq": get("ineq"), "prox": get("prox")}
     given = [key for key, extra in extras.items() if extra is not None]
     kind = choice.family(name, get("method"), get("bounds") is not None, given)
-    gathered = name == "complementarity" or known is Constraints and bool(eq or get("ineq"))
+    gathered = name == "complementarity" or (known is Constraints and bool(eq or get("ineq")))
     layout, full_output = Layout(name, x0, gathered), bool(get("full_output"))
     precision.check(name, products := get("precision", "highest"))
     with restated(name), precision.products(products):

@@ -12,12 +12,6 @@ from fdiff import ConvergenceError, NotDifferentiableError, Status, argmax, argm
 from tests.support import derivative
 
 
-@pytest.fixture
-def float32():
-    with jax.enable_x64(False):
-        yield
-
-
 def test_hock_schittkowski_71():
     f = lambda x: x[0] * x[3] * x[:3].sum() + x[2]
     (value, x, m), info = min_value(
@@ -225,3 +219,11 @@ def test_optimal_control(float32, steps, method, expected):
     assert_allclose(both(1.0), expected, rtol=1e-5)
     if method is None:
         assert "callback" not in both.trace(1.0).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_tiny_unknowns_from_zero_and_one_that_nothing_holds(float32):
+    def solve(unit):
+        f, ineq = lambda x: ((x[:2] / unit - 1) ** 2).sum(), lambda x: x[:2].sum() / unit - 1
+        return argmin(f, jnp.zeros(3), ineq=ineq, bounds=(0, None))[:2] / unit
+
+    assert_allclose(jax.vmap(solve)(jnp.array([1e-9, 1, 1e6])), np.full((3, 2), 0.5), rtol=1e-5)

@@ -89,3 +89,21 @@ def test_an_obstacle_under_a_long_string():
     sag = lambda u: -jnp.diff(jnp.pad(u, 1), 2) * 200**2 + 8
     u = complementarity(sag, 0 * t, bounds=(-1, None))
     assert_allclose(u, 4 * np.maximum(abs(t) - 0.5, 0) ** 2 - 1, atol=1e-9)
+
+
+def test_small_unknowns_from_zero_and_from_one():
+    rng = np.random.default_rng(0)
+    b, u = rng.normal(size=(30, 12, 12)), rng.normal(size=(30, 12))
+    m = b @ b.mT / 12 + np.eye(12) / 10 + b - b.mT
+    x = np.maximum(u, 0)
+    q = x - u - (m @ x[..., None])[..., 0]
+    solve = lambda m, q, x0: complementarity(lambda x: 1e8 * m @ x + q, jnp.full(12, x0))
+    with jax.enable_x64(False):
+        found = [jax.vmap(solve, (0, 0, None))(m, q, x0) for x0 in (0.0, 1.0)]
+    assert_allclose(found[0], x / 1e8, atol=1e-12)
+    assert not (np.abs(np.asarray(found[1]) - x / 1e8) > 1e-12).any()
+
+
+def test_an_equation_that_only_underflows_has_no_solution():
+    with jax.enable_x64(False), pytest.raises(fdiff.ConvergenceError):
+        complementarity(lambda x: -jnp.exp(-x), 1.0)

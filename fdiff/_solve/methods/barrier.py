@@ -54,6 +54,13 @@ def row_sizes(matvec: Callable, columns: Array) -> Array:
     return jnp.abs(jax.vmap(sample)(jnp.arange(_SAMPLES, dtype=np.uint32))).max(0)
 
 
+def amplitude(x: Array, rows: Array, matvec: Callable) -> Array:
+    """One; or for a start of zero, less if all these equations vanish much nearer than that."""
+    distances = jnp.abs(rows) / row_sizes(matvec, jnp.ones_like(x))
+    farthest = jnp.where(jnp.isfinite(distances), distances, 0).max()
+    return jnp.where(largest(x) == 0, jnp.minimum(nonzero(farthest) * _BAND, 1), 1)
+
+
 def balanced(
     unit: Array, most: Array, forward: Callable, backward: Callable, gradient: Array, bend: Callable
 ) -> Array:
@@ -107,6 +114,12 @@ class Program(NamedTuple):
         """The proximal term's weight, at which rounding leaves `H` half of its digits."""
         least = float(jnp.finfo(self.like.dtype).eps) ** 0.5
         return least if self.form.explicit else max(least, _SOFTEST)
+
+    @property
+    def one_sided(self) -> Array:
+        """Which gaps nothing keeps from growing."""
+        below, above, slack = self.parts(self.present)
+        return jnp.concatenate([below & ~above, above & ~below, slack])
 
     def parts(self, gaps: Array) -> list[Array]:
         return jnp.split(gaps, [self.like.size, 2 * self.like.size])

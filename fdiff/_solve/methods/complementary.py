@@ -3,15 +3,17 @@
 The homotopy rounds the map's corners, and sharpens them step by step (Chen and Mangasarian 1996).
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.barrier import row_sizes
+from fdiff._solve.methods.barrier import amplitude, balanced, row_sizes
 from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.normal import Blunting, NormalMap
 from fdiff._solve.task import Outcome, Task, unexamined
@@ -36,9 +38,19 @@ class _Round(NamedTuple):
 
 def complementary(task: Task, start: Vector) -> Outcome:
     problem, (lower, upper) = task.problem, task.box.closed(start)
-    unit = abs(start).positive_or((upper - lower).positive_or(nonzero(start.largest())))
-    rows, matvec, _ = problem.linearized(lambda x: (problem.f(x), None), start)
-    sizes = row_sizes(lambda v: matvec(start.unravel(v)).ravel(), unit.ravel())
+    x0, width = start.ravel(), (upper - lower).ravel()
+
+    def linearized(x: Vector) -> tuple[Vector, Callable]:
+        rows, matvec, _ = problem.linearized(lambda x: (problem.f(x), None), x)
+        return rows, lambda v: matvec(x.unravel(v)).ravel()
+
+    rows, forward = linearized(start)
+    size = nonzero(start.largest()) * amplitude(x0, rows.ravel(), forward)
+    flat = jnp.where(x0 != 0, jnp.abs(x0), jnp.minimum(nonzero(width), size))
+    if problem.modes != "forward":
+        backward = lambda y: jax.linear_transpose(forward, x0)(y)[0]
+        flat = balanced(flat, width, forward, backward, flat * 0, jnp.zeros_like)
+    unit, sizes = start.unravel(flat), row_sizes(forward, flat)
     slope = start.unravel(sizes).positive_or(abs(rows).positive_or(1)) / unit
     normal = NormalMap(problem.f, lower, upper, slope, start.full(1))
     pressed = task.box.pressed(start, rows)
@@ -55,8 +67,10 @@ def complementary(task: Task, start: Vector) -> Outcome:
         end, u = normal.solve(replace(task, max_steps=budget, origin=unit), s.u, blunt=blunt)
         spent, sharp = used + end.steps >= task.max_steps, radius == 0
         seen = end.evidence._replace(out_of_steps=spent)
-        # The root of a rounded map is no answer.
-        seen = seen._replace(error=choose(sharp, seen.error, u.full(jnp.inf)))
+        # The root of a rounded map is no answer. Nor is a place where an equation has underflowed.
+        there, slopes = linearized(seen.x)
+        faded = (there.ravel() == 0) & (row_sizes(slopes, flat) == 0) & (sizes > 0) & (s.number > 0)
+        seen = seen._replace(error=choose(sharp & ~faded.any(), seen.error, u.full(jnp.inf)))
         solved = judge(seen, task.tolerance).status == Status.CONVERGED
         end = end._replace(evidence=seen, steps=used + end.steps)
         return _Round(

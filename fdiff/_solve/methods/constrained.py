@@ -16,7 +16,7 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import Goal
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import interior
-from fdiff._solve.methods.barrier import Program, largest, scattered
+from fdiff._solve.methods.barrier import Program, amplitude, largest, scattered
 from fdiff._solve.methods.interior import State
 from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.normal import NormalMap
@@ -57,7 +57,11 @@ def constrained(task: Task, start: Vector) -> Outcome:
     """The outcome's vectors, but for `trial`, hold the multipliers after the unknowns."""
     assert task.condensed is not None
     program, none = Program.of(task.problem, start, task.condensed), jnp.int32(0)
-    search, closed = interior.begin(program, start.ravel(), none), jnp.zeros(start.size, bool)
+    x, y = start.ravel(), jnp.zeros(program.slack.size, start.dtype)
+    condition = lambda z: (task.problem.condition(z, None), None)
+    rows, matvec, _ = task.problem.linearized(condition, _joined(program, x, y))
+    size = amplitude(x, rows.ravel(), lambda v: matvec(_joined(program, v, y)).ravel())
+    search, closed = interior.begin(program, x, none, size), jnp.zeros(start.size, bool)
     first = _Round(search, _unfinished(task, program, search), closed, none, none, none > 0)
     return iterate(lambda s: ~s.ended, lambda s: _attempt(task, program, s), first).outcome
 
@@ -94,7 +98,7 @@ def _attempt(task: Task, program: Program, s: _Round) -> _Round:
     unit = jnp.maximum(found.unit, found.units.first_base)
     kick = scattered(x, s.restarts) * unit * _KICK
     kick *= jnp.where((kick / unit * ((x - found.at.x) / unit)).sum() < 0, -1, 1)
-    fresh = interior.begin(program, x + kick, steps)
+    fresh = interior.begin(program, x + kick, steps, jnp.ones_like(level))
     fresh = fresh._replace(units=fresh.units._replace(base=unit))
     resumed = found._replace(steps=steps, phase=jnp.int32(interior.DESCENDING))
     return _Round(

@@ -43,18 +43,25 @@ _RESTORED, _RELAPSE = 0.3, 0.9
 _CERTAIN = 1e-4
 # Units are taken anew when the unknowns have grown or shrunk by this factor.
 _DRIFT = 30.0
+# The barrier alone would widen a gap without end. It stops at this many times what the start's
+# violation and the value's fall can explain.
+_ROOM = 10.0
 # The roundings that a residual is allowed.
 _NOISE = 30
 
 
 class Units(NamedTuple):
-    """Of the unknowns, the constraints and the value; and the first and last at the start."""
+    """Of the unknowns, the constraints and the value; and what the start has shown."""
 
     base: Array
     rows: Array
     size: Array
     first_base: Array
     first_size: Array
+    first_value: Array
+    # How wide each gap might need to become by what the start shows, and by what is known now.
+    first_room: Array
+    room: Array
 
 
 class Local(NamedTuple):
@@ -103,15 +110,20 @@ class State(NamedTuple):
         return self.at.gaps / unit < self.z * unit / self.units.size
 
 
-def begin(program: Program, x: Array, steps: Array) -> State:
+def begin(program: Program, x: Array, steps: Array, size: Array) -> State:
+    """The unit of an unknown that is zero is its bounds' width, or one, or `size` if less."""
     lower, upper, width = program.lower, program.upper, program.upper - program.lower
     x = jnp.clip(x, lower, upper)
     base = jnp.where(x != 0, jnp.abs(x), jnp.where((width > 0) & (width < jnp.inf), width, 1))
+    base = jnp.where(size < 1, jnp.minimum(base, size), base)
     push = _PUSH * jnp.minimum(base, width)
     x = jnp.clip(x, lower + push, upper - push)
     zero, rows = jnp.zeros((), x.dtype), jnp.ones(program.slack.size, x.dtype)
     gaps = jnp.where(program.present, jnp.concatenate([x - lower, upper - x, rows]), 1)
-    at, units = Point(x, gaps, zero, rows * 0), Units(base, rows, zero + 1, base, zero + 1)
+    at, units = (
+        Point(x, gaps, zero, rows * 0),
+        Units(base, rows, zero + 1, base, zero + 1, zero, gaps, gaps),
+    )
     sample = jnp.concatenate([x, rows]), zero == 0
     progress = (
         Filter.empty(zero),
@@ -185,11 +197,20 @@ def _measured(task: Task, program: Program, s: State, local: Local) -> tuple[Sta
     at = Point(x, gaps, objective, c + slack * program.slack)
     z = jnp.where(s.phase <= ESTIMATING, barrier / gaps, s.z)
     share = jnp.clip(1 - barrier / size, _TO_BOUNDARY, 1 - eps**0.5)
-    search = Search(program, unit, rows, size, barrier, restoring, share, eps)
+    value = jnp.where(starting, local.value, s.units.first_value)
+    room = jnp.maximum(gaps, jnp.concatenate([base, base, rows])) * (
+        1 + largest(at.residual / rows)
+    )
+    first_room = jnp.where(starting, room * _ROOM, s.units.first_room)
+    room = jnp.where(
+        anew, first_room * (1 + jnp.fmax(value - objective, 0) / first[1]), s.units.room
+    )
+    damping = jnp.where(program.one_sided, 1 / room, 0)
+    search = Search(program, unit, rows, size, damping, barrier, restoring, share, eps)
     known = choose(anew, Filter.empty(search.violation(at)), s.known)
     relapse = Filter.empty(size)._replace(ceiling=_RELAPSE * s.suspended[1])
     known = choose(s.phase == ESTIMATING, relapse, known)
-    units = Units(base, rows, size, *first)
+    units = Units(base, rows, size, *first, value, first_room, room)
     direction = first[0] * scattered(x)
     sample = jnp.concatenate([bend(direction), local.forward(direction)])
     same = starting | restoring | (jnp.abs(sample - s.sample) <= _NOISE * eps * abs(sample)).all()
@@ -205,7 +226,10 @@ def _judged(task: Task, program: Program, s: State, local: Local, level: Array) 
     scale = jnp.maximum(units.size, units.first_size * eps**0.5)
     violation = largest(at.residual / units.rows)
     on_lower, on_upper, _ = program.parts(s.z * program.present)
-    dual = largest((local.pull - on_lower + on_upper) * s.unit)
+    drag = jnp.where(program.one_sided, barrier / units.room, 0)
+    from_lower, from_upper, from_slack = program.parts(drag)
+    pull = local.pull - on_lower + on_upper + from_lower - from_upper - local.backward(from_slack)
+    dual = largest(jnp.where(program.fixed, 0, pull) * s.unit)
     task.progress(s.steps, Vector([dual, violation]))
     error = jnp.maximum(dual, largest((at.gaps * s.z - barrier) * program.present))
     error = jnp.maximum(error, jnp.maximum(violation * scale, largest(at.residual * s.y)))
@@ -214,6 +238,7 @@ def _judged(task: Task, program: Program, s: State, local: Local, level: Array) 
     solved = ~estimating & (s.settled | centred & ~restoring)
 
     far = (largest(at.x / units.first_base) > eps**-2) | (units.size > units.first_size * eps**-3)
+    far &= at.objective < units.first_value
     least = _CERTAIN * units.size * jnp.minimum(violation, 1) ** 2
     endings = {
         DIVERGED: far & ~restoring & (violation <= task.tolerance.near),
@@ -243,8 +268,9 @@ def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
     _, forward, backward, pull, gradient, hessian, _ = local
     estimating = s.phase <= ESTIMATING
     present, shift = program.present, jnp.where(estimating, 1, s.shift)
+    pushes = barrier * (1 / at.gaps - search.damping) * present
     stiff_lower, stiff_upper, stiff_slack = program.parts(s.z / at.gaps * present)
-    push_lower, push_upper, push_slack = program.parts(barrier / at.gaps * present)
+    push_lower, push_upper, push_slack = program.parts(pushes)
     proximal = jnp.where(search.restoring, 1, program.softness) * search.rows * (search.rows / size)
     yielding = jnp.where(program.slack, 1 / stiff_slack, 0)
     give = proximal + yielding
@@ -263,7 +289,7 @@ def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
         return Direction(dx, jnp.concatenate([dx, -dx, ds]) * present, dy)
 
     first = direction(at.residual, partial(system.step, rows=search.rows, enough=enough))
-    slope = (gradient * first.x).sum() - barrier * (first.gaps / at.gaps).sum()
+    slope = (gradient * first.x).sum() - (pushes * first.gaps).sum()
     slope += jnp.where(search.restoring, (s.y * program.parts(first.gaps)[2]).sum(), 0)
     no = jnp.zeros((), bool)
     nothing = Found(at, first, jnp.zeros_like(slope), no, no, jnp.int32(0))
@@ -288,10 +314,11 @@ def _after(task: Task, search: Search, s: State, found: Found, slope: Array) -> 
     eps, moved = search.eps, largest((new.x - at.x) / search.unit)
     wanted = jnp.where(restoring, 0, _CENTRED * barrier / search.size)
     feasible = worst <= jnp.clip(wanted, eps**0.6, task.tolerance.loose)
-    resisted = (moved < _PUSH) | (largest(y * search.rows) > _WILD * search.size)
+    wild = largest(y * search.rows) > _WILD * search.size
+    resisted = (moved < _PUSH) | wild
     cut = (found.length < _CRAWL) & (moved < 1) | resisted & (violation > _RELAPSE * before)
     cut = jnp.where(feasible, moved <= task.tolerance.loose, cut)
-    crawls = jnp.where(moving, (s.crawls + 1) * (cut & ~restoring), s.crawls)
+    crawls = jnp.where(moving, (s.crawls + cut) * ((cut | wild) & ~restoring), s.crawls)
     stuck = moving & (~found.accepted | (crawls >= _CRAWLS))
     lost = stuck & ~restoring & ~feasible
     restored = moving & restoring & (feasible | (violation <= _RESTORED * s.suspended[1]))

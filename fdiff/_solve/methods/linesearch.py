@@ -87,6 +87,8 @@ class Search(NamedTuple):
     unit: Array
     rows: Array
     size: Array
+    # The barrier of a gap is its logarithm, less the gap times this.
+    damping: Array
     barrier: Array
     restoring: Array
     # The most of a gap that a step may close.
@@ -99,7 +101,7 @@ class Search(NamedTuple):
     def value(self, at: Point) -> Array:
         squared = self.size / 2 * ((at.residual / self.rows) ** 2).sum()
         objective = jnp.where(self.restoring, squared, at.objective)
-        return objective - self.barrier * jnp.log(at.gaps).sum()
+        return objective - self.barrier * (jnp.log(at.gaps) - self.damping * at.gaps).sum()
 
     def longest(self, at: Point, direction: Direction) -> Array:
         inside = to_boundary(at.gaps, direction.gaps, self.share)

@@ -19,10 +19,11 @@ from fdiff._solve.methods.scalar import scalar
 from fdiff._solve.problem import Box, free
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.verdict import Evidence
+from fdiff._tracing.lanes import choose
 
 # A kink counts as met within these roundings, and within the answer's error as long as chance would
 # hardly ever come that near. In float32 it often would, and a batch would seldom have a gradient.
-_BLUR, _RARE = 3, 1e-9
+_BLUR, _RARE = 16, 1e-9
 
 
 def root_of(task: Task, residual: Callable, start: Vector, box: Box = Box()) -> Outcome:  # noqa: B008
@@ -34,6 +35,14 @@ def root_of(task: Task, residual: Callable, start: Vector, box: Box = Box()) -> 
 def blur(task: Task, seen: Evidence) -> Vector:
     """How near a kink the answer may lie before rounding could have put it on the wrong side."""
     return seen.unit * (_BLUR * task.tolerance.eps) + seen.error.map(jnp.fmin, seen.unit * _RARE)
+
+
+def is_coarse(task: Task, seen: Evidence) -> Array:
+    """Whether only the verdict's allowance for a noisy function could accept this error.
+
+    A search that is stuck at a kink looks the same, so there it must not.
+    """
+    return seen.error.exceeds(task.tolerance.floor(seen.x, seen.unit))
 
 
 def _clipped(u: Array, lower: Array, upper: Array) -> Array:
@@ -111,6 +120,8 @@ class NormalMap(NamedTuple):
         # How hard a component presses matters only as far as it might not press at all.
         depth = abs(u - self.point(u))
         error = free(side, seen.error, (seen.error - depth).at_least(0))
+        astride = u.map(near, self.lower, self.upper, seen.error * 2).any()
+        error = choose(astride & is_coarse(task, seen), error.full(jnp.inf), error)
         plain = lambda units: Scaling(units.rows, units.columns * self.columns)
         known = known and known._replace(
             balanced=plain(known.balanced), natural=plain(known.natural)

@@ -14,7 +14,7 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import Goal, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import EVERY_DIRECTION, Model
-from fdiff._solve.methods.normal import blur, root_of
+from fdiff._solve.methods.normal import blur, is_coarse, root_of
 from fdiff._solve.task import Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
 from fdiff._tracing.lanes import choose, when
@@ -147,13 +147,19 @@ def _finished(task: Task, s: _State, t: Array, size: Array) -> Outcome:
     seen, slope = end.evidence, lambda v: problem.linearized(mapped, v)[1]
 
     # The slope of `prox` jumps where a component is about to enter or leave its active set.
-    offset, probe = blur(task, seen) * 2 * seen.x.scattered(1), seen.x.scattered(2)
+    coarse = is_coarse(task, seen)
+    offset, probe = (
+        choose(coarse, seen.error, blur(task, seen)) * 2 * seen.x.scattered(1),
+        seen.x.scattered(2),
+    )
     jump = slope(seen.x + offset)(probe) - slope(seen.x - offset)(probe)
+    touches = jump.exceeds(tolerance.near)
+    seen = seen._replace(error=choose(coarse & touches, seen.error.full(jnp.inf), seen.error))
     solved = judge(seen, tolerance).status == Status.CONVERGED
     inner = slope(seen.x), problem.linearized(lambda v: (residual(v), None), seen.x)[1]
     convex = _is_convex(task, seen.x, t, *inner) | ~solved
     seen = seen._replace(convex=convex, unbounded=jnp.zeros((), bool))
-    return _with_step(task, end._replace(evidence=seen), t, jump.exceeds(tolerance.near))
+    return _with_step(task, end._replace(evidence=seen), t, touches)
 
 
 def _is_convex(task: Task, v: Vector, t: Array, slope: Any, jacobian: Any) -> Array:

@@ -55,10 +55,11 @@ def row_sizes(matvec: Callable, columns: Array) -> Array:
 
 
 def amplitude(x: Array, rows: Array, matvec: Callable) -> Array:
-    """One; or for a start of zero, less if all these equations vanish much nearer than that."""
-    distances = jnp.abs(rows) / row_sizes(matvec, jnp.ones_like(x))
-    farthest = jnp.where(jnp.isfinite(distances), distances, 0).max()
-    return jnp.where(largest(x) == 0, jnp.minimum(nonzero(farthest) * _BAND, 1), 1)
+    """One; or for a start of zero, less if these equations mostly vanish much nearer than that."""
+    logs = jnp.log(jnp.abs(rows) / row_sizes(matvec, jnp.ones_like(x)))
+    known = jnp.isfinite(logs)
+    typical = jnp.where(known, jnp.minimum(logs, 0), 0).sum() / jnp.maximum(known.sum(), 1)
+    return jnp.where(largest(x) == 0, jnp.minimum(jnp.exp(typical) * _BAND, 1), 1).astype(x.dtype)
 
 
 def balanced(

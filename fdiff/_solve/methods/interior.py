@@ -187,7 +187,8 @@ def _measured(task: Task, program: Program, s: State, local: Local) -> tuple[Sta
     size = jnp.where(starting, first[1], size)
     barrier = jnp.where(starting, _FIRST_BARRIER * size, s.barrier)
     # A barrier that the value has outgrown would jam the search against its bounds.
-    outgrown = drifted & (reach > 1)
+    needed = (s.at.objective < s.units.first_value) | (largest(s.at.residual / rows) > _PUSH)
+    outgrown = drifted & (reach > 1) & needed
     barrier = jnp.where(outgrown, jnp.maximum(barrier, _FIRST_BARRIER * size / _DRIFT), barrier)
 
     below, above, slack = program.parts(s.at.gaps)

@@ -87,7 +87,8 @@ def by_scipy(method, f, eq, ineq, start, bounds):
                 bounds=optimize.Bounds(*bounds),
                 constraints=constraints,
                 tol=1e-10,
-                options={"maxiter": 3000},
+                # With a `gtol`, trust-constr stops while its barrier is still high.
+                options={"maxiter": 3000} | ({"gtol": 0} if second else {}),
             )
         except ValueError:  # It has met NaN.
             return start, False, 0

@@ -18,7 +18,7 @@ _SUBMODULES = ("kinks", "linalg", "math", "numerical", "reference", "testing")
 _NAMES = {
     "_derived": "AgentModel agent double_agent invert minimax saddle_point",
     "_loop": "while_loop",
-    "_ode": "odeint odeint_until",
+    "_ode": "Event odeint odeint_until",
     "_operators": "D grad hessian hvp jacobian jvp_J value_and_grad vjp_J",
     "_rewrite": "checked differentiable",
     "_solve": """argmax argmin complementarity fixed_point least_squares max_value min_value root
@@ -33,7 +33,7 @@ if _TYPE_CHECKING:
     from fdiff import kinks, linalg, math, numerical, reference, testing
     from fdiff._derived import AgentModel, agent, double_agent, invert, minimax, saddle_point
     from fdiff._loop import while_loop
-    from fdiff._ode import odeint, odeint_until
+    from fdiff._ode import Event, odeint, odeint_until
     from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, value_and_grad, vjp_J
     from fdiff._rewrite import checked, differentiable
     from fdiff._solve import (
@@ -69,6 +69,7 @@ __all__ = [
     "AgentModel",
     "ConvergenceError",
     "D",
+    "Event",
     "FdiffError",
     "NotDifferentiableError",
     "NumericalFallbackWarning",

@@ -15,6 +15,7 @@ class Status(IntEnum):
     NO_EVENT = 6
     INFEASIBLE = 7
     UNBOUNDED = 8
+    CHATTERING = 9
 
 
 class FdiffError(Exception):

@@ -2,5 +2,6 @@
 
 from fdiff._ode import kinks  # noqa: F401  (registers the rules for kinks)
 from fdiff._ode.entry import odeint, odeint_until
+from fdiff._ode.events import Event
 
-__all__ = ["odeint", "odeint_until"]
+__all__ = ["Event", "odeint", "odeint_until"]

@@ -12,12 +12,24 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from fdiff._tracing.closures import stage
 from fdiff._tracing.lanes import choose, in_any_lane
 from fdiff._tracing.trees import PyTree
 
 # Outside `vmap` a body runs only while its loop is going, and a constant lets XLA drop the masks.
 _in_this_lane = custom_vmap(lambda going: jnp.ones((), bool))
 _in_this_lane.def_vmap(lambda size, batched, going: (going, True))
+
+# `vmap` traces a loop again each time that it finds more of its state to differ between lanes, and
+# so a nest of loops exponentially often. This tells it at once that all of the state does.
+_in_every_lane = custom_vmap(lambda state, inputs: state)
+
+
+@_in_every_lane.def_vmap
+def _spread(size: int, batched: list, state: PyTree, inputs: PyTree) -> tuple[PyTree, PyTree]:
+    spread = lambda x, has_lanes: x if has_lanes else jnp.broadcast_to(x, (size, *jnp.shape(x)))
+    state = _in_every_lane(jax.tree.map(spread, state, batched[0]), inputs)
+    return state, jax.tree.map(lambda _: True, state)
 
 
 def repeat(going: Callable, body: Callable, state: PyTree, buffers: PyTree) -> tuple[Any, Any]:
@@ -32,7 +44,9 @@ def repeat(going: Callable, body: Callable, state: PyTree, buffers: PyTree) -> t
         state, buffers = body(*carry, live)
         return choose(live, state, carry[0]), buffers
 
-    return lax.while_loop(lambda carry: in_any_lane(going(carry[0])), step, (state, buffers))
+    staged = stage(step, (state, buffers))
+    start = _in_every_lane((state, buffers), staged.consts)
+    return lax.while_loop(lambda carry: in_any_lane(going(carry[0])), staged, start)
 
 
 def buffer(length: int, like: PyTree) -> PyTree:

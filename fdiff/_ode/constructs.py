@@ -25,7 +25,6 @@ from fdiff._ode.failures import explained
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import unit
 from fdiff._ode.sensitivity import Direction
-from fdiff._ode.switches import Watch, watch_for
 from fdiff._tracing.closures import pruned
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
@@ -41,10 +40,16 @@ class Integration(Construct):
     """What the constructs of this package share."""
 
     settings: Settings
-    differentiates = 2
+    # The order of the problem that it is applied to.
+    order: int
 
-    def sibling(self, kind: type, **fields: Any) -> Any:
-        return kind(self.settings, site=self.site, **fields)
+    @property
+    def differentiates(self) -> int:  # type: ignore[override]
+        # A derivative's own, and the speed or the Jacobian that its integration takes.
+        return self.order + 2 + isinstance(self, Curvature)
+
+    def sibling(self, kind: type, higher: int = 0, **fields: Any) -> Any:
+        return kind(self.settings, self.order + higher, site=self.site, **fields)
 
     def tangent(self, problem: Problem, direction: Direction, ys: Array) -> Array:
         """The tangent of the solution `ys`."""
@@ -52,19 +57,18 @@ class Integration(Construct):
             raise NotDifferentiableError(
                 f"{self.settings.who} at {self.site}: derivatives stop at order {MAX_ORDER}"
             )
-        fixed, along = sensitivity.at_fixed_times(problem, direction)
+        along, dts = sensitivity.at_fixed_times(problem, self.settings, direction), direction[1]
         moves = any(d is not None for d in along)
-        dys = self.sibling(Tangent)(fixed, along) if moves else jnp.zeros_like(ys)
-        return dys if direction[1] is None else dys + sensitivity.drift(problem, ys, direction[1])
+        dys = self.sibling(Tangent)(problem, along) if moves else jnp.zeros_like(ys)
+        return dys if dts is None else dys + sensitivity.drift(problem, self.settings, ys, dts)
 
     def solution_and_tangent(self, problem: Problem, along: Direction) -> tuple[Array, Array]:
-        """Both from one integration, for a direction in `y0` and `p`."""
+        """Both from one integration, for a direction that leaves `ts` alone."""
         sizes = [jnp.abs(d).max(initial=0) for d in along if d is not None]
         scale = unit(jnp.array(sizes, problem.y0.dtype).max(), problem.atol.min(initial=1))
-        dy0, _, _, *dp = jax.tree.map(lambda d: (d / scale).astype(d.dtype), along)
-        with restated(self.settings.who):
-            system = sensitivity.augmented(problem, dy0, dp)
-        ys, dys = jnp.split(self.sibling(Flow)(system, watch_for(problem))[0], 2, axis=1)
+        dy0, _, *dq = jax.tree.map(lambda d: (d / scale).astype(d.dtype), along)
+        ys, _ = self.sibling(Flow, 1)(sensitivity.augmented(problem, dy0, dq))
+        ys, dys = jnp.split(ys, 2, axis=1)
         return ys, scale * dys
 
 
@@ -74,21 +78,24 @@ class Flow(Integration):
 
     lenient: bool = False
 
-    def run(self, problem: Problem, watch: Watch | None) -> tuple[Array, Report]:
+    def run(self, problem: Problem) -> tuple[Array, Report]:
         with restated(self.settings.who):
-            ys, report = forward.trajectory(problem, self.settings, watch)
+            ys, report = forward.trajectory(problem, self.settings)
         return jnp.where(self.failed((), (ys, report)), jnp.nan, ys), report
 
-    def result(self, problem: Problem, watch: Watch | None) -> tuple:
+    def result(self, problem: Problem) -> tuple:
         return forward.blank(problem)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        ys, _ = outs = self(*args)
+        ys, report = outs = self(*args)
         problem, direction = sensitivity.opened(args[0], tangents[0])
+        if self.settings.directions and problem.events is None:
+            ended = (report.status == Status.CONVERGED) | (report.status == Status.NO_EVENT)
+            problem = replace(problem, events=jnp.where(ended, report.events, -1))
         if self.lenient:
             return outs, (self._tangent_where_reached(problem, direction, ys), NO_TANGENT)
         dys = self.tangent(problem, direction, ys)
-        if problem.rows == 1:
+        if not problem.order:
             # The derivative takes other steps, so it may get through where the value did not.
             # The NaN is the value's own, so that `checked` can trace it back.
             dys *= 1 + 0 * jax.lax.stop_gradient(ys)
@@ -118,7 +125,7 @@ class _Linear(Integration):
 
     def error(self, args: tuple, outs: Any) -> Exception:
         try:
-            self.sibling(Flow)(args[0], None)  # If the solution itself fails, that is the cause.
+            self.sibling(Flow)(args[0])  # If the solution itself fails, that is the cause.
             self.run(*args)
         except (FdiffError, ValueError) as cause:
             return cause
@@ -128,7 +135,7 @@ class _Linear(Integration):
 
 @dataclass(frozen=True)
 class Tangent(_Linear):
-    """The solution's tangent, for a direction in `y0` and `p`."""
+    """The solution's tangent, for a direction that leaves `ts` alone."""
 
     def run(self, problem: Problem, along: Direction) -> Array:
         return self.solution_and_tangent(problem, along)[1]
@@ -144,13 +151,13 @@ class Tangent(_Linear):
 
 @dataclass(frozen=True)
 class Adjoint(Integration):
-    """The cotangents of the `wanted` inputs, all among `y0` and `p`, and a `Report`."""
+    """The cotangents of the `wanted` inputs, none of them `ts`, and a `Report`."""
 
     wanted: tuple[bool, ...]
 
     def run(self, problem: Problem, cotangent: Array) -> tuple[Direction, Report]:
         with restated(self.settings.who):
-            y0, p, report = pull_back(problem, self.settings, self.wanted[3:], cotangent)
+            y0, p, report = pull_back(problem, self.settings, self.wanted[2:], cotangent)
         found = iter([y0, *p] if self.wanted[0] else p)
         return [next(found) if wanted else None for wanted in self.wanted], report
 
@@ -182,7 +189,6 @@ class Curvature(_Linear):
     """
 
     wanted: tuple[bool, ...]
-    differentiates = 3
 
     def run(self, problem: Problem, weights: Array, direction: Direction) -> Direction:
         variables = [*problem.inputs, weights]
@@ -200,12 +206,11 @@ class Curvature(_Linear):
     def _pair(self, problem: Problem, direction: Direction) -> tuple[Array, Any]:
         moving = (was or d is not None for was, d in zip(problem.moving, direction[3:]))
         problem = replace(problem, moving=tuple(moving))
-        fixed, along = sensitivity.at_fixed_times(problem, direction)
+        along, dts = sensitivity.at_fixed_times(problem, self.settings, direction), direction[1]
         if all(d is None for d in along):
-            return self.sibling(Flow)(problem, None)[0], 0
-        ys, dys = self.solution_and_tangent(fixed, along)
-        dts = direction[1]
-        return ys, dys if dts is None else dys + sensitivity.drift(problem, ys, dts)
+            return self.sibling(Flow)(problem)[0], 0
+        ys, dys = self.solution_and_tangent(problem, along)
+        return ys, dys if dts is None else dys + sensitivity.drift(problem, self.settings, ys, dts)
 
     def result(self, problem: Problem, weights: Array, direction: Direction) -> Direction:
         return _shapes([*problem.inputs, weights], self.wanted)

@@ -1,25 +1,23 @@
 """`odeint` and `odeint_until`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fdiff._errors import Status
 from fdiff._ode import intake
 from fdiff._ode.constructs import Flow
-from fdiff._ode.events import FirstCrossing
+from fdiff._ode.events import Event, halting, with_events
 from fdiff._ode.problem import Report
-from fdiff._tracing.closures import stage
 from fdiff._tracing.info import Info
 from fdiff._tracing.precision import products
-from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
-from fdiff._tracing.trees import PyTree, is_array, is_inexact
+from fdiff._tracing.trees import PyTree
 
 
 @jax.tree_util.register_dataclass
@@ -28,9 +26,11 @@ class IntegrationInfo(Info):
     """`t` is the time reached, and `steps` counts rejected steps too.
 
     `residual` is the largest estimated error of a step, or for `odeint_until` the event's size.
+    `events` counts those that fired.
     """
 
     t: Array
+    events: Array
 
 
 def odeint(
@@ -42,7 +42,10 @@ def odeint(
     atol: Any = None,
     method: str | None = None,
     max_steps: int | None = None,
+    max_step: Any = None,
     jumps: Any = None,
+    switches: str = "locate",
+    events: Sequence[Event] = (),
     precision: str = "highest",
     full_output: bool = False,
 ) -> Any:
@@ -59,19 +62,24 @@ def odeint(
 
     `ts` is monotone either way and may repeat. Each step keeps the error of each element below
     `atol + rtol * abs(y)`; `atol` may be a pytree like `y0`. `method` is `"explicit"` or `"stiff"`.
-    `jumps` lists the times at which `f` is discontinuous. A failure raises `ConvergenceError`, or
-    gives NaN where values are traced. With `full_output` the result is `(ys, info)`, and only the
-    rows that were not reached are NaN. Derivatives go up to order 6.
+    No step is longer than `max_step`. A failure raises `ConvergenceError`, or gives NaN where
+    values are traced. With `full_output` the result is `(ys, info)`, and only the rows that were
+    not reached are NaN. Derivatives go up to order 6.
+
+    Where `f` switches, by a comparison, a rounding or a remainder, the crossing is located and its
+    motion enters the derivatives; `switches="ignore"` differentiates each piece as JAX does.
+    `jumps` lists the times of switches that cannot be seen, and `events` reset the state.
 
     Matrix products in `f` run at full float32, unless they name a precision or
     `jax_default_matmul_precision` is set; `precision="default"` leaves them to the device. The
     default tolerances follow the coarsest rounding that is then in `f`.
     """
-    settings = intake.settings("odeint", method, max_steps, precision)
+    settings = intake.settings("odeint", method, max_steps, switches, precision)
     ts = intake.times("odeint", "ts", ts, 1)
     with products(precision):
-        problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol)
-        ys, report = Flow(settings, bool(full_output), site=call_site())(problem, None)
+        problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol, max_step)
+        problem, settings = with_events(problem, layout, settings, events)
+        ys, report = Flow(settings, 0, bool(full_output), site=call_site())(problem)
     return (layout.states(ys), _info(report, layout)) if full_output else layout.states(ys)
 
 
@@ -87,7 +95,9 @@ def odeint_until(
     atol: Any = None,
     method: str | None = None,
     max_steps: int | None = None,
+    max_step: Any = None,
     jumps: Any = None,
+    switches: str = "locate",
     precision: str = "highest",
     full_output: bool = False,
 ) -> Any:
@@ -101,36 +111,34 @@ def odeint_until(
 
     `direction=1` counts only crossings that rise as the integration goes on, and `-1` those that
     fall. A zero at `t0` is not a crossing, and reaching `t_max` without one is a failure. The other
-    keywords are those of `odeint`; with `full_output` the result is `((t, y), info)`, and after a
-    failure `(t, y)` is the last point reached, with zero derivative.
+    keywords are those of `odeint`. With `full_output` the result is `((t, y), info)`. If the event
+    did not fire, `(t_max, y)` then has its true derivative; after any other failure `(t, y)` is
+    the last point reached, with none.
     """
     who = "odeint_until"
-    settings = intake.settings(who, method, max_steps, precision)
-    if not callable(event):
-        raise TypeError(f"{who}: event must be a function of (y, t), not {event!r}")
-    if not isinstance(direction, int | float | np.number) or direction not in (-1, 0, 1):
-        raise ValueError(f"{who}: direction must be -1, 0 or 1, not {direction!r}")
+    settings = intake.settings(who, method, max_steps, switches, precision)
     ends = intake.times(who, "t0", t0, 0), intake.times(who, "t_max", t_max, 0)
     ts = jnp.stack([t0, t_max]) if any(isinstance(t, Array) for t in ends) else np.stack(ends)
-
-    def level(y: Array, t: Array) -> Array:
-        value = event(layout.state(y), layout.clock(t))
-        if not (is_inexact(value) and jnp.size(value) == 1) or jnp.iscomplexobj(value):
-            found = jax.typeof(value).str_short() if is_array(value) else repr(value)
-            raise TypeError(f"{who}: event must return one real float, not {found}")
-        return jnp.asarray(value, y.dtype).reshape(())
-
     with products(precision):
-        problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol)
-        with restated(who):
-            staged = stage(level, problem.y0, layout.sign)
-        search = FirstCrossing(settings, int(direction), bool(full_output), site=call_site())
-        (t, y), report = search(problem, staged)
-    point = layout.clock(t), layout.state(y)
-    return (point, _info(report, layout)) if full_output else point
+        problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol, max_step)
+        problem, settings = halting(problem, layout, settings, event, direction)
+        ys, report = Flow(settings, 0, bool(full_output), site=call_site())(problem)
+        # A failure's NaN is kept, with its derivative, unless the last point is to be returned.
+        end = ys[-1]
+        t = jnp.where(end[-1] == 0, problem.ts[-1], end[-2])
+        if not full_output:
+            return layout.clock(t), layout.state(end)
+        ended = jnp.isfinite(end[-1])
+        t, end = jnp.where(ended, t, report.t), jnp.where(ended, end, report.y)
+        assert problem.when is not None
+        size = jnp.abs(problem.when(*lax.stop_gradient((end, t)), [])[0])
+    report = report._replace(residual=lax.stop_gradient(size))
+    return (layout.clock(t), layout.state(end)), _info(report, layout)
 
 
 def _info(report: Report, layout: intake.Layout) -> IntegrationInfo:
     converged = report.status == Status.CONVERGED
     t = layout.clock(report.t)
-    return IntegrationInfo(converged, report.status, report.steps, report.residual, t)
+    return IntegrationInfo(
+        converged, report.status, report.steps, report.residual, t, report.events
+    )

@@ -1,157 +1,117 @@
-"""The first time at which a function of the solution crosses zero, and its derivatives."""
+"""Users' events, checked and added to a `Problem`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
 
-from fdiff._errors import Status
-from fdiff._ode import forward, march, sensitivity
-from fdiff._ode.constructs import NO_TANGENT, Integration
-from fdiff._ode.failures import explained
-from fdiff._ode.problem import Problem, Report
-from fdiff._ode.steps import Arc, shortest
-from fdiff._tracing.closures import Closure
+from fdiff._ode.intake import Layout
+from fdiff._ode.packing import pack
+from fdiff._ode.problem import Problem, Settings
+from fdiff._tracing.closures import stage
 from fdiff._tracing.refusals import restated
-from fdiff._tracing.trees import push
-
-# The event is sampled at the ends of this many parts of each step.
-_PARTS = 8
-# The excess of a step that may hide a crossing: it is tried again at about half the size.
-_DOUBTFUL = 20
+from fdiff._tracing.trees import PyTree, is_array, is_inexact
 
 
-@dataclass(frozen=True)
-class FirstCrossing(Integration):
-    """`(t, y)` and a `Report`. After a failure: NaN, or if `lenient` the last point reached.
+class Event(NamedTuple):
+    """For `odeint`: each time that `when(y, t)` crosses zero, the state becomes `then(y, t)`.
 
-    The rate may switch at the event itself. So `y` is just past it, where a restart needs to be,
-    and the report's `y` is just short of it, on the side that the solution came from.
+    >>> import fdiff
+    >>> fall = lambda y, t: (y[1], -9.81)
+    >>> def height(e):
+    ...     bounce = fdiff.Event(lambda y, t: y[0], lambda y, t: (y[0], -e * y[1]), direction=-1)
+    ...     return fdiff.odeint(fall, (10.0, 0.0), [0, 5], events=[bounce])[0][-1]
+    >>> [round(float(x), 5) for x in fdiff.value_and_grad(height)(0.8)]
+    [3.41068, 39.32854]
+
+    `direction=1` counts only crossings that rise as the integration goes on, and `-1` those that
+    fall. A zero at the start is no crossing, and an output at the time of an event comes before it.
     """
 
-    direction: int
-    lenient: bool
-
-    def run(self, problem: Problem, event: Closure) -> tuple[tuple[Array, Array], Report]:
-        with restated(self.settings.who):
-            at, arc, bracket = self._search(problem, event)
-        found = bracket[1] > 0
-        before, after, residual = _bisect(lambda theta: _value(event, arc, theta), bracket)
-        t = jnp.where(found, _time(arc, after), at.t)
-        y, short = (jnp.where(found, arc.part_way(theta), at.y) for theta in (after, before))
-        status = jnp.where(at.status == Status.CONVERGED, Status.NO_EVENT.value, at.status)
-        status = jnp.where(found, Status.CONVERGED.value, status)
-        report = Report(status, at.steps, t, short, jnp.abs(residual))
-        spoil = lambda x: jnp.where(self.failed((), ((), report)), jnp.nan, x)
-        return (spoil(t), spoil(y)), report
-
-    def _search(self, problem: Problem, event: Closure) -> tuple[march.Cursor, Arc, Array]:
-        """Step until an arc holds a crossing. The bracket is in its `θ`, and zero if none does."""
-        first = march.start(problem, self.settings)
-
-        def step(carry: tuple) -> tuple:
-            at = carry[0]
-            trial = march.attempt(problem, self.settings, at, problem.atol)
-            arc, thetas = trial.arc, _samples(trial.arc, problem.ts[0])
-            values = lax.map(lambda theta: _value(event, arc, theta), thetas)
-            crossing, doubtful = _read(values, self.direction)
-            # A curve that only touches zero is in doubt at every scale.
-            eps = jnp.finfo(at.t.dtype).eps
-            least = jnp.maximum(eps**0.5 * (at.t - first.t + first.h), 4 * shortest(at.t))
-            excess = jnp.where(doubtful & (arc.t1 - arc.t0 > least), _DOUBTFUL, 0)
-            excess = jnp.where(jnp.isnan(values).any(), jnp.inf, jnp.maximum(trial.excess, excess))
-            trial = trial._replace(excess=excess)
-            found = trial.accepted & crossing.any()
-            bracket = jnp.where(found, lax.dynamic_slice_in_dim(thetas, crossing.argmax(), 2), 0)
-            after = march.settle(problem, self.settings, at, trial, self.settings.max_steps)
-            return after, arc, bracket
-
-        y, terms = problem.y0, march.METHODS[self.settings.method].terms
-        arc = Arc(first.t, first.t, first.piece, y, y, jnp.zeros((terms, y.size), y.dtype))
-        going = lambda carry: carry[0].running & (carry[2][1] == 0)
-        return lax.while_loop(going, step, (first, arc, jnp.zeros(2, y.dtype)))
-
-    def result(self, problem: Problem, event: Closure) -> tuple:
-        report = forward.blank(problem)[1]
-        return (report.t, report.y), report
-
-    def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        (t, y), report = outs = self(*args)
-        event, found = args[1], report.status == Status.CONVERGED
-        problem, (dy0, dts, *rest) = sensitivity.opened(args[0], tangents[0])
-        t0, y0 = problem.ts[0], problem.y0
-        if self.lenient:
-            # A lane without a crossing differentiates a harmless problem, and drops the result.
-            t0, y0 = (jnp.where(found, x, jnp.nan_to_num(lax.stop_gradient(x))) for x in (t0, y0))
-            t, y = jnp.where(found, t, t0), jnp.where(found, y, y0)
-        problem = replace(problem, y0=y0, ts=jnp.stack([t0, t]))
-        dts = None if dts is None else jnp.stack([dts[0], jnp.zeros_like(t)])
-        dy = self.tangent(problem, [dy0, dts, *rest], jnp.stack([y0, y]))[1]
-        piece, short = problem.piece_before(t), jnp.where(found, report.y, y)
-        t_short = problem.inside(t - lax.stop_gradient(shortest(t)), piece)
-        slope = problem.slope(y + lax.stop_gradient(short - y), t_short, piece)
-        # The event is zero at (y(t), t) whatever the inputs are, which fixes how t moves.
-        with restated(self.settings.who):
-            change = push(lambda g, y: g(y, t_short), (event, y), (tangents[1], dy))[1]
-            speed = jax.jvp(event, (y, t_short), (slope, jnp.ones_like(t)))[1]
-        if self.lenient:
-            change, dy, slope = (jnp.where(found, x, 0) for x in (change, dy, slope))
-            speed = jnp.where(found, speed, 1)
-        dt = -change / (speed + 0 * t)
-        return outs, ((dt, dy + slope * dt), NO_TANGENT)
-
-    def failed(self, args: tuple, outs: tuple) -> Any:
-        return not self.lenient and outs[1].status != Status.CONVERGED
-
-    def error(self, args: tuple, outs: tuple) -> Exception:
-        return explained(self.settings, self.site, args[0], outs[1], 0)
+    when: Callable[[Any, Array], Any]
+    then: Callable[[Any, Array], PyTree]
+    direction: int = 0
 
 
-def _time(arc: Arc, theta: Array) -> Array:
-    return jnp.where(theta < 1, arc.t0 + theta * (arc.t1 - arc.t0), arc.t1)
+def with_events(
+    problem: Problem, layout: Layout, settings: Settings, events: Sequence[Event]
+) -> tuple[Problem, Settings]:
+    who = settings.who
+    events = [events] if isinstance(events, Event) else events
+    if not isinstance(events, Sequence) or not all(isinstance(e, Event) for e in events):
+        raise TypeError(f"{who}: events must be a sequence of fdiff.Event, not {events!r}")
+    if not events:
+        return problem, settings
+    for event in events:
+        _check(who, "an event's when", event.when, event.direction)
+        _check(who, "an event's then", event.then, event.direction)
+
+    def when(y: Array, t: Array, p: list) -> Array:
+        return jnp.stack([_level(who, "an event's when", e.when, layout, y, t) for e in events])
+
+    def then(y: Array, t: Array, p: list, fired: Array) -> Array:
+        for i, event in enumerate(events):
+            y = lax.cond(fired[i], lambda y, e=event: _reset(who, e, layout, y, t), lambda y: y, y)
+        return y
+
+    directions = tuple(int(event.direction) for event in events)
+    return _staged(problem, settings._replace(directions=directions), when, then)
 
 
-def _value(event: Closure, arc: Arc, theta: Array) -> Array:
-    return event(arc.part_way(theta), _time(arc, theta))
+def halting(
+    problem: Problem, layout: Layout, settings: Settings, event: Callable, direction: int
+) -> tuple[Problem, Settings]:
+    """The problem that stops at the event, with two more elements: its time, and that it fired."""
+    who, rate, longer = settings.who, problem.rate, lambda x: jnp.pad(x, (0, 2))
+    _check(who, "event", event, direction)
+    y0 = longer(problem.y0)
+    problem = replace(
+        problem,
+        rate=stage(lambda y, t, p: longer(rate(y[:-2], t, p)), y0, layout.sign, []),
+        y0=y0,
+        atol=jnp.pad(problem.atol, (0, 2), constant_values=1),
+    )
+    when = lambda y, t, p: _level(who, "event", event, layout, y, t)[None]
+    then = lambda y, t, p, fired: jnp.where(fired[0], y.at[-2].set(t).at[-1].set(1), y)
+    return _staged(problem, settings._replace(directions=(int(direction),), halts=True), when, then)
 
 
-def _samples(arc: Arc, t0: Array) -> Array:
-    """Evenly spaced, but clear of `t0`: a restart from an event must not find it again."""
-    thetas = jnp.linspace(0, 1, _PARTS + 1, dtype=t0.dtype)
-    clear = 16 * jnp.finfo(t0.dtype).eps * jnp.maximum(jnp.abs(t0) / (arc.t1 - arc.t0), 100)
-    return thetas.at[0].set(jnp.where(arc.t0 == t0, jnp.minimum(clear, 0.5 / _PARTS), 0))
+def _staged(
+    problem: Problem, settings: Settings, when: Callable, then: Callable
+) -> tuple[Problem, Settings]:
+    point = problem.y0, problem.sign, list[Any]()
+    fired = ShapeDtypeStruct((len(settings.directions),), bool)
+    with restated(settings.who):
+        return replace(problem, when=stage(when, *point), then=stage(then, *point, fired)), settings
 
 
-def _read(values: Array, direction: int) -> tuple[Array, Array]:
-    """Which parts cross zero, and whether one up to the first of those may hide crossings."""
-    before, after = values[:-1], values[1:]
-    rising, falling = (before < 0) & (after >= 0), (before > 0) & (after <= 0)
-    crossing = {1: rising, -1: falling, 0: rising | falling}[direction]
-    bends = jnp.abs(jnp.diff(values, 2))
-    bend = jnp.maximum(jnp.pad(bends, (1, 0)), jnp.pad(bends, (0, 1)))
-    near = rising | falling | (jnp.minimum(jnp.abs(before), jnp.abs(after)) < bend)
-    turning = jnp.abs(after - before) < bend
-    in_play = jnp.cumsum(crossing) - crossing == 0
-    return crossing, (near & turning & in_play).any()
+def _check(who: str, name: str, f: Any, direction: Any) -> None:
+    if not callable(f):
+        raise TypeError(f"{who}: {name} must be a function of (y, t), not {f!r}")
+    if not isinstance(direction, int | float | np.number) or direction not in (-1, 0, 1):
+        raise ValueError(f"{who}: direction must be -1, 0 or 1, not {direction!r}")
 
 
-def _bisect(value: Callable, bracket: Array) -> tuple[Array, Array, Array]:
-    """The last `θ` short of zero, the first one past it, and the value there."""
-    side, limits = jnp.sign(value(bracket[0])), jnp.finfo(bracket.dtype)
+def _level(who: str, name: str, when: Callable, layout: Layout, y: Array, t: Array) -> Array:
+    value = when(layout.state(y), layout.clock(t))
+    if not (is_inexact(value) and jnp.size(value) == 1) or jnp.iscomplexobj(value):
+        found = jax.typeof(value).str_short() if is_array(value) else repr(value)
+        raise TypeError(f"{who}: {name} must return one real float, not {found}")
+    return jnp.asarray(value, y.dtype).reshape(())
 
-    def ends(zero_is_short: Array) -> tuple[Array, Array]:
-        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-            middle = (ends[0] + ends[1]) / 2
-            distance = side * value(middle)
-            short = (distance > 0) | zero_is_short & (distance == 0)
-            return jnp.where(short, middle, ends[0]), jnp.where(short, ends[1], middle)
 
-        return lax.fori_loop(0, limits.nmant, halve, (bracket[0], bracket[1]))
-
-    (before, _), (at_zero, past_zero) = lax.map(ends, jnp.array([False, True]))
-    # Rounding makes the event exactly zero for a moment. If it stays so, the crossing is the start.
-    after = jnp.where(past_zero - at_zero < limits.eps**0.5, past_zero, at_zero)
-    return before, after, value(after)
+def _reset(who: str, event: Event, layout: Layout, y: Array, t: Array) -> Array:
+    state = event.then(layout.state(y), layout.clock(t))
+    try:
+        leaves = zip(map(jnp.asarray, layout.frame.pick(state)), layout.leaves)
+        parts = [jnp.broadcast_to(x, to.shape).astype(jnp.result_type(x, to)) for x, to in leaves]
+        return pack(parts, y.dtype).reshape(y.shape)
+    except (TypeError, ValueError):
+        found = jax.tree.map(lambda x: jax.typeof(x).str_short() if is_array(x) else x, state)
+        raise TypeError(
+            f"{who}: an event's then must return a state like y0, not {found}"
+        ) from None

@@ -3,8 +3,9 @@
 import numpy as np
 
 from fdiff._errors import ConvergenceError, FdiffError, NotDifferentiableError, Status
-from fdiff._ode.problem import MOVING_JUMP, Problem, Report, Settings
+from fdiff._ode.problem import GRAZING, MOVING_JUMP, Problem, Report, Settings
 from fdiff._ode.steps import shortest
+from fdiff._ode.system import natural_slope
 
 # Status -> what happened, and what to try.
 _CAUSES = {
@@ -21,6 +22,11 @@ _CAUSES = {
         "a value was not finite",
         "Check the initial state, and that {functions} finite on the solution and close to it",
     ),
+    Status.CHATTERING: (
+        "events pile up there, or a switch in f chatters",
+        "Bounces that shrink to nothing need a rule for coming to rest. Where f on both sides of a "
+        "switch leads into it, as in dry friction, smooth it (tanh for sign)",
+    ),
     Status.NO_EVENT: (
         "the event did not cross zero",
         "Raise t_max, or check the event's sign against direction",
@@ -32,15 +38,16 @@ _ROUNDING = (
     'precision="highest", no jax_default_matmul_precision, no casts.'
 )
 _JUMP = (
-    "f jumps near {t}, at a time that depends on the state or on a value being differentiated.\n"
-    "The derivative would miss that: list the time in jumps, or stop there with odeint_until and "
-    "start again."
+    "f {does} near {t}, at a time that depends on the state or on a value being differentiated, "
+    "and by an operation whose switch cannot be located: a sort, an argmax or a reduction, a "
+    "branch cut, x / abs(x), or code in a while loop or under a custom rule. A derivative of order "
+    "{order} would miss its motion.\nWrite it with where, cond, sign or maximum, or list the time "
+    'in jumps. switches="ignore" differentiates each piece and leaves the motion out.'
 )
-_KINK = (
-    "f has a kink or a jump near {t}, at a time that depends on the state or on a value being "
-    "differentiated, and a derivative of order {order} would miss its motion.\nMake f smooth "
-    "(softplus for relu), list the time in jumps, or stop there with odeint_until and start again. "
-    'To fit with first derivatives alone, give argmin method="lbfgs" and check=False.'
+_GRAZE = (
+    "the solution grazes a switch or an event near {t}: it crosses with almost no speed, or only "
+    "within the error of the integration, so the time of the crossing has no derivative.\nIf it "
+    "does cross, tighten rtol and atol; otherwise move the threshold, or smooth the switch."
 )
 
 
@@ -53,13 +60,15 @@ def explained(
         return ValueError(f"{where}: {complaint}")
     t = f"t = {float(problem.sign * report.t) + 0:.6g}"
     if int(report.status) == MOVING_JUMP:
-        text = _KINK if order > 1 else _JUMP
-        return NotDifferentiableError(f"{where}: {text.format(t=t, order=order)}")
+        does = "has a kink or a jump" if order > 1 else "jumps"
+        return NotDifferentiableError(f"{where}: {_JUMP.format(does=does, t=t, order=order)}")
+    if int(report.status) == GRAZING:
+        return NotDifferentiableError(f"{where}: {_GRAZE.format(t=t)}")
     status = Status(int(report.status))
-    if status == Status.NON_FINITE and (inner := _inner_failure(problem, report)):
+    if status == Status.NON_FINITE and (inner := _inner_failure(problem, settings, report)):
         return ConvergenceError(f"{where}: f failed near {t}.\n{inner}", Status.INNER_FAILED)
     cause, fix = _CAUSES[status]
-    functions = "f is" if settings.who == "odeint" else "f and event are"
+    functions = "f and the events are" if settings.directions else "f is"
     message = f"{cause}.\n{fix}.".format(
         max_steps=settings.max_steps,
         functions="f and its derivatives are" if order else functions,
@@ -81,14 +90,14 @@ def bad_times(ts: np.ndarray, jumps: np.ndarray) -> str:
     return ""
 
 
-def _inner_failure(problem: Problem, report: Report) -> FdiffError | None:
+def _inner_failure(problem: Problem, settings: Settings, report: Report) -> FdiffError | None:
     """Evaluate the rate just past the last good point, where a solve inside it can raise."""
     y, t, piece = report.y, report.t, problem.piece_after(report.t)
     try:
-        slope = problem.slope(y, t, piece)
+        slope = natural_slope(problem, settings, y, t, piece)
         if np.isfinite(slope).all():
             h = 100 * shortest(t)
-            problem.slope(y + h * slope, t + h, piece)
+            natural_slope(problem, settings, y + h * slope, t + h, piece)
     except FdiffError as error:
         return error
     return None

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from fdiff._ode.decisions import continuity
 from fdiff._ode.failures import bad_times
 from fdiff._ode.march import METHODS
 from fdiff._ode.packing import pack, unpack
@@ -50,8 +51,12 @@ class Layout(NamedTuple):
         return (self.sign * t).astype(self.time)
 
 
-def settings(who: str, method: str | None, max_steps: int | None, precision: str) -> Settings:
+def settings(
+    who: str, method: str | None, max_steps: int | None, switches: str, precision: str
+) -> Settings:
     check(who, precision)
+    if not isinstance(switches, str) or switches not in ("locate", "ignore"):
+        raise ValueError(f'{who}: switches must be "locate" or "ignore", not {switches!r}')
     method = "explicit" if method is None else method
     if not isinstance(method, str) or method not in METHODS:
         raise ValueError(f'{who}: method must be "explicit" or "stiff", not {method!r}')
@@ -60,7 +65,7 @@ def settings(who: str, method: str | None, max_steps: int | None, precision: str
         raise TypeError(f"{who}: max_steps must be a Python integer, not {max_steps!r}")
     if max_steps < 1:
         raise ValueError(f"{who}: max_steps must be at least 1, not {max_steps}")
-    return Settings(who, method, min(int(max_steps), 2**30))
+    return Settings(who, method, min(int(max_steps), 2**29), switches == "locate")
 
 
 def times(who: str, name: str, value: Any, ndim: int) -> Array:
@@ -78,9 +83,16 @@ def times(who: str, name: str, value: Any, ndim: int) -> Array:
 
 
 def posed(
-    settings: Settings, f: Callable, y0: PyTree, ts: Any, jumps: Any, rtol: Any, atol: Any
+    settings: Settings,
+    f: Callable,
+    y0: PyTree,
+    ts: Any,
+    jumps: Any,
+    rtol: Any,
+    atol: Any,
+    max_step: Any,
 ) -> tuple[Problem, Layout, Settings]:
-    """The problem, its layout, and the settings with the rounding that was found in `f`."""
+    """The problem, its layout, and the settings with what was found in `f`."""
     who = settings.who
     if not callable(f):
         raise TypeError(f"{who}: f must be a function of (y, t), not {f!r}")
@@ -116,7 +128,16 @@ def posed(
     rtol, atol = _tolerances(settings, rtol, atol, layout, y0)
     staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
     ts, jumps = layout.sign * ts, jnp.sort(layout.sign * jumps) if jumps.size else jumps
-    return Problem(staged, None, y0, ts, jumps, [], rtol, atol, layout.sign), layout, settings
+    longest = None if max_step is None else _longest(who, max_step, dtype)
+    problem = Problem(staged, None, None, y0, ts, jumps, [], rtol, atol, layout.sign, longest)
+    return problem, layout, settings._replace(continuous=continuity(staged))
+
+
+def _longest(who: str, max_step: Any, dtype: Any) -> Array:
+    value = times(who, "max_step", max_step, 0)
+    if is_concrete(value) and not np.asarray(value) > 0:
+        raise ValueError(f"{who}: max_step must be positive, not {max_step}")
+    return lax.stop_gradient(jnp.asarray(value, dtype))
 
 
 def _check_resolved(who: str, ts: Any, dtype: Any) -> None:

@@ -1,5 +1,6 @@
 """The rules of an integration for `kinks`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from fdiff._errors import Status
-from fdiff._ode import forward, march
-from fdiff._ode.constructs import Flow, Integration
-from fdiff._ode.events import FirstCrossing
+from fdiff._ode import forward
+from fdiff._ode.constructs import Flow
+from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Settings
+from fdiff._ode.system import Crossing, Mode, System, natural_slope
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import push
@@ -28,45 +30,52 @@ _ROUNDS = 2
 _SLACK = 10
 
 
-def _along(visit: Visitor, settings: Settings, nodes: Problem, end: Any) -> Counts:
-    """The rate at the start of each accepted step, up to the time `end`."""
-    problem = arrays(nodes)
-    problem = replace(problem, ts=jnp.stack([problem.ts[0], end]))
-
-    def at_start(at: march.Cursor) -> Counts:
-        t = Node(problem.inside(at.t, at.piece))
-        return visit(nodes.rate, Node(at.y, True), t, nodes.p)
-
-    start = march.start(problem, settings)
-    count = stage(at_start, start)
-
-    def step(state: tuple) -> tuple:
-        at, total = state
-        trial = march.attempt(problem, settings, at, jnp.tile(problem.atol, problem.rows))
-        counts = {key: n * trial.accepted for key, n in count(at).items()}
-        return march.settle(problem, settings, at, trial, settings.max_steps), added(total, counts)
-
-    zeros = dict.fromkeys(count.result, jnp.int32(0))
-    return lax.while_loop(lambda state: state[0].running, step, (start, zeros))[1]
+def _own(problem: Problem, end: Any) -> Problem:
+    """The user's own state, without any derivatives, up to the time `end`."""
+    ts, y0 = jnp.stack([problem.ts[0], end]), problem.y0[: problem.atol.size]
+    return replace(problem, y0=y0, ts=ts, lifts=(), events=None)
 
 
 def _visited(visit: Visitor, flow: Flow, args: tuple, outs: tuple) -> Counts:
-    return _along(visit, flow.settings, args[0], outs[1].t.value)
+    """The rate at the start of each accepted step, unless that is on a crossing."""
+    nodes, report = args[0], outs[1]
+    problem = _own(arrays(nodes), report.t.value)
+    march = March(System(problem, flow.settings, 0))
+    given = lambda f: nodes.p[: len(f.parameters[2])]
+
+    def at_start(at: Cursor) -> Counts:
+        t = Node(problem.inside(at.t, at.mode.piece))
+        return visit(nodes.rate, Node(at.y, True), t, given(problem.rate))
+
+    start = march.start()
+    count = stage(at_start, start)
+
+    def step(state: tuple) -> tuple:
+        at, total, crossed = state
+        after, stride, accepted, _ = march.advance(at, problem.atol, flow.settings.max_steps)
+        counts = {key: n * (accepted & ~crossed) for key, n in count(at).items()}
+        crossed = (
+            crossed if stride.crossed is None else jnp.where(accepted, stride.crossed, crossed)
+        )
+        return after, added(total, counts), crossed
+
+    zeros = dict.fromkeys(count.result, jnp.int32(0))
+    total = lax.while_loop(lambda state: state[0].running, step, (start, zeros, jnp.bool(False)))[1]
+    if not flow.settings.halts:
+        return total
+    y, t = Node(report.y.value[: problem.atol.size], True), Node(report.t.value, True)
+    return added(total, visit(nodes.when, y, t, given(problem.when)))
 
 
-def _visited_until(visit: Visitor, crossing: FirstCrossing, args: tuple, outs: tuple) -> Counts:
-    (problem, event), ((t, y), report) = args, outs
-    return added(_along(visit, crossing.settings, problem, report.t.value), visit(event, y, t))
-
-
-def _probed(walker: Resolving, flow: Integration, problem: Any, other: Closure | None) -> Any:
+def _probed(walker: Resolving, flow: Flow, problem: Any) -> Any:
     """A tie that lasts is broken by one fixed slope of the state, if one fits the whole path."""
     if not walker.has_ties(problem.rate):
-        return walker.opaque(flow, problem, other)
+        return walker.opaque(flow, problem)
     held = jax.tree.map(frozen, problem)
-    end = held.ts.value[-1]
-    if isinstance(flow, FirstCrossing):
-        end = flow(*_plain((held, jax.tree.map(frozen, other))))[1].t
+    end, width = held.ts.value[-1], held.atol.value.size
+    if flow.settings.halts:
+        end = replace(flow, lenient=True)(_plain(held))[1].t
+    held = replace(held, y0=jax.tree.map(lambda x: x[:width], held.y0))
     survey = _Survey(walker, flow.settings, held, end)
     first = held.y0.filled()
 
@@ -82,7 +91,7 @@ def _probed(walker: Resolving, flow: Integration, problem: Any, other: Closure |
     # Without a slope, the derivative is NaN if the state ever ties, and else as good as before.
     guess = guess._replace(slope=jnp.where(fits, guess.slope, jnp.nan))
     resolve = lambda f: walker.resolved(f, [guess] if f.program is problem.rate.program else ())
-    return walker.opaque(flow, problem, other, resolve=resolve)
+    return walker.opaque(flow, problem, resolve=resolve)
 
 
 def _plain(probes: Any) -> Any:
@@ -98,6 +107,26 @@ def _curve(value: Any, slope: Any, bend: Any) -> Probe:
     return Probe(value, slope, bend, value + REACH * (slope + REACH * bend))
 
 
+class _Nearby(System):
+    """The state, then its slope and its bend, whose rates are `nearby(z, t)`."""
+
+    def __init__(self, base: System, problem: Problem, nearby: Callable, jumps: Probe) -> None:
+        super().__init__(problem, base.settings, 0)
+        self.base, self.size, self.nearby, self.jumps = base, 3 * base.size, nearby, jumps
+
+    def rate(self, y: Any, t: Any, mode: Mode, q: list[Any], thaws: bool = True) -> Any:
+        own = self.base.rate(y[: self.width], t, mode, q)
+        return jnp.concatenate([own, self.nearby(y, self.problem.inside(t, mode.piece))])
+
+    def reset(self, y: Any, t: Any, crossing: Crossing, q: list[Any]) -> Any:
+        before, after = (self.base.rate(y[: self.width], t, mode, q) for mode in crossing[:2])
+        times, slopes = self.jumps[:2]
+        together = jnp.where(times == read(times, crossing.before.piece), slopes, 0)
+        # The shares of jumps that coincide are not known.
+        delay = jnp.where((together != 0).sum() > 1, jnp.nan, together.sum())
+        return y.at[self.width : 2 * self.width].add(delay * (before - after))
+
+
 class _Survey:
     """Integrates the state with its slope and bend, taking ties as the nearby point does.
 
@@ -106,66 +135,48 @@ class _Survey:
     """
 
     def __init__(self, walker: Resolving, settings: Settings, probes: Any, end: Any) -> None:
-        self.walker, self.settings, self.probes = walker, settings, probes
-        problem = _plain(probes)
-        self.problem = replace(problem, ts=jnp.stack([problem.ts[0], end]))
-        inputs = [*probes.rate.consts, *probes.p]
+        self.walker, self.probes = walker, probes
+        self.settings = settings._replace(locates=False, directions=(), halts=False)
+        self.problem = replace(_own(_plain(probes), end), when=None, then=None)
+        inputs = [*probes.rate.consts, *probes.p[: len(self.problem.rate.parameters[2])]]
         self.inputs = [_curve(*p[:3]) if p.moves else p for p in inputs]
         moving = [p for p in (*inputs, probes.y0, probes.ts, probes.jumps) if p.moves]
         sizes = [jnp.max(abs(p.slope), initial=0).astype(end.dtype) for p in moving]
         self.size = jnp.max(jnp.array(sizes, end.dtype), initial=0)
-        self.known = jnp.isfinite(self.size) & (problem.leap is None)
+        self.known = jnp.isfinite(self.size) & (settings.halts or not settings.directions)
 
     def checked(self, guess: Probe) -> tuple[Any, Any, Probe]:
         """Whether the slopes from `guess` fit, whether its bends do not, and the next guess."""
-        system, settings = self._system(), self.settings
-        budget, rtol = forward.budget(system, settings), system.rtol
-        own = jnp.tile(self.problem.atol, self.problem.rows)
+        march = March(self._system())
+        system, own = march.problem, self.problem.atol
+        budget, rtol = forward.budget(system, self.settings), system.rtol
         atol = jnp.concatenate([own, jnp.full(2 * own.size, rtol * self.size, own.dtype)])
 
         def step(state: tuple) -> tuple:
             at, peak, misfit, better = state
-            trial = march.attempt(system, settings, at, atol)
+            after, stride, accepted, _ = march.advance(at, atol, budget)
             # A tie for one instant does no harm, and those fall on the ends of steps.
-            arc, half = trial.arc, jnp.asarray(0.5, own.dtype)
-            z, t = arc.part_way(half), system.inside((arc.t0 + arc.t1) / 2, arc.piece)
-            gap = jnp.where(trial.accepted, self._gap(guess, z, t) * (arc.t1 - arc.t0), 0)
-            peak = jnp.where(trial.accepted, jnp.maximum(peak, abs(z.reshape(3, -1)[1:])), peak)
+            arc, half = stride.arc, jnp.asarray(0.5, own.dtype)
+            z, t = arc.part_way(half), system.inside(arc.time(half), at.mode.piece)
+            gap = jnp.where(accepted, self._gap(guess, z, t) * (arc.t1 - arc.t0), 0)
+            peak = jnp.where(accepted, jnp.maximum(peak, abs(z.reshape(3, -1)[1:])), peak)
             better = jnp.where((gap > rtol * peak).any(), z, better)
-            return march.settle(system, settings, at, trial, budget), peak, misfit + gap, better
+            return after, peak, misfit + gap, better
 
         zeros = jnp.zeros((2, own.size), own.dtype)
-        start = march.start(system, settings), zeros, zeros, system.y0
+        start = march.start(), zeros, zeros, system.y0
         at, peak, misfit, better = lax.while_loop(lambda state: state[0].running, step, start)
         fits = (at.status == Status.CONVERGED) & (misfit[0] <= _SLACK * rtol * peak[0]).all()
         bent = (misfit[1] > _SLACK * rtol * jnp.maximum(peak[1], rtol * self.size)).any()
         return fits, fits & bent, _curve(*jnp.split(better, 3))
 
-    def _system(self) -> Problem:
+    def _system(self) -> System:
         problem, (y0, ts, jumps) = self.problem, (p.filled() for p in self.probes.inputs[:3])
-        t0, size = problem.ts[0], problem.y0.size
-
-        def rate(z: Any, t: Any, p: list) -> Any:
-            slopes = self._nearby(z, t).ravel()
-            return jnp.concatenate([problem.rate(z[:size], t, p), _finite(slopes)])
-
-        def leap(z: Any, before: Any, after: Any, k: Any, p: list) -> Any:
-            change = problem.rate(z[:size], before, p) - problem.rate(z[:size], after, p)
-            together = jnp.where(jumps.value == read(jumps.value, k), jumps.slope, 0)
-            # The shares of jumps that coincide are not known.
-            delay = jnp.where((together != 0).sum() > 1, jnp.nan, together.sum())
-            return z.at[size : 2 * size].add(delay * change)
-
-        slope = y0.slope - ts.slope[0] * problem.slope(y0.value, t0, problem.piece_after(t0))
-        z = jnp.concatenate([y0.value, slope, _finite(y0.bend)])
-        leaps = self.probes.jumps.moves and problem.jumps.size
-        return replace(
-            problem,
-            rate=stage(rate, z, t0, problem.p),
-            leap=stage(leap, z, t0, t0, jnp.int32(0), problem.p) if leaps else None,
-            y0=z,
-            rows=3 * problem.rows,
-        )
+        t0, base = problem.ts[0], System(problem, self.settings, 0)
+        slope = natural_slope(problem, self.settings, y0.value, t0, problem.piece_after(t0))
+        z = jnp.concatenate([y0.value, y0.slope - ts.slope[0] * slope, _finite(y0.bend)])
+        nearby = lambda z, t: _finite(self._nearby(z, t).ravel())
+        return _Nearby(base, replace(problem, y0=z), nearby, jumps)
 
     def _operands(self, z: Any, t: Any) -> list[Probe]:
         n = len(self.probes.rate.consts)
@@ -196,5 +207,4 @@ class _Survey:
 
 
 VISITING[Flow] = _visited
-VISITING[FirstCrossing] = _visited_until
-PROBING[Flow] = PROBING[FirstCrossing] = _probed
+PROBING[Flow] = _probed

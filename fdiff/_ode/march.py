@@ -1,124 +1,316 @@
-"""One adaptive step forward in time, in two halves, so that a caller can look before it moves."""
+"""One adaptive step forward in time, which ends early at a crossing."""
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._errors import Status
+from fdiff._ode.crossing import Approach, Passage, cross
 from fdiff._ode.explicit import EXPLICIT
-from fdiff._ode.problem import RUNNING, Problem, Report, Settings
+from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
+from fdiff._ode.search import Found, Point, Survey, search
 from fdiff._ode.steps import Arc, Equation, Step, shortest
 from fdiff._ode.stiff import STIFF
-from fdiff._tracing.lanes import choose
+from fdiff._ode.system import Crossing, Mode, System
+from fdiff._ode.watch import is_torn, watch_for
+from fdiff._tracing.lanes import choose, read, when
 
 METHODS = {"explicit": EXPLICIT, "stiff": STIFF}
+# Steps that end on a crossing do not count towards `max_steps`, and may be at least this many.
+MAX_CROSSINGS = 1_000_000
 # A step that sees no error has learnt nothing, as before a pulse, and stays below this share of
 # the whole span.
 _BLIND_EXCESS, _BLIND_SHARE = 1e-6, 1 / 32
+# With levels to follow, the first step is at most this share of the span, so that it is shorter
+# than their periods. A step whose samples may hide a crossing is tried again at this share.
+_FIRST_SHARE, _DOUBTFUL_SHARE = 1.1e-5, 0.45
+# Crossings pile up if this many, beyond one for each level, each follow the last within this many
+# of the shortest steps.
+_STREAK, _INSTANT = 100, 8
+# At an output, the rate may differ from the step's slope by this many tolerances over the step.
+_DEFECT = 100
+
+
+class Course(NamedTuple):
+    """What a system with crossings remembers from step to step.
+
+    A step is `thawed` after one in which a frozen piece was not finite beyond its switch. `streak`
+    counts crossings at one instant. A crossing before the time `outset` is a start on a switch.
+    `longest` and `error` are the largest of any step, the second for the user's state.
+    """
+
+    slack: Array
+    thawed: Array
+    longest: Array
+    error: Array
+    outset: Array
+    streak: Array
+    crossings: Array
+    events: Array
 
 
 class Cursor(NamedTuple):
-    """All that the next step depends on. `slope` is the rate at `y`, where it can be reused."""
+    """All that the next step depends on.
+
+    `slope` is the rate at `y`, where it can be reused, and `output` the first one still ahead.
+    """
 
     t: Array
     y: Array
     slope: Array | None
     h: Array
-    piece: Array
+    mode: Mode
+    output: Array | None
     accepted: Array
     steps: Array
     status: Array
+    course: Course | None
 
     @property
     def running(self) -> Array:
         return self.status == RUNNING
 
     def report(self, residual: Array) -> Report:
-        return Report(self.status, self.steps, self.t, self.y, residual)
+        events = self.course.events if self.course else jnp.int32(0)
+        return Report(self.status, self.steps, self.t, self.y, residual, events)
 
 
-class Trial(NamedTuple):
-    """A step that has been computed, and is accepted if its `excess` is at most 1."""
+class Stride(NamedTuple):
+    """A step that was tried. It holds up to the time `end`, and there `crossed` or did not."""
 
     arc: Arc
-    step: Step
-    excess: Array
-
-    @property
-    def accepted(self) -> Array:
-        return self.excess <= 1
-
-
-def start(problem: Problem, settings: Settings) -> Cursor:
-    t, y, piece = problem.ts[0], problem.y0, problem.piece_after(problem.ts[0])
-    slope = problem.slope(y, t, piece)
-    in_order = (problem.ts[1:] >= problem.ts[:-1]).all() & ~jnp.isnan(problem.jumps).any()
-    status = first_of(
-        (~in_order | ~jnp.isfinite(t), Status.STALLED),
-        (~jnp.isfinite(y).all(), Status.NON_FINITE),
-        (problem.span == 0, Status.CONVERGED),
-        (~jnp.isfinite(slope).all(), Status.NON_FINITE),
-    )
-    reuse = METHODS[settings.method].reuses_slope and not problem.jumps.size
-    h, zero = _first_size(problem, slope), jnp.int32(0)
-    return Cursor(t, y, slope if reuse else None, h, piece, zero, zero, status)
+    mode: Mode
+    end: Array
+    y: Array
+    crossed: Array | None
+    crossing: Crossing | None
 
 
-def _first_size(problem: Problem, slope: Array) -> Array:
-    """A hundredth of the time in which the state would change by its own size."""
-    scale = jnp.tile(problem.atol, problem.rows) + problem.rtol * jnp.abs(problem.y0)
-    size, speed = (jnp.abs(x / scale).max(initial=0) for x in (problem.y0, slope))
+def first_size(problem: Problem, slope: Array) -> Array:
+    """A hundredth of the time in which the user's state would change by its own size."""
+    y0, slope = problem.y0[: problem.atol.size], slope[: problem.atol.size]
+    scale = problem.atol + problem.rtol * jnp.abs(y0)
+    size, speed = (jnp.abs(x / scale).max(initial=0) for x in (y0, slope))
     span = jnp.where(jnp.isfinite(problem.span), problem.span, 1)
     return jnp.where(size > 1, jnp.fmin(size / speed, span) / 100, span * 1e-6)
 
 
-def attempt(problem: Problem, settings: Settings, at: Cursor, atol: Array) -> Trial:
-    stop = jnp.minimum(problem.end_of(at.piece), problem.ts[-1])
-    h = jnp.maximum(at.h, shortest(at.t))
-    t1 = jnp.where(at.t + 1.01 * h < stop, at.t + h, stop)
-    equation = Equation(
-        lambda y, u: problem.slope(y, jnp.minimum(at.t + u, t1), at.piece),
-        lambda y: problem.jacobian(y, at.t, at.piece),
-        at.y.size,
-        problem.rows,
-        problem.rtol,
-        atol,
-        settings.roundoff,
-    )
-    step = METHODS[settings.method].step(equation, at.y, t1 - at.t, at.slope)
-    arc = Arc(at.t, t1, at.piece, at.y, step.end, step.bend)
-    return Trial(arc, step, equation.excess(step.error, at.y, step.end))
+def outset(problem: Problem, slope: Array) -> Array:
+    """For how long rounding may keep a start, or a restart from an event, on a switch."""
+    t0 = problem.ts[0]
+    return 16 * jnp.finfo(t0.dtype).eps * jnp.maximum(jnp.abs(t0), 100 * first_size(problem, slope))
 
 
-def settle(
-    problem: Problem, settings: Settings, at: Cursor, trial: Trial, budget: Array | int
-) -> Cursor:
-    """The cursor after a trial: further on, or at the same place with a smaller step."""
-    arc, accepted = trial.arc, trial.accepted
-    taken = arc.t1 - arc.t0
-    h = taken * METHODS[settings.method].growth(trial.excess)
-    blind = jnp.minimum(h, jnp.maximum(taken, _BLIND_SHARE * problem.span))
-    h = jnp.where(trial.excess < _BLIND_EXCESS, blind, h)
-    y, piece, arrived = arc.y1, at.piece, arc.t1 >= problem.ts[-1]
-    if problem.jumps.size:
-        jumped = accepted & ~arrived & (arc.t1 >= problem.end_of(at.piece))
-        across = lambda: arc.y1 if problem.leap is None else problem.across(arc.y1, at.piece)
-        y, piece = lax.cond(
-            jumped, lambda: (across(), problem.piece_after(arc.t1)), lambda: (arc.y1, at.piece)
+class March:
+    """Steps through a system. `linearised` is the one whose derivative is being taken, if any."""
+
+    def __init__(self, system: System, linearised: System | None = None) -> None:
+        self.system, self.linearised, self.problem = system, linearised, system.problem
+        self.settings, self.method = system.settings, METHODS[system.settings.method]
+        self.watch = watch_for(linearised) if linearised and self.settings.locates else None
+
+    def start(self) -> Cursor:
+        system, problem, ts = self.system, self.problem, self.problem.ts
+        t, y, zero = ts[0], problem.y0, jnp.int32(0)
+        mode = system.natural(problem.piece_after(t))
+        slope = system.slope(y, t, mode)
+        in_order = (ts[1:] >= ts[:-1]).all() & ~jnp.isnan(problem.jumps).any()
+        status = first_of(
+            (~in_order | ~jnp.isfinite(t), Status.STALLED),
+            (~jnp.isfinite(y).all(), Status.NON_FINITE),
+            (problem.span == 0, Status.CONVERGED),
+            (~jnp.isfinite(slope).all(), Status.NON_FINITE),
         )
-        # A step that a jump cut short says little about the next one.
-        h = jnp.where(jumped, jnp.maximum(h, at.h), h)
-    stuck = ~accepted & ~(taken > 2 * shortest(at.t))
-    status = first_of(
-        (accepted & arrived, Status.CONVERGED),
-        (stuck & jnp.isinf(trial.excess), Status.NON_FINITE),
-        (stuck, Status.STALLED),
-        (at.steps + 1 >= budget, Status.MAX_STEPS),
-    )
-    slope = None if at.slope is None else trial.step.slope
-    t, y, slope = choose(accepted, (arc.t1, y, slope), (at.t, at.y, at.slope))
-    return Cursor(t, y, slope, h, piece, at.accepted + accepted, at.steps + 1, status)
+        h, course = first_size(problem, slope), None
+        if system.crosses:
+            slack = jnp.full_like(mode.cells, -1)
+            error, clear = jnp.zeros_like(problem.atol), t + outset(problem, slope)
+            course = Course(slack, jnp.bool(False), h, error, clear, zero, zero, zero)
+        if system.levels:
+            seen = system.base.reading(y[: system.width], t, mode, problem.parameters)
+            span = jnp.where(jnp.isfinite(problem.span), problem.span, 100 * h)
+            mode, h = mode._replace(cells=seen.cell), jnp.minimum(h, _FIRST_SHARE * span)
+        reused = slope if self.method.reuses_slope and not system.crosses else None
+        output = (ts == t).sum(dtype=jnp.int32) if ts.size > 2 and system.is_forced else None
+        return Cursor(t, y, reused, h, mode, output, zero, zero, status, course)
+
+    def advance(
+        self, at: Cursor, atol: Array, budget: Array | int
+    ) -> tuple[Cursor, Stride, Array, Array]:
+        """The next cursor, the step that was tried, whether it was accepted, and its error."""
+        problem, course = self.problem, at.course
+        mode = at.mode.thawed(course.thawed) if course else at.mode
+        arc, equation, step = self._attempt(at, mode, atol)
+        excess, taken = equation.excess(step.error, at.y, step.end), arc.t1 - arc.t0
+        stride = Stride(arc, at.mode, arc.t1, arc.y1, None, None)
+        if course:
+            found = self._found(at, arc, excess <= 1)
+            survey, past = found.survey, found.after
+            y = arc.part_way(past.theta) if self.system.base.follows_state else arc.at(past.t)
+            stride = stride._replace(end=past.t, y=y.at[: past.y.size].set(past.y))
+            # What the frozen rate does beyond the switch must not loosen the tolerance.
+            kept = jnp.maximum(excess, equation.excess(step.error, at.y, stride.y))
+            excess = jnp.where(survey.undefined, jnp.inf, jnp.where(excess <= 1, kept, excess))
+        accepted, h = excess <= 1, taken * self.method.growth(excess)
+        blind = jnp.minimum(h, jnp.maximum(taken, _BLIND_SHARE * problem.span))
+        h = jnp.where(excess < _BLIND_EXCESS, blind, h)
+        stuck, lost = ~accepted & ~(taken > 2 * shortest(at.t)), jnp.bool(False)
+        if course:
+            # A level that only touches its bound is in doubt at every scale.
+            least = jnp.finfo(h.dtype).eps ** 0.5 * course.longest
+            doubted = survey.doubtful & (taken > jnp.maximum(least, 4 * shortest(at.t)))
+            lost = accepted & ~doubted & survey.lost
+            h = jnp.minimum(h, taken * jnp.where(doubted, _DOUBTFUL_SHARE, survey.growth))
+            accepted &= ~doubted & ~lost
+
+        output = at.output
+        if output is not None:
+            output, missed = self._first_missed(output, stride, mode, equation, step, accepted)
+            h = jnp.where(missed, jnp.minimum(read(problem.ts, output) - at.t, 0.9 * taken), h)
+            accepted &= ~missed
+            output = jnp.where(accepted, output, at.output)
+
+        slope = None if at.slope is None else step.slope
+        t, y, slope = choose(accepted, (stride.end, stride.y, slope), (at.t, at.y, at.slope))
+        status = first_of(
+            (accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED),
+            (stuck & jnp.isinf(excess), Status.NON_FINITE),
+            (stuck, Status.STALLED),
+            (lost, Status.CHATTERING),
+            (at.steps + 1 - (course.crossings if course else 0) >= budget, Status.MAX_STEPS),
+        )
+        counts = at.accepted + accepted, at.steps + 1
+        after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course)
+        if self.watch:
+            reach = found.before.theta if course else jnp.ones_like(h)
+            torn = is_torn(self.watch, self.system, arc, at.mode, reach, accepted)
+        if course:
+            error = jnp.where(accepted, jnp.abs(step.error[: course.error.size]), 0)
+            course = course._replace(
+                slack=jnp.where(accepted, survey.slack, course.slack),
+                thawed=~accepted & (course.thawed | jnp.isinf(excess)),
+                longest=jnp.maximum(course.longest, t - at.t),
+                error=jnp.maximum(course.error, error),
+            )
+            after = after._replace(course=course)
+            after, stride = self._crossed(at, after, stride, found, atol, accepted)
+        if self.watch:
+            after = after._replace(status=jnp.where(torn, MOVING_JUMP, after.status))
+        return after, stride, accepted, step.error
+
+    def _attempt(self, at: Cursor, mode: Mode, atol: Array) -> tuple[Arc, Equation, Step]:
+        system, problem = self.system, self.problem
+        stop = jnp.minimum(problem.end_of(mode.piece), problem.ts[-1])
+        h = at.h if problem.max_step is None else jnp.minimum(at.h, problem.max_step / 1.01)
+        h = jnp.maximum(h, shortest(at.t))
+        t1 = jnp.where(at.t + 1.01 * h < stop, at.t + h, stop)
+        equation = Equation(
+            lambda y, u: system.slope(y, jnp.minimum(at.t + u, t1), mode),
+            lambda y: system.jacobian(y, at.t, mode),
+            at.y.size,
+            problem.rows,
+            problem.rtol,
+            atol,
+            self.settings.roundoff,
+        )
+        step = self.method.step(equation, at.y, t1 - at.t, at.slope)
+        return Arc(at.t, t1, at.y, step.end, step.bend), equation, step
+
+    def _found(self, at: Cursor, arc: Arc, wanted: Array) -> Found:
+        assert at.course is not None
+        if self.system.levels:
+            return search(self.system, arc, at.mode, at.course.slack, wanted)
+        none, no, one = at.mode.cells, jnp.bool(False), jnp.ones_like(at.t)
+        end = Point(one, arc.t1, arc.y1[: self.system.width], none, none)
+        return Found(end, end, none > 0, Survey(no, no, no, jnp.inf * one, none, none, none))
+
+    def _first_missed(
+        self, output: Array, stride: Stride, mode: Mode, equation: Equation, step: Step, go: Array
+    ) -> tuple[Array, Array]:
+        """The first output in the step at which the rate shows a pulse that the stages missed.
+
+        If there is none, the first output after the step, and false.
+        """
+        arc, ts = stride.arc, self.problem.ts
+        h, tolerance = arc.t1 - arc.t0, equation.tolerance(arc.y0, arc.y1)
+        allowed = _DEFECT * (tolerance if step.spread is None else step.spread)
+
+        def check(state: tuple) -> tuple:
+            t = read(ts, state[0])
+            y, chord = jax.jvp(arc.part_way, ((t - arc.t0) / h,), (jnp.ones_like(h),))
+            missed = (jnp.abs(h * self.system.slope(y, t, mode) - chord) > allowed).any()
+            missed &= t - arc.t0 > 2 * shortest(arc.t0)
+            return state[0] + ~missed, missed
+
+        going = lambda state: go & ~state[1] & (read(ts, state[0]) < stride.end)
+        return lax.while_loop(going, check, (output, False))
+
+    def _crossed(
+        self,
+        at: Cursor,
+        after: Cursor,
+        stride: Stride,
+        found: Found,
+        atol: Array,
+        accepted: Array,
+    ) -> tuple[Cursor, Stride]:
+        """The cursor on the far side of the crossing at the end of the step, if there is one."""
+        system, problem, course, arc = self.system, self.problem, after.course, stride.arc
+        assert course is not None
+        located = found.crossed.any()
+        declared = ~located & (stride.end >= problem.end_of(at.mode.piece))
+        arrived = stride.end >= problem.ts[-1]
+        due = accepted & (located | declared) & (~arrived | self.settings.halts)
+        outset = located & (stride.end <= course.outset)
+        way = Approach(arc, at.mode, found, stride.y, course.error, atol, declared, outset)
+        no, none = jnp.bool(False), jnp.zeros(system.events, bool)
+        still = Crossing(at.mode, at.mode, 0 * found.after.y, 0 * at.h, jnp.int32(0), no, none)
+        stay = Passage(still, after.y, course.slack, no, no)
+        passage = when(due, lambda: cross(system, self.linearised, bool(self.watch), way), stay)
+        halted = passage.crossing.fired.any() & self.settings.halts
+        crossed = due & (~arrived | halted)
+        passage = choose(crossed, passage, stay) if self.settings.halts else passage
+
+        at_once = stride.end - arc.t0 <= _INSTANT * shortest(at.t)
+        streak = jnp.where(accepted & ~at_once, 0, course.streak + crossed)
+        events = course.events + passage.crossing.fired.sum(dtype=jnp.int32)
+        course = course._replace(
+            slack=passage.slack, streak=streak, crossings=course.crossings + crossed, events=events
+        )
+        status = first_of(
+            (passage.grazes, GRAZING),
+            (~jnp.isfinite(passage.y).all(), Status.NON_FINITE),
+            (halted, Status.CONVERGED),
+            (passage.chatters | (streak > _STREAK + system.levels), Status.CHATTERING),
+            (course.crossings > max(self.settings.max_steps, MAX_CROSSINGS), Status.MAX_STEPS),
+        )
+        # A step that a jump cut short says little about the next one; and one that a crossing cut
+        # short was long enough.
+        h = jnp.where(declared, jnp.maximum(after.h, at.h), after.h)
+        h = jnp.where(located & ~outset & (found.after.theta < 0.5), jnp.minimum(h, at.h), h)
+        after = after._replace(
+            y=passage.y,
+            h=jnp.where(crossed, h, after.h),
+            mode=passage.crossing.after,
+            status=jnp.where(crossed & (status != RUNNING), status, after.status),
+            course=course,
+        )
+        return after, stride._replace(crossed=crossed, crossing=passage.crossing)
+
+    def verdict(self, at: Cursor) -> Cursor:
+        """The cursor at the end of a run, failed if it has not met the events that it should."""
+        expected = self.problem.events
+        if at.course is None or not self.system.events:
+            return at
+        if expected is None:
+            wrong, code = (at.course.events == 0) & self.settings.halts, Status.NO_EVENT.value
+        else:
+            wrong, code = (expected >= 0) & (at.course.events != expected), GRAZING
+        return at._replace(
+            status=jnp.where((at.status == Status.CONVERGED) & wrong, code, at.status)
+        )
 
 
 def first_of(*cases: tuple[Array, int]) -> Array:

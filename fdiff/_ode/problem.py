@@ -12,16 +12,25 @@ from fdiff._tracing.closures import Closure
 from fdiff._tracing.lanes import read
 
 # Statuses beside those of `Status`. They never reach a user's `info`.
-RUNNING, MOVING_JUMP = -1, -2
+RUNNING, MOVING_JUMP, GRAZING = -1, -2, -3
 
 
 class Settings(NamedTuple):
-    """The options that shape the compiled code, and the epsilon of any rounding inside `f`."""
+    """The options that shape the compiled code, and what was found in `f`.
+
+    `roundoff` is the epsilon of any rounding inside `f`, and `continuous` says which of its
+    comparisons are only kinks. Each event has one of the `directions`. If the problem `halts`, its
+    one event ends it, and the state's last two elements then become the time and 1.
+    """
 
     who: str
     method: str
     max_steps: int
+    locates: bool = True
+    directions: tuple[int, ...] = ()
+    halts: bool = False
     roundoff: float = 0.0
+    continuous: tuple[bool, ...] = ()
 
     @property
     def noise(self) -> float:
@@ -37,6 +46,7 @@ class Report(NamedTuple):
     t: Array
     y: Array
     residual: Array
+    events: Array
 
 
 @jax.tree_util.register_dataclass
@@ -44,15 +54,18 @@ class Report(NamedTuple):
 class Problem:
     """`y' = rate(y, t, p)` for a real vector `y`, along increasing times.
 
-    A derivative of a problem is a problem of the same form: `y` then holds `rows` vectors of one
-    length, the user's state first and its sensitivities after it. Those are discontinuous at the
-    `jumps`, where `leap(y, before, after, k, p)` takes them from just before jump `k` to just
-    after it. `p` lists the values that some derivative has taken out of the closures, and
-    `moving` says which of those it perturbs.
+    Where an element of `when(y, t, p)` crosses zero, the state becomes `then(y, t, p, fired)`.
+    `p` lists the values that some derivative has taken out of these closures, and `moving` says
+    which of those it perturbs.
+
+    A derivative of a problem is a problem with one more entry in `lifts`. That doubles the `rows`
+    of `y0`, whose first is the user's state, and pairs the places in `parameters` of each perturbed
+    value and of its tangent. It must meet as many `events` as the solution did, if that is known.
     """
 
     rate: Closure
-    leap: Closure | None
+    when: Closure | None
+    then: Closure | None
     y0: Array
     ts: Array
     jumps: Array
@@ -60,13 +73,19 @@ class Problem:
     rtol: Array
     atol: Array  # one for each element of a row
     sign: Array  # the user's time is this times ours
-    rows: int = field(default=1, metadata={"static": True})
+    max_step: Array | None = None
+    events: Array | None = None
+    lifts: tuple[tuple[tuple[int, int], ...], ...] = field(default=(), metadata={"static": True})
     moving: tuple[bool, ...] = field(default=(), metadata={"static": True})
+
+    @property
+    def parameters(self) -> list[Any]:
+        return [self.jumps, *self.p]
 
     @property
     def inputs(self) -> list[Any]:
         """What can be differentiated. A *direction* is a list like it, with `None` for zero."""
-        return [self.y0, self.ts, self.jumps, *self.p]
+        return [self.y0, self.ts, *self.parameters]
 
     def given(self, inputs: Sequence[Any]) -> "Problem":
         y0, ts, jumps, *p = inputs
@@ -75,7 +94,11 @@ class Problem:
     @property
     def order(self) -> int:
         """The order of the highest derivative in `y`."""
-        return self.rows.bit_length() - 1
+        return len(self.lifts)
+
+    @property
+    def rows(self) -> int:
+        return self.y0.size // self.atol.size if self.atol.size else 2**self.order
 
     @property
     def span(self) -> Array:
@@ -112,18 +135,3 @@ class Problem:
         lower = jnp.where(piece > 0, lower + self.margin(lower), -jnp.inf)
         upper = jnp.where(piece < jumps.size, upper - self.margin(upper), jnp.inf)
         return jnp.clip(fixed, lower, upper) + (t - fixed)
-
-    def slope(self, y: Array, t: Array, piece: Array) -> Array:
-        return self.rate(y, self.inside(t, piece), self.p)
-
-    def across(self, y: Array, piece: Array) -> Array:
-        """The state just after the jump that ends `piece`."""
-        assert self.leap is not None
-        jump = read(self.jumps, piece)
-        return self.leap(y, jump - self.margin(jump), jump + self.margin(jump), piece, self.p)
-
-    def jacobian(self, y: Array, t: Array, piece: Array) -> Array:
-        """The Jacobian of the user's own equation, which every row has on the diagonal."""
-        n = self.atol.size
-        first_row = lambda row: self.slope(jnp.concatenate([row, y[n:]]), t, piece)[:n]
-        return jax.jacfwd(first_row)(y[:n])

@@ -1,6 +1,5 @@
 """Problems made from problems: the steps by which a derivative becomes an integration."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,96 +7,75 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._ode.problem import Problem
-from fdiff._tracing.closures import stage
-from fdiff._tracing.lanes import read
-from fdiff._tracing.trees import perturbed, push
+from fdiff._ode.march import outset
+from fdiff._ode.problem import Problem, Settings
+from fdiff._ode.system import natural_slope
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.trees import perturbed
 
 Direction = list[Any]
 
 
 def opened(problem: Problem, tangent: Problem) -> tuple[Problem, Direction]:
     """The problem with the perturbed values of its closures moved to `p`, and the direction."""
-    rules = problem.rate, problem.leap
-    values, tangents, frame = perturbed(rules, (tangent.rate, tangent.leap))
-    direction = [*tangent.inputs, *tangents]
+    rules = problem.rate, problem.when, problem.then
+    values, tangents, frame = perturbed(rules, (tangent.rate, tangent.when, tangent.then))
     moving = [was or d is not None for was, d in zip(problem.moving, tangent.p)]
-    problem = replace(problem, moving=tuple(moving))
-    if not values:
-        return problem, direction
-    n = len(problem.p)
-    rule = lambda i: lambda *args: frame.fill(args[-1][n:])[i](*args[:-1], args[-1][:n])
-    leap = None if problem.leap is None else rule(1)
-    return _extended(problem, values, True, rule(0), leap), direction
+    n, p = len(problem.p), [*problem.p, *values]
+
+    def rule(i: int) -> Closure | None:
+        if not values or (f := rules[i]) is None:
+            return rules[i]
+        y, t, own, *rest = f.parameters
+        g = lambda y, t, p, *rest: frame.fill(p[n:])[i](y, t, p[: len(own)], *rest)
+        return stage(g, y, t, p, *rest)
+
+    moving += [True] * len(values)
+    problem = replace(problem, rate=rule(0), when=rule(1), then=rule(2), p=p, moving=tuple(moving))  # type: ignore[arg-type]
+    return problem, [*tangent.inputs, *tangents]
 
 
-def at_fixed_times(problem: Problem, direction: Direction) -> tuple[Problem, Direction]:
-    """A problem and a direction in `y0` and `p` alone, with the same effect at fixed `ts[1:]`."""
+def at_fixed_times(problem: Problem, settings: Settings, direction: Direction) -> Direction:
+    """A direction that leaves `ts` alone, with the same effect at fixed `ts[1:]`."""
     dy0, dts, djumps, *dp = direction
     if dts is not None:
-        t0 = problem.ts[0]
-        delay = -dts[0] * problem.slope(problem.y0, t0, problem.piece_after(t0))
+        delay = -dts[0] * _first_slope(problem, settings)
         dy0 = delay if dy0 is None else dy0 + delay
-    if djumps is not None and djumps.size:
-        problem, dp = _with_delays(problem), [*dp, djumps]
-    return problem, [dy0, None, None, *dp]
+    return [dy0, None, djumps if problem.jumps.size else None, *dp]
 
 
-def drift(problem: Problem, ys: Array, dts: Array) -> Array:
-    """How far the outputs move along the solution when their times do."""
-    slopes = jax.vmap(lambda y, t: problem.slope(y, t, problem.piece_before(t)))(ys, problem.ts)
+def _first_slope(problem: Problem, settings: Settings) -> Array:
+    """The rate at the start; on a switch, that of the side to which the solution goes."""
+    t0, y0 = problem.ts[0], problem.y0
+    slope = lambda y, t: natural_slope(problem, settings, y, t, problem.piece_after(t0))
+    there = lax.stop_gradient(slope(y0, t0))
+    ahead = lax.stop_gradient(outset(problem, there))
+    return slope(y0 + ahead * there, t0 + ahead)
+
+
+def drift(problem: Problem, settings: Settings, ys: Array, dts: Array) -> Array:
+    """How far the outputs move along the solution when their times do.
+
+    An output on a switch is taken before it, so its rate is the one that leads up to it.
+    """
+
+    def slope(y: Array, t: Array) -> Array:
+        return natural_slope(problem, settings, y, t - problem.margin(t), problem.piece_before(t))
+
+    starts = (problem.ts == problem.ts[0])[:, None]
+    slopes = jnp.where(starts, _first_slope(problem, settings), jax.vmap(slope)(ys, problem.ts))
     # A rate that ignores the state must still pass on the NaN of a failure, at every order.
     return (slopes + 0 * ys) * dts[:, None]
 
 
-def augmented(problem: Problem, dy0: Array | None, dp: list[Any]) -> Problem:
-    """The problem whose state is `y` followed by its tangent in the direction `(dy0, dp)`."""
-    _, given, frame = perturbed(problem.p, dp)
-    n, size = len(problem.p), problem.y0.size
-
-    def rule(f: Callable) -> Callable:
-        def both(y: Array, *args: Any) -> Array:
-            *fixed, p = args
-            tangents = y[size:], frame.blank().fill(p[n:])
-            return jnp.concatenate(push(lambda y, p: f(y, *fixed, p), (y[:size], p[:n]), tangents))
-
-        return both
-
-    y0 = jnp.concatenate([problem.y0, jnp.zeros_like(problem.y0) if dy0 is None else dy0])
-    doubled = replace(problem, y0=y0, rows=2 * problem.rows)
-    leap = None if problem.leap is None else rule(problem.leap)
-    return _extended(doubled, given, False, rule(problem.rate), leap)
-
-
-def _with_delays(problem: Problem) -> Problem:
-    """Add to `p` a delay for each jump. They are zero, so their first order is all that counts."""
-    cross = problem.leap or (lambda y, *_: y)
-    jumps = lax.stop_gradient(problem.jumps)
-    # Between jumps that coincide there is no room to see the rate, so their shares are unknown.
-    close = jnp.diff(jumps) <= 2 * problem.margin(jumps[1:])
-    shares = jnp.where(jnp.pad(close, (0, 1)) | jnp.pad(close, (1, 0)), jnp.nan, 1)
-
-    def leap(y: Array, before: Array, after: Array, k: Array, p: list[Any]) -> Array:
-        *p, delays = p
-        delay = read(delays, k)
-        y = cross(y + delay * problem.rate(y, before, p), before + delay, after + delay, k, p)
-        rate = problem.rate(y, after, p)
-        return y - delay * rate * read(shares, k).astype(y.dtype)
-
-    rate = lambda y, t, p: problem.rate(y, t, p[:-1])
-    return _extended(problem, [jnp.zeros_like(jumps)], False, rate, leap)
-
-
-def _extended(
-    problem: Problem, more: list[Any], moving: bool, rate: Callable, leap: Callable | None
-) -> Problem:
-    """The problem with `more` at the end of `p`, and with rules that take the longer list."""
-    y, p = problem.y0, [*problem.p, *more]
-    t, k = jax.ShapeDtypeStruct((), y.dtype), jax.ShapeDtypeStruct((), jnp.int32)
+def augmented(problem: Problem, dy0: Array | None, dq: list[Any]) -> Problem:
+    """The problem whose state is `y` followed by its tangent in the direction `(dy0, dq)`."""
+    given = {i: d for i, d in enumerate(dq) if d is not None}
+    pairs = tuple((i, len(dq) + place) for place, i in enumerate(given))
     return replace(
         problem,
-        rate=stage(rate, y, t, p),
-        leap=None if leap is None else stage(leap, y, t, t, k, p),
-        p=p,
-        moving=problem.moving + (moving,) * len(more),
+        y0=jnp.concatenate([problem.y0, jnp.zeros_like(problem.y0) if dy0 is None else dy0]),
+        p=[*problem.p, *given.values()],
+        lifts=(*problem.lifts, pairs),
+        moving=problem.moving + (False,) * len(given),
     )

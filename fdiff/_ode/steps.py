@@ -27,19 +27,26 @@ class Equation(NamedTuple):
     atol: Array
     roundoff: float
 
+    def tolerance(self, start: Array, end: Array) -> Array:
+        return self.atol + self.rtol * jnp.maximum(abs(start), abs(end))
+
     def excess(self, error: Array, start: Array, end: Array) -> Array:
         """The largest error as a multiple of its tolerance; infinite if anything is not finite."""
-        ratios = jnp.abs(error) / (self.atol + self.rtol * jnp.maximum(abs(start), abs(end)))
+        ratios = jnp.abs(error) / self.tolerance(start, end)
         return jnp.where(jnp.isfinite(ratios + end), ratios, jnp.inf).max(initial=0)
 
 
 class Step(NamedTuple):
-    """`slope` is the rate at `end`, if the method has it for free. `Arc` explains `bend`."""
+    """`slope` is the rate at `end`, if the method has it for free. `Arc` explains `bend`.
+
+    In a stiff step, errors within the tolerance can move the rate by `spread` over its length.
+    """
 
     end: Array
     slope: Array | None
     error: Array
     bend: Array
+    spread: Array | None = None
 
 
 class Method(NamedTuple):
@@ -64,13 +71,15 @@ class Arc(NamedTuple):
 
     t0: Array
     t1: Array
-    piece: Array
     y0: Array
     y1: Array
     bend: Array
 
     def at(self, t: Array) -> Array:
-        return self.part_way((t - self.t0) / (self.t1 - self.t0))
+        return self.part_way(jnp.where(t > self.t0, (t - self.t0) / (self.t1 - self.t0), 0))
+
+    def time(self, theta: Array) -> Array:
+        return jnp.where(theta < 1, self.t0 + theta * (self.t1 - self.t0), self.t1)
 
     def part_way(self, theta: Array) -> Array:
         curve = self.bend[-1]

@@ -69,7 +69,10 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
     damped = jax.vmap(lambda d: solve((factors[0][0], factors[1][0]), shifts[0], d))(probed).real
     error = (jnp.abs(damped) * jnp.asarray(_PROBE_WEIGHTS[:, None], z.dtype)).max(0)
     bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1])
-    return Step(z + increments[-1], None, jnp.maximum(error, unsettled), bend)
+    end, size = z + increments[-1], equation.rows * len(jacobian)
+    tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, len(jacobian))
+    spread = tolerance + (jnp.abs(h * jacobian) * tolerance[:, None]).sum(-1)
+    return Step(end, None, jnp.maximum(error, unsettled), bend, spread.ravel())
 
 
 def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array, Array]:

@@ -98,7 +98,7 @@ def test_an_integration_still_sees_a_moving_jump():
     rate = resolve(lambda y, t: jnp.where(y > 0.5, 2.0, 1.0))
     end = lambda y0: fdiff.odeint(rate, y0, np.array([0.0, 1.0]))[1]
     slope = jax.jit(fdiff.D(end))
-    close([slope(0.0), slope(0.75)], [np.nan, 1])
+    close([slope(0.0), slope(0.75)], [2, 1])
 
 
 def test_one_sided_through_a_solve():

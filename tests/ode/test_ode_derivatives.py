@@ -73,7 +73,7 @@ def test_third_derivative_at_a_zero_parameter_in_a_scan():
 
 
 @pytest.mark.parametrize("mode", "fr")
-def test_a_jump_is_right_if_declared_and_loud_if_it_moves(mode):
+def test_a_jump_is_right_whatever_is_declared(mode):
     def end(s, declared, level):
         def f(y, t):
             kink, fixed = jnp.where(y[1] > 1.5, y[1], 1.5), jnp.where(t < 0.5, s, 0)
@@ -83,18 +83,26 @@ def test_a_jump_is_right_if_declared_and_loud_if_it_moves(mode):
 
     slope = compiled(lambda *rest: derivative(lambda s: end(s, *rest), mode)(1.0))
     assert slope(0.0, 99.0) == pytest.approx(1 + 0.5 + np.exp(5 / 3), rel=1e-5)
-    assert np.isnan(slope(0.25, 99.0))
-    assert np.isnan(slope(0.0, 2.0))
+    assert slope(0.25, 99.0) == pytest.approx(1 + 0.5 + np.exp(5 / 3), rel=1e-5)
+    assert slope(0.0, 2.0) == pytest.approx(1 + 0.5 + np.exp(5 / 3) + 1 / 1.5, rel=1e-5)
 
 
-def test_a_moving_jump_of_no_height_is_loud_at_second_order():
-    end = lambda s, p: odeint(lambda y, t: jnp.where(t < s, p, 0.0), 0.0, [0, 2])[-1]
-    in_s = lambda p: derivative(lambda s: end(s, p), "f")(1.0)
-    assert np.isnan(compiled(derivative(in_s, "f"))(0.0))
+def _beyond(t, s):
+    """`t > s`, by a decision that cannot be located."""
+    return jnp.argmax(jnp.stack([s, t])) * 1.0
 
 
-def test_an_undeclared_jump_names_the_fix():
-    end = lambda s: odeint(lambda y, t: jnp.where(t < s, 1.0, 0.0), 0.0, [0, 2])[-1]
+def test_a_moving_jump_of_no_height_is_right_or_loud_at_second_order():
+    def mixed(beyond):
+        end = lambda s, p: odeint(lambda y, t: p * beyond(t, s), 0.0, [0, 2])[-1]
+        return compiled(derivative(lambda p: derivative(lambda s: end(s, p), "f")(1.0), "f"))(0.0)
+
+    assert mixed(jnp.greater) == pytest.approx(-1)
+    assert np.isnan(mixed(_beyond))
+
+
+def test_a_jump_that_cannot_be_located_names_the_fix():
+    end = lambda s: odeint(lambda y, t: _beyond(t, s), 0.0, [0, 2])[-1]
     with pytest.raises(NotDifferentiableError, match=r"(?s)test_ode_deriv.*t = 1,.*in jumps"):
         jax.jvp(end, (1.0,), (1.0,))
 

@@ -89,7 +89,8 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
 
     The Hessian of a sum of squares is Gauss and Newton's unless the model is to be thorough. Its
     second derivatives are then weighted by the residuals that a short step would leave: those that
-    it removes would swamp the curvature along a weak direction.
+    it removes would swamp the curvature along a weak direction. Where they do not exist, as on a
+    kink that an integration grazes, Gauss and Newton's stands.
     """
     problem, form = task.problem, task.form
     assert form is not None
@@ -103,7 +104,8 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
 
     def bend(weights: Vector) -> Callable:
         pulled = lambda x: problem.with_gradient(lambda x: residuals(x).dot(weights), x)
-        return problem.linearized(pulled, x)[1]
+        matvec = problem.linearized(pulled, x)[1]
+        return lambda v: matvec(v).map(lambda h: jnp.where(jnp.isnan(h), 0, h))
 
     def operator(side: Vector | None, ask: Request, unit: Vector) -> Operator:
         if not isinstance(form, Dense):

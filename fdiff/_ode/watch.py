@@ -1,11 +1,12 @@
-"""Discontinuities that were not declared, and that move with what is being differentiated.
+"""Discontinuities that cannot be located, and that move with what is being differentiated.
 
 Stepping over such a jump gives the right state and the wrong derivative: the rate's own derivative
-knows nothing of the jump's motion. So a derivative's integration watches the discrete decisions in
-the rate that depend on perturbed values, and fails if the rate jumps where one of them changes.
+knows nothing of the jump's motion. So a derivative's integration watches the decisions that remain
+in the frozen rate and depend on perturbed values, and fails if it jumps where one of them changes.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,10 +15,10 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._loop import Loop
-from fdiff._ode.march import Cursor, Trial
-from fdiff._ode.problem import MOVING_JUMP, Problem, Settings
 from fdiff._ode.refinement import row_peaks
-from fdiff._tracing.closures import Closure, stage
+from fdiff._ode.steps import Arc
+from fdiff._ode.system import Mode, System
+from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact, push
 from fdiff._tracing.walker import Value, Walker, While, bind, equations
@@ -117,34 +118,40 @@ class _Decisions(Walker):
 
 
 class Watch(NamedTuple):
-    """Functions of `(y, t)`: a hash of the rate's moving decisions, and what must not jump."""
+    """Functions of `(y, t, mode)`: a hash of the moving decisions, and what must not jump."""
 
     decide: Closure
     observe: Closure
 
 
-def watch_for(problem: Problem) -> Watch | None:
-    """The watch that a derivative of this problem needs, if its rate has moving decisions."""
-    jaxpr, walker = problem.rate.program.jaxpr, _Decisions()
-    if not any(_outcomes(eqn) or eqn.primitive.name == "abs" for eqn in equations(jaxpr)):
+def watch_for(system: System) -> Watch | None:
+    """The watch that a derivative of this system needs, if moving decisions remain in its rate."""
+    problem, walker, q = system.problem, _Decisions(), system.problem.parameters
+    y, t, mode, _ = example = system.example(system.size)
+    decides = lambda jaxpr: any(_outcomes(e) or e.primitive.name == "abs" for e in equations(jaxpr))
+    if system.rows == 1 and not decides(problem.rate.program.jaxpr):
         return None
+    rate = pruned(lambda *args: system.rate(*args, thaws=False), *example)
+    if not decides(rate.program.jaxpr):
+        return None
+    moving = False, *problem.moving
 
-    def decide(y: Array, t: Array) -> Array:
-        p = [_Moving(x) if moving else x for x, moving in zip(problem.p, problem.moving)]
-        walker.run(jaxpr, [*problem.rate.consts, _Moving(y), t, *p])
+    def decide(y: Array, t: Array, mode: Mode) -> Array:
+        boxed = [_Moving(x) if moves else x for x, moves in zip(q, moving)]
+        walker.run(rate.program.jaxpr, [*rate.consts, _Moving(y), t, *mode, *boxed])
         return walker.state
 
-    def observe(y: Array, t: Array) -> Array:
-        if problem.rows == 1:
-            return problem.rate(y, t, problem.p)
+    def observe(y: Array, t: Array, mode: Mode) -> Array:
+        if system.rows == 1:
+            return rate(y, t, mode, q)
         # A jump may have no height, as at a zero parameter, and yet grow in the direction that is
         # being differentiated now. That counts in each row that an earlier level can move.
-        dp = [_generic(x) if moving else None for x, moving in zip(problem.p, problem.moving)]
-        rate, change = push(lambda y, p: problem.rate(y, t, p), (y, problem.p), (_generic(y), dp))
-        return jnp.concatenate([rate, change[: y.size - problem.atol.size]])
+        dq = [_generic(x) if moves else None for x, moves in zip(q, moving)]
+        value, change = push(lambda y, q: rate(y, t, mode, q), (y, q), (_generic(y), dq))
+        return jnp.concatenate([value, change[: y.size - system.width]])
 
-    hashed = stage(decide, problem.y0, problem.ts[0])
-    return Watch(hashed, stage(observe, problem.y0, problem.ts[0])) if walker.found else None
+    hashed = stage(decide, y, t, mode)
+    return Watch(hashed, stage(observe, y, t, mode)) if walker.found else None
 
 
 def _generic(like: Array) -> Array:
@@ -154,7 +161,7 @@ def _generic(like: Array) -> Array:
     )
 
 
-def _graininess(observe: Closure, y: Array, t: Array, roundoff: float, width: int) -> Array:
+def _graininess(observe: Callable, y: Array, t: Array, roundoff: float, width: int) -> Array:
     """For each element, how far its row can move by a few roundings inside the rate."""
     nudge = _ROUNDINGS * roundoff * y * jnp.sin(1 + jnp.arange(y.size, dtype=y.dtype))
     rate, up, down = lax.map(lambda y: observe(y, t), jnp.stack([y, y + nudge, y - nudge]))
@@ -163,27 +170,28 @@ def _graininess(observe: Closure, y: Array, t: Array, roundoff: float, width: in
     return row_peaks(moved + roundoff * jnp.abs(rate), rate.size // width)
 
 
-def watched(
-    problem: Problem, settings: Settings, watch: Watch | None, trial: Trial, after: Cursor
-) -> Cursor:
-    """`after`, failed if the trial stepped over a moving jump."""
-    if watch is None:
-        return after
-    arc, size, observed = trial.arc, watch.decide.parameters[0].size, watch.observe.result.size
+def _in_mode(f: Closure, mode: Mode, y: Array, t: Array) -> Array:
+    return f(y, t, mode)
+
+
+def is_torn(watch: Watch, system: System, arc: Arc, mode: Mode, reach: Array, go: Array) -> Array:
+    """Whether the step passed over a moving jump before its share `reach`."""
+    problem, settings = system.problem, system.settings
+    size, observed = watch.decide.parameters[0].size, watch.observe.result.size
+    decide, observe = (partial(_in_mode, f, mode) for f in watch)
     eps = jnp.finfo(arc.y0.dtype).eps
     harmless = jnp.tile(problem.atol, observed // max(problem.atol.size, 1)) / problem.span
 
     def point(theta: Array) -> tuple[Array, Array]:
-        t = problem.inside(arc.t0 + theta * (arc.t1 - arc.t0), arc.piece)
-        return arc.part_way(theta)[:size], t
+        return arc.part_way(reach * theta)[:size], arc.time(reach * theta)
 
-    decided = lambda theta: watch.decide(*point(theta))
+    decided = lambda theta: decide(*point(theta))
 
     def narrow(carry: tuple) -> tuple:
         """The first two rounds find the rate at the step's ends, and the others bisect."""
         count, _, thetas, rates, smooth, theta, at = carry
-        side = (watch.decide(*at) != hashes[0]).astype(jnp.int32)
-        rate = watch.observe(*at)
+        side = (decide(*at) != hashes[0]).astype(jnp.int32)
+        rate = observe(*at)
         rate = jnp.where(jnp.isnan(rate), rates[side], rate)  # As `x / abs(x)` on the switch.
         thetas, rates = thetas.at[side].set(theta), rates.at[side].set(rate)
         # At a kink the gap between the two sides closes with the bracket; at a jump it does not.
@@ -196,14 +204,14 @@ def watched(
 
     thetas, rates = jnp.arange(2, dtype=arc.t0.dtype), jnp.zeros((2, observed), arc.y0.dtype)
     hashes = lax.map(decided, thetas)
-    start = jnp.int32(0), trial.accepted & (hashes[0] != hashes[1]), thetas, rates, rates[0]
+    start = jnp.int32(0), go & (hashes[0] != hashes[1]), thetas, rates, rates[0]
     if settings.roundoff:
         # A rate that rounds is a staircase, with a small jump even at a kink.
         y, t = point(thetas[0])
-        grain = lambda: _graininess(watch.observe, y, t, settings.roundoff, problem.atol.size)
+        grain = lambda: _graininess(observe, y, t, settings.roundoff, problem.atol.size)
         harmless += lax.cond(start[1], grain, lambda: rates[0])
     going = lambda carry: carry[1] & (carry[0] < _HALVINGS)
     _, torn, thetas, *_ = lax.while_loop(going, narrow, (*start, thetas[0], point(thetas[0])))
     # Starting on a switch, as at rest with dry friction, is not crossing it.
     leaving = (arc.t0 == problem.ts[0]) & (thetas[0] < 100 * eps)
-    return after._replace(status=jnp.where(torn & ~leaving, MOVING_JUMP, after.status))
+    return torn & ~leaving

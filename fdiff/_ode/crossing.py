@@ -1,0 +1,189 @@
+"""What happens at a crossing: the next mode, the events that fire, and whether it can be passed."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fdiff._ode.buffers import repeat
+from fdiff._ode.search import PARTS, Found, differ
+from fdiff._ode.steps import Arc
+from fdiff._ode.system import Crossing, Mode, System
+from fdiff._tracing.trees import is_inexact
+from fdiff.kinks._nearby import scattered
+
+# Levels that cross at once are one surface if their delays agree to this many epsilons.
+_SAME_DELAY = 64
+# A crossing is transversal if its speed is at least this share of what the samples show, and its
+# level would overshoot by this many times its own error.
+_SPEED_SHARE, _CLEARANCE = 0.25, 100
+# One that is not does no harm if a delay of a whole step stays within this many tolerances.
+_HARMLESS = 100
+
+
+class Passage(NamedTuple):
+    """`y` is the state after the `crossing`. An event may start `slack` outside its cell."""
+
+    crossing: Crossing
+    y: Array
+    slack: Array
+    chatters: Array
+    grazes: Array
+
+
+class Approach(NamedTuple):
+    """A step that ends on a crossing, at the state `y`. `error` is the largest of a step so far.
+
+    The crossing is a `declared` jump, or was `found`. At the `outset` it is only a start on a
+    switch, and neither fires nor moves.
+    """
+
+    arc: Arc
+    mode: Mode
+    found: Found
+    y: Array
+    error: Array
+    atol: Array
+    declared: Array
+    outset: Array
+
+
+def cross(system: System, linearised: System | None, watched: bool, way: Approach) -> Passage:
+    """`linearised` is the system whose derivative is being taken, if one is.
+
+    It is `watched` if it has decisions that are not located.
+    """
+    problem, base, q = system.problem, system.base, system.problem.parameters
+    (before, after, crossed, survey), mode, events = way.found, way.mode, system.events
+    slope = base.slope(before.y, before.t, mode)
+    speeds = base.speeds(before.y, before.t, mode, q, slope)[: system.levels]
+    swift = _is_swift(way, speeds)
+    ranks = jnp.append(jnp.where(crossed, 2 + swift, 0), 1)
+    leader = ranks.argmax().astype(jnp.int32)
+    leads = jnp.arange(system.levels) == leader
+    group, transversal, still = crossed, way.declared, way.declared
+    if linearised and system.levels:
+        group, transversal, still = _motion(base, way, speeds, leads, swift)
+
+    piece = jnp.where(way.declared, problem.piece_after(after.t), mode.piece)
+    # A level that only passes its bound within a declared jump's margin has a motion of its own.
+    blur = jnp.where(way.declared, 4 * problem.margin(after.t) * jnp.abs(speeds), 0)
+    proposed = Mode(piece, jnp.where(group, after.cell, mode.cells))
+    new, level = _settled(base, after.t, (after.y, mode), (after.y, proposed), blur, survey.slack)
+
+    old, now = mode.cells[:events], new.cells[:events]
+    counted = np.array(system.settings.directions) * old <= 0
+    fired = (jnp.abs(old) == 1) & (group[:events] & (now != old) | (now == -old)) & counted
+    fired &= ~way.outset
+    moves = transversal & ~way.outset
+    crossing = Crossing(mode, new, before.y - after.y, before.t - after.t, leader, moves, fired)
+    y, slack, chatters = after.y, survey.slack, jnp.bool(False)
+    if events:
+        y = base.reset(y, after.t, crossing, q)
+        new, level = _settled(base, after.t, (after.y, new), (y, new), 0, slack)
+    if base.follows_state:
+        leaving = base.speeds(y, after.t, new, q, base.slope(y, after.t, new))[: system.levels]
+        reach = jnp.abs(after.level) + jnp.abs(after.level - before.level)
+        stays = group & (jnp.abs(level) <= reach)
+        # An event that leaves the state on its surface is on the side that it now heads for.
+        heading = stays & jnp.pad(fired, (0, system.levels - events)) & (jnp.abs(leaving) > 0)
+        side = jnp.where(leaving * speeds < 0, mode.cells, -mode.cells)
+        new = new._replace(cells=jnp.where(heading, side, new.cells))
+        slack = jnp.where(heading, 2 * reach, jnp.where(group, -1, slack))
+        # A switch chatters if the rates on both of its sides lead into it.
+        eps = jnp.finfo(y.dtype).eps
+        turned = (leaving / speeds < -(eps**0.5)) & (speeds / survey.rise > 0)
+        unmoved = jnp.abs(level - after.level) <= reach * _HARMLESS
+        alone = ~fired.any() & (group == crossed).all() & (leader >= events)
+        chatters = (leads & turned & swift).any() & alone
+        chatters &= (unmoved | ~leads).all()
+
+    crossing = crossing._replace(after=new)
+    grazes = jnp.bool(False)
+    if linearised and system.levels:
+        excused = transversal | way.outset | still & (not watched)
+        grazes = ~excused & ~_is_harmless(linearised, way, crossing)
+    if system is not base:
+        y = system.reset(way.y, after.t, crossing, q).at[: system.width].set(y)
+    return Passage(crossing, y, slack, chatters, grazes)
+
+
+def _settled(
+    base: System, t: Array, old: tuple, new: tuple, blur: Array | int, slack: Array
+) -> tuple[Mode, Array]:
+    """The mode and the levels at the `new` `(y, mode)`, with cells for the levels that it moved.
+
+    The others keep theirs, for one that crosses at the same time gets its turn next. Both points
+    are read by the same code, so that a level that has not moved is the same to the last bit.
+    """
+    if not base.levels:
+        return new[1], new[1].cells
+
+    def again(state: tuple, _: None, live: Array) -> tuple[tuple, None]:
+        rounds, _, (y, mode), last = state
+        seen = base.reading(y, t, mode, base.problem.parameters)
+        near = jnp.abs(seen.level - last) <= jnp.where(rounds == 1, blur, 0)
+        moved = differ(seen.level, last) & ~near & ~(jnp.abs(seen.level) <= slack)
+        cells = jnp.where(rounds == 0, new[1].cells, jnp.where(moved, seen.cell, mode.cells))
+        # Each round settles at least one more level, in the order of the code.
+        going = (rounds == 0) | differ(cells, mode.cells).any() & (rounds <= base.levels)
+        return (rounds + 1, going, (new[0], Mode(new[1].piece, cells)), seen.level), None
+
+    start = jnp.int32(0), jnp.bool(True), old, old[1].cells
+    (_, _, (_, mode), level), _ = repeat(lambda state: state[1], again, start, None)
+    return mode, level
+
+
+def _is_swift(way: Approach, speeds: Array) -> Array:
+    """Whether the rate moves each level about as fast as the samples show.
+
+    If not, the level only touches its bound, or jumps, or crosses by the step's own error.
+    """
+    part = (way.arc.t1 - way.arc.t0) / PARTS
+    return jnp.abs(speeds) * part > _SPEED_SHARE * jnp.abs(way.found.survey.rise)
+
+
+def _motion(
+    base: System, way: Approach, speeds: Array, leads: Array, swift: Array
+) -> tuple[Array, Array, Array]:
+    """The levels that move with the leader; whether it is transversal, and whether it is still."""
+    problem, (before, _, crossed, survey) = base.problem, way.found
+    eps, q = jnp.finfo(speeds.dtype).eps, problem.parameters
+
+    def probes(x: Array, salt: int, last: Array | int = 0) -> Array:
+        size = jnp.where((x == 0) | jnp.isinf(x), 1, jnp.abs(x))
+        each = (size, size, last + jnp.zeros_like(size))
+        return jnp.stack([s * scattered(x, 3 * salt + i) for i, s in enumerate(each)]).astype(
+            x.dtype
+        )
+
+    # Two directions of no symmetry, and then one of the size of the state's error.
+    dy = probes(before.y, 0, way.error + eps * jnp.abs(before.y))
+    moving = enumerate(zip(problem.p, problem.moving), 1)
+    dq = [None, *(probes(x, i) if moves and is_inexact(x) else None for i, (x, moves) in moving)]
+    change = lambda dy, dq: base.level_change(before.y, before.t, way.mode, q, (dy, None, dq))
+    changes = jax.vmap(change)(dy, dq)[:, : base.levels]
+    of_leader = lambda x: jnp.where(leads, x, 0).sum(-1, keepdims=True)
+    delays = changes[:2] / speeds
+    same = jnp.abs(delays - of_leader(delays)) <= _SAME_DELAY * eps * jnp.abs(delays)
+    stride = speeds * (way.arc.t1 - way.arc.t0) / PARTS
+    error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t)
+    clear = ~(stride**2 < _CLEARANCE * error * survey.bend) & (jnp.abs(speeds) > 0)
+    transversal = (leads & clear & swift).any() | way.declared
+    # A level that jumps across its bound is carried along.
+    return (
+        crossed & (leads | same.all(0) | ~swift),
+        transversal,
+        (of_leader(changes[:2]) == 0).all(),
+    )
+
+
+def _is_harmless(system: System, way: Approach, crossing: Crossing) -> Array:
+    """Whether the state would be the same if the crossing came a step later."""
+    y, t, q = way.y[: system.size], way.found.after.t, system.problem.parameters
+    along = jnp.zeros_like(y), way.arc.t1 - way.arc.t0, [None] * len(q)
+    _, effect = system.delayed(y, t, crossing, q, system.approach(y, t, crossing, q)[2], along)
+    tolerance = way.atol[: system.size] + system.problem.rtol * jnp.abs(y)
+    return (jnp.abs(effect) <= _HARMLESS * tolerance).all()

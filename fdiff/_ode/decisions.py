@@ -1,0 +1,226 @@
+"""Where a function of `(y, t)` switches: the discrete decisions in its code, found by reading it.
+
+A decision is a *kink* if the function is sure to be continuous across it, and a *jump* otherwise.
+Those in a `while`, a solve or a function with a custom rule are out of reach, and left to `watch`.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from fdiff._tracing import compat
+from fdiff._tracing.closures import Closure
+from fdiff._tracing.walker import Scan, Walker, While, equations
+from fdiff.kinks._programs import hidden_search
+
+COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
+COMPARISONS |= {"lt_to": operator.lt, "le_to": operator.le}
+_JUMPS = {*COMPARISONS, "sign", "floor", "ceil", "round", "rem"}
+_KINKS = {"max", "min", "abs", "relu"}
+# What the proof of continuity can evaluate, and through how many operations it looks.
+_ARITHMETIC: dict[str, Callable] = COMPARISONS | {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "tanh": np.tanh,
+}
+_COPIES = {"convert_element_type", "broadcast_in_dim", "copy"}
+_DEPTH = 8
+_TIME, _STATE = 1, 2
+
+# The calls around an equation, and then itself: one jaxpr may be called from many places.
+Path = tuple[int, ...]
+
+
+class Decision(NamedTuple):
+    """`shape` has an axis for each `scan` around it, and then those of its result."""
+
+    path: Path
+    kind: str
+    shape: tuple[int, ...]
+    is_kink: bool
+    follows_state: bool
+
+
+def kind_of(eqn: JaxprEqn) -> str | None:
+    """The decision that an equation takes on real numbers, if any."""
+    name = eqn.primitive.name
+    if not eqn.invars or not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
+        return None
+    if name == "convert_element_type":
+        return "trunc" if jnp.issubdtype(eqn.params["new_dtype"], jnp.integer) else None
+    if name == "custom_jvp_call":
+        inside = [e.primitive.name for e in equations(compat.opened(eqn.params["call_jaxpr"])[0])]
+        named = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "relu"
+        return "relu" if named and inside == ["jit", "max"] else None
+    return name if name in _JUMPS | _KINKS else None
+
+
+class Tracking(Walker):
+    """A walker that knows its `path`, and enters the searches that JAX traces as one operation."""
+
+    def __init__(self, searches: dict[int, Closure | None]) -> None:
+        super().__init__()
+        self.searches = searches
+
+    @property
+    def path(self) -> Path:
+        return tuple(map(id, self.stack))
+
+    def equation(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        if id(eqn) not in self.searches:
+            self.searches[id(eqn)] = hidden_search(eqn)
+        if search := self.searches[id(eqn)]:
+            return self.run(search.program.jaxpr, [*map(self.lift, search.consts), *values])
+        return super().equation(eqn, values)
+
+
+@dataclass(eq=False)
+class _Term:
+    """A value as an expression. `depends` has the bits `_TIME` and `_STATE`."""
+
+    depends: int = 0
+    name: str = ""
+    operands: Sequence["_Term"] = ()
+    number: float | None = None
+
+
+class _Reader(Tracking):
+    """Evaluates code on `_Term`s, and gathers its decisions."""
+
+    def __init__(self, searches: dict[int, Closure | None]) -> None:
+        super().__init__(searches)
+        self.found: list[tuple[Path, str, tuple[int, ...], _Term]] = []
+        self.users: dict[_Term, list[_Term]] = defaultdict(list)
+        self.lengths: tuple[int, ...] = ()
+
+    def lift(self, constant: Any) -> _Term:
+        return _Term()
+
+    def literal(self, literal: Literal) -> _Term:
+        plain = not np.ndim(literal.val) and jnp.issubdtype(literal.aval.dtype, jnp.floating)
+        whole = not np.ndim(literal.val) and jnp.issubdtype(literal.aval.dtype, jnp.integer)
+        return _Term(number=float(literal.val) if plain or whole else None)
+
+    def default(self, eqn: JaxprEqn, values: list[_Term]) -> list[_Term]:
+        name, kind, depends = eqn.primitive.name, kind_of(eqn), _union(values)
+        outs = [_Term(depends, kind or name, values) for _ in eqn.outvars]
+        for value in values:
+            self.users[value] += outs
+        if kind and depends:
+            self.found.append((self.path, kind, self.lengths + eqn.outvars[0].aval.shape, outs[0]))
+        return outs
+
+    def remat(self, eqn: JaxprEqn, body: Any, values: list[_Term]) -> list[_Term]:
+        return self.call(eqn, body, values)
+
+    def scan(self, eqn: JaxprEqn, loop: Scan) -> list[_Term]:
+        values, self.lengths = [*loop.consts, *loop.carry, *loop.xs], (*self.lengths, loop.length)
+        carried = [_Term(_union(values)) for _ in loop.carry]
+        self.leave(self.run(loop.body, [*loop.consts, *carried, *map(_fresh, loop.xs)]))
+        self.lengths = self.lengths[:-1]
+        return self.default(eqn, values)
+
+    def loop(self, eqn: JaxprEqn, loop: While, while_loop: Any = None) -> list[_Term]:
+        return self.default(eqn, [*loop.cond_consts, *loop.body_consts, *loop.carry])
+
+    def cond(self, eqn: JaxprEqn, branches: Any, index: _Term, values: list[_Term]) -> list[_Term]:
+        for branch in {id(branch): branch for branch in branches}.values():
+            self.leave(self.run(branch, values))
+        return self.default(eqn, [index, *values])
+
+    def leave(self, outs: list[_Term]) -> None:
+        """Results go on to uses that are not seen."""
+        for out in outs:
+            self.users[out].append(_Term())
+
+    def is_continuous(self, comparison: _Term) -> bool:
+        """Whether it only selects between values that agree where it flips, as in a leaky relu."""
+        a, b = sorted(comparison.operands, key=lambda term: term.number is not None)
+        at_tie = lambda term: _reduced(term, _DEPTH, (_reduced(a, _DEPTH), _reduced(b, _DEPTH)))
+
+        def hides(flag: _Term, user: _Term) -> bool:
+            others = [term for term in user.operands if term is not flag]
+            if user.name == "convert_element_type":
+                return all(hides(user, further) for further in self.users[user])
+            if user.name == "select_n" and user.operands[0] is flag and len(others) == 2:
+                return at_tie(others[0]) == at_tie(others[1])
+            return user.name == "mul" and any(at_tie(term) == 0.0 for term in others)
+
+        return all(hides(comparison, user) for user in self.users[comparison])
+
+
+def _union(terms: Sequence[_Term]) -> int:
+    return sum(bit for bit in (_TIME, _STATE) if any(term.depends & bit for term in terms))
+
+
+def _fresh(term: _Term) -> _Term:
+    return _Term(term.depends)
+
+
+def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = None) -> Hashable:
+    """A number, or a form that equal expressions share, given that the two sides of `tie` are."""
+    if term.number is not None:
+        return term.number
+    if tie and _reduced(term, _DEPTH) == tie[0]:
+        return tie[1]
+    if not depth or term.name not in {*_ARITHMETIC, *_COPIES, "select_n", "div"}:
+        return term
+    if term.name == "broadcast_in_dim":  # A tie holds for one element, and this moves them.
+        tie = None
+    xs: list[Any] = [_reduced(x, depth - 1, tie) for x in term.operands]
+    numbers = [isinstance(x, float) for x in xs]
+    if term.name in _COPIES:
+        return term if term.name == "broadcast_in_dim" and not numbers[0] else xs[0]
+    if term.name == "select_n":
+        return xs[1 + int(xs[0])] if numbers[0] and 0 <= xs[0] < len(xs) - 1 else ("select", *xs)
+    if term.name == "div":
+        return 0.0 if xs[0] == 0.0 and xs[1] != 0.0 else ("div", *xs)
+    if all(numbers):
+        with np.errstate(all="ignore"):
+            return float(_ARITHMETIC[term.name](*xs))
+    if (term.name == "mul" and 0.0 in xs) or (term.name == "sub" and xs[0] == xs[1]):
+        return 0.0
+    return term.name, *xs
+
+
+def _read(f: Closure, searches: dict[int, Closure | None]) -> _Reader:
+    reader, jaxpr = _Reader(searches), f.program.jaxpr
+    if any(kind_of(eqn) or "_prim" in eqn.params for eqn in equations(jaxpr)):
+        depends = [0] * len(f.consts) + [_STATE, _TIME] + [0] * len(jaxpr.invars)
+        reader.leave(reader.run(jaxpr, [_Term(d) for d, _ in zip(depends, jaxpr.invars)]))
+    return reader
+
+
+def continuity(f: Closure) -> tuple[bool, ...]:
+    """For each comparison in `f(y, t, p)`, whether it is only a kink.
+
+    The proof needs the values of constants, which the cache of eager calls later hides.
+    """
+    reader = _read(f, {})
+    return tuple(reader.is_continuous(t) for _, kind, _, t in reader.found if kind in COMPARISONS)
+
+
+def decisions(
+    f: Closure, continuous: tuple[bool, ...], searches: dict[int, Closure | None]
+) -> Iterator[Decision]:
+    """The decisions of `f(y, t, p)` that depend on `y` or `t`, given its `continuity`."""
+    reader = _read(f, searches)
+    comparisons = [term for _, kind, _, term in reader.found if kind in COMPARISONS]
+    # If a pass has rewritten the comparisons since, none is known to be a kink.
+    kinks = dict(zip(comparisons, continuous)) if len(comparisons) == len(continuous) else {}
+    for path, kind, shape, term in reader.found:
+        # The derivatives of `x / abs(x)` cancel to noise beside the switch.
+        divides = any(u.name == "div" and u.operands[1] is term for u in reader.users[term])
+        if not (kind == "abs" and divides):
+            is_kink = kind in _KINKS or kinks.get(term, False)
+            yield Decision(path, kind, shape, is_kink, bool(term.depends & _STATE))

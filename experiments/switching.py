@@ -109,7 +109,9 @@ def rows(ours, theirs, exactly, x):
     error = lambda way, tol: np.abs(np.array(way(x, tol)) / truth - 1).max()
     found = {name: {"library": name, "first answer, s": first[name]} for name in ways}
     for target in (1e-4, 1e-8):
-        tols = {n: next((t for t in TOLERANCES if error(w, t) <= target), 0) for n, w in ways.items()}
+        tols = {
+            n: next((t for t in TOLERANCES if error(w, t) <= target), 0) for n, w in ways.items()
+        }
         times = race({name: partial(ways[name], x, tol) for name, tol in tols.items() if tol})
         best = min(seconds for name, seconds in times.items() if "diffrax" in name)
         for name, row in found.items():

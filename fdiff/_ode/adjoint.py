@@ -16,7 +16,7 @@ from jax import Array, lax
 from fdiff._errors import Status
 from fdiff._ode import forward
 from fdiff._ode.march import METHODS, March, Stride, first_of
-from fdiff._ode.packing import pack, unpack
+from fdiff._ode.packing import overlaid, pack, unpack
 from fdiff._ode.problem import RUNNING, Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks, unit
 from fdiff._ode.replay import backwards
@@ -101,7 +101,7 @@ class _Sweep:
         status = first_of((~jnp.isfinite(self.cotangent).all(), Status.NON_FINITE))
         if self.system.settings.halts:  # The last output is the state after the event.
             last = jnp.where(problem.span > 0, self.cotangent[-1], 0)
-            z, output = z.at[: last.size].set(last), output - 1
+            z, output = overlaid(z, last), output - 1
         times = problem.ts[-1], jnp.zeros((), z.dtype), problem.span
         return _Place(
             z, *times, jnp.int32(output), jnp.bool(True), jnp.int32(0), status, Tally.of(z)
@@ -132,7 +132,9 @@ class _Sweep:
                 )
                 return system.saltation(y, stride.end, crossing, q, dy, dq)[1]
 
-            undo = lambda: self._pulled(saltation, y, place.z) + place.z.at[: y.size].set(0)
+            undo = lambda: (
+                self._pulled(saltation, y, place.z) + overlaid(place.z, jnp.zeros_like(y))
+            )
             z = when(place.fresh & stride.crossed, undo, z)
         mark, t = jnp.minimum(place.mark, stride.end), read(system.problem.ts, place.output)
         due = (t >= mark) & (t > stride.arc.t0)

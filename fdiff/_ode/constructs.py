@@ -48,6 +48,10 @@ class Integration(Construct):
         # A derivative's own, and the speed or the Jacobian that its integration takes.
         return self.order + 2 + isinstance(self, Curvature)
 
+    def is_nest(self, *args: Any) -> bool:
+        # The stiff method calls LAPACK, and the linear maps only apply other constructs.
+        return self.settings.method == "explicit" and not isinstance(self, _Linear)
+
     def sibling(self, kind: type, higher: int = 0, **fields: Any) -> Any:
         return kind(self.settings, self.order + higher, site=self.site, **fields)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from fdiff._ode.buffers import repeat
+from fdiff._ode.packing import overlaid
 from fdiff._ode.search import PARTS, Found, differ
 from fdiff._ode.steps import Arc
 from fdiff._ode.system import Crossing, Mode, System
@@ -106,7 +107,7 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
         excused = transversal | way.outset | still & (not watched)
         grazes = ~excused & ~_is_harmless(linearised, way, crossing)
     if system is not base:
-        y = system.reset(way.y, after.t, crossing, q).at[: system.width].set(y)
+        y = overlaid(system.reset(way.y, after.t, crossing, q), y)
     return Passage(crossing, y, slack, chatters, grazes)
 
 

@@ -76,7 +76,7 @@ def halting(
         atol=jnp.pad(problem.atol, (0, 2), constant_values=1),
     )
     when = lambda y, t, p: _level(who, "event", event, layout, y, t)[None]
-    then = lambda y, t, p, fired: jnp.where(fired[0], y.at[-2].set(t).at[-1].set(1), y)
+    then = lambda y, t, p, fired: jnp.where(fired[0], jnp.append(y[:-2], jnp.stack([t, 1])), y)
     return _staged(problem, settings._replace(directions=(int(direction),), halts=True), when, then)
 
 

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fdiff._ode.packing import overlaid
 from fdiff._ode.steps import Equation, Method, Step, combined
 from fdiff._tracing.lanes import read
 
@@ -46,7 +47,7 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
 
     slopes = jnp.zeros((7, z.size), z.dtype)
     if slope is not None:
-        slopes = slopes.at[0].set(slope)
+        slopes = overlaid(slopes, slope[None])
     slopes = lax.fori_loop(int(slope is not None), 7, stage, slopes)
     # These weights add up to zero, and differences keep their rounding error small.
     changes = slopes[1:] - slopes[0]

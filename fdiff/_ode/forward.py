@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from fdiff._errors import Status
 from fdiff._ode.buffers import repeat, write
 from fdiff._ode.march import March
+from fdiff._ode.packing import overlaid
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks
 from fdiff._ode.system import Lifted, system_of
@@ -23,7 +24,7 @@ def trajectory(problem: Problem, settings: Settings) -> tuple[Array, Report]:
     if not problem.order:
         return integrate(atol, settings.max_steps)[:2]
     # The first row is the user's state, for which `atol` means what it says.
-    sizes = lambda peak: row_peaks(peak, problem.rows).at[: problem.atol.size].set(0)
+    sizes = lambda peak: overlaid(row_peaks(peak, problem.rows), jnp.zeros_like(problem.atol))
     return refined(integrate, sizes, blank(problem), problem.rtol, atol, budget(problem, settings))
 
 

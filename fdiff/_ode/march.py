@@ -9,6 +9,7 @@ from jax import Array, lax
 from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
 from fdiff._ode.explicit import EXPLICIT
+from fdiff._ode.packing import overlaid
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
 from fdiff._ode.search import Found, Point, Survey, search
 from fdiff._ode.steps import Arc, Equation, Step, shortest
@@ -149,7 +150,7 @@ class March:
             found = self._found(at, arc, excess <= 1)
             survey, past = found.survey, found.after
             y = arc.part_way(past.theta) if self.system.base.follows_state else arc.at(past.t)
-            stride = stride._replace(end=past.t, y=y.at[: past.y.size].set(past.y))
+            stride = stride._replace(end=past.t, y=overlaid(y, past.y))
             # What the frozen rate does beyond the switch must not loosen the tolerance.
             kept = jnp.maximum(excess, equation.excess(step.error, at.y, stride.y))
             excess = jnp.where(survey.undefined, jnp.inf, jnp.where(excess <= 1, kept, excess))

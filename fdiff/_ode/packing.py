@@ -14,6 +14,11 @@ def pack(leaves: Sequence[Any], dtype: Any) -> Array:
     return jnp.concatenate(flat) if flat else jnp.zeros(0, dtype)
 
 
+def overlaid(vector: Array, head: Array) -> Array:
+    """`vector` with `head` in its first places. A scatter cannot be part of a CPU kernel."""
+    return jnp.concatenate([head, vector[len(head) :]])
+
+
 def unpack(vector: Array, like: Sequence[Any]) -> list[Array]:
     """The inverse of `pack`, along the last axis of `vector`."""
     start = 0

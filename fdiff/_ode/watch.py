@@ -193,7 +193,8 @@ def is_torn(watch: Watch, system: System, arc: Arc, mode: Mode, reach: Array, go
         side = (decide(*at) != hashes[0]).astype(jnp.int32)
         rate = observe(*at)
         rate = jnp.where(jnp.isnan(rate), rates[side], rate)  # As `x / abs(x)` on the switch.
-        thetas, rates = thetas.at[side].set(theta), rates.at[side].set(rate)
+        here = jnp.arange(2) == side
+        thetas, rates = jnp.where(here, theta, thetas), jnp.where(here[:, None], rate, rates)
         # At a kink the gap between the two sides closes with the bracket; at a jump it does not.
         gap = jnp.abs(rates[1] - rates[0])
         smooth = jnp.where(count == 1, 2 * eps**0.2 * gap + eps**0.5 * jnp.abs(rate), smooth)

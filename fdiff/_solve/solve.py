@@ -41,8 +41,13 @@ class Solve(Settings):
         explicit = jax.sharding.get_abstract_mesh().explicit_axes
         return replace(self, wide=count >= _WIDE and not explicit)
 
-    def is_nest(self, problem: Problem, *_: object) -> bool:  # type: ignore[override]
-        return self.method == "newton" and contains(problem.f.program.jaxpr, {construct_p.name})
+    def is_nest(self, problem: Problem, *rest: object) -> bool:  # type: ignore[override]
+        scalar = all(x.shape == () for x in jax.tree.leaves((problem, rest)))
+        return (
+            scalar
+            and self.method == "newton"
+            and contains(problem.f.program.jaxpr, {construct_p.name})
+        )
 
     def run(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         progress, box = tools.progress, problem.box

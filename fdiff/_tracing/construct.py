@@ -205,7 +205,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
 
 def _lower_for_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     run = lambda *xs: call.run(*xs)
-    if call.construct.is_nest(*call.in_tree.unflatten(ctx.avals_in)):
+    if not call.lanes and call.construct.is_nest(*call.in_tree.unflatten(ctx.avals_in)):
         return lower_as_kernel(run, ctx, *operands)
     return mlir.lower_fun(run)(ctx, *operands)
 

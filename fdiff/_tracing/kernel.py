@@ -1,16 +1,18 @@
-"""On a CPU, nested loops over scalars are compiled as one kernel.
+"""On a CPU, nested loops over small arrays are compiled as one kernel.
 
 XLA runs each fused operation of a loop as a task of its own, which costs far more than scalar
 arithmetic. It makes a single kernel of a loop only below 1 KB an iteration, which a nest exceeds.
 So the nest is given the attributes with which XLA marks its own kernels.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
@@ -18,24 +20,43 @@ from jax.interpreters import mlir
 from fdiff._tracing.compat import kernel_marks
 
 # None of these becomes a call of a library, of the host or of another device; a kernel makes none.
-_PLAIN = """abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare constant
-    convert cosine divide exponential exponential_minus_one floor is_finite log log_plus_one
-    logistic maximum minimum multiply negate not or power reduce remainder reshape return rsqrt
-    select sign sine slice sqrt subtract tan tanh while xor"""
+_PLAIN = """abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare
+    concatenate constant convert cosine divide dynamic_slice dynamic_update_slice exponential
+    exponential_minus_one floor iota is_finite log log_plus_one logistic maximum minimum multiply
+    negate not or pad power reduce remainder reshape return reverse round_nearest_afz
+    round_nearest_even rsqrt select shift_right_logical sign sine slice sqrt subtract tan tanh
+    transpose while xor"""
 _FIT = {"func.call", "func.return", "chlo.square", *(f"stablehlo.{op}" for op in _PLAIN.split())}
+# Arithmetic on more elements than the first may go to a library, or gain from threads. Buffers that
+# are only read and written may have as many as the second.
+_MOST_COMPUTED, _MOST_STORED = 1024, 2**16
+_STORING = """broadcast_in_dim call case constant dynamic_slice dynamic_update_slice reshape return
+    slice while""".split()  # noqa: SIM905
 _inside = ContextVar("inside", default=False)
 
 
 def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
-    """The lowering of `f`, as one kernel if it is all plain arithmetic on scalars of one dtype."""
+    """The lowering of `f`, as one kernel if it is all plain arithmetic on small arrays."""
     avals, marks = ctx.avals_in, kernel_marks(ctx)
-    alike = all(a.shape == () and a.dtype == avals[0].dtype for a in avals)
+    dtype = next((a.dtype for a in avals if a.dtype in (np.float32, np.float64)), None)
+    alike = dtype is not None and all(a.dtype in (dtype, np.int32) for a in avals)
     unplaced = all(a.sharding.mesh.empty for a in avals)
-    if not (marks and alike and unplaced) or ctx.tokens_in or _inside.get():
+    fixed = all(isinstance(n, int) for a in avals for n in a.shape)
+    small = fixed and sum(a.size for a in avals) <= _MOST_STORED
+    if not (marks and alike and unplaced and small) or ctx.tokens_in or _inside.get():
         return mlir.lower_fun(f)(ctx, *operands)
 
     # XLA aborts on a kernel with an unused parameter, and a constant one becomes unused.
-    packed = lambda *xs: jax.jit(lambda row: f(*row))(lax.optimization_barrier(jnp.stack(xs)))
+    cast = lax.bitcast_convert_type if dtype == np.float32 else lax.convert_element_type
+
+    def unpacked(row: Any) -> Any:
+        parts = jnp.split(row, np.cumsum([a.size for a in avals[:-1]], dtype=int))
+        return f(*(cast(x, a.dtype).reshape(a.shape) for x, a in zip(parts, avals)))
+
+    def packed(*xs: Any) -> Any:
+        row = jnp.concatenate([cast(x, dtype).ravel() for x in xs])
+        return jax.jit(unpacked)(lax.optimization_barrier(row))
+
     token = _inside.set(True)
     try:
         outs = mlir.lower_fun(packed)(ctx, *operands)
@@ -50,7 +71,9 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
 
 
 def _is_fit(op: Any) -> bool:
-    return op.name in _FIT and all(out.type.shape in ([], [1]) for out in op.results)
+    most = _MOST_STORED if op.name.partition(".")[2] in _STORING else _MOST_COMPUTED
+    sizes = (math.prod(x.type.shape) for x in (*op.operands, *op.results))
+    return op.name in _FIT and all(size <= most for size in sizes)
 
 
 def _operations(call: Any, functions: Any) -> Iterator[Any]:

@@ -20,6 +20,7 @@ _NAMES = {
     "_loop": "while_loop",
     "_ode": "Event odeint odeint_until",
     "_operators": "D grad hessian hvp jacobian jvp_J value_and_grad vjp_J",
+    "_quad": "quad",
     "_rewrite": "checked differentiable",
     "_solve": """argmax argmin complementarity fixed_point least_squares max_value min_value root
         stationary truncated""",
@@ -35,6 +36,7 @@ if _TYPE_CHECKING:
     from fdiff._loop import while_loop
     from fdiff._ode import Event, odeint, odeint_until
     from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, value_and_grad, vjp_J
+    from fdiff._quad import quad
     from fdiff._rewrite import checked, differentiable
     from fdiff._solve import (
         argmax,
@@ -99,6 +101,7 @@ __all__ = [
     "numerical",
     "odeint",
     "odeint_until",
+    "quad",
     "reference",
     "root",
     "saddle_point",

@@ -113,6 +113,7 @@ class _Reader(Tracking):
 
     def default(self, eqn: JaxprEqn, values: list[_Term]) -> list[_Term]:
         name, kind, depends = eqn.primitive.name, kind_of(eqn), _union(values)
+        depends *= name != "stop_gradient"
         outs = [_Term(depends, kind or name, values) for _ in eqn.outvars]
         for value in values:
             self.users[value] += outs

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
-from scipy.optimize import brentq, minimize, minimize_scalar
+from scipy.optimize import brentq, curve_fit, minimize, minimize_scalar
 from scipy.special import expit
 from scipy.stats import weibull_min
 
-from examples import agents, batched, control, design, likelihood, market, network, ridge
+from examples import agents, batched, control, design, dosing, likelihood, market, network, ridge
 
 
 @pytest.fixture
@@ -150,3 +150,11 @@ def test_the_market_clears_at_its_shadow_prices(plot, float32):
     np.testing.assert_allclose(prices[-1], np.sqrt(market.BUDGET.sum() / market.SUPPLY.sum()), 1e-5)
     np.testing.assert_allclose(shadow["goods"], prices, rtol=1e-4)
     np.testing.assert_allclose(worth, prices[:, 2] - prices[:, 0], atol=1e-4)
+
+
+def test_the_population_fit_is_that_of_the_closed_form(plot, float32):
+    parameters, errors = dosing.main(plot, patients=6)
+    weights, levels = dosing.trial(6)
+    model = lambda _, *parameters: np.log(dosing.closed_form(parameters, weights)).ravel()
+    expected, covariance = curve_fit(model, None, np.log(levels).ravel(), dosing.TRUTH)
+    assert_allclose([parameters, errors], [expected, np.diag(covariance) ** 0.5], rtol=2e-3)

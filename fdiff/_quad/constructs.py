@@ -1,0 +1,157 @@
+"""The integral and its derivatives, as constructs. Each derivative is an integral of its own."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from fdiff._errors import ConvergenceError, Status
+from fdiff._ode.packing import pack, unpack
+from fdiff._quad.adaptive import Outcome, Sample, Task, integrate
+from fdiff._tracing.closures import stage
+from fdiff._tracing.construct import Construct
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.trees import perturbed, push
+
+# Status -> what happened, and what to try.
+_CAUSES = {
+    Status.MAX_STEPS: "it ran out of steps (max_steps={max_steps}), with an error of {error:.2g} "
+    "in a value of {value:.6g}, mostly near x = {x:.6g}.\nIf it diverges there, or oscillates "
+    "without end, it has no sum here. If f is singular there, list the place in points; otherwise "
+    "raise max_steps or loosen rtol.",
+    Status.STALLED: "rounding allows no finer steps near x = {x:.6g}, and leaves an error of "
+    "{error:.2g} in a value of {value:.6g}.\nIt may diverge there. If not, list the place in "
+    "points, shift x so that it lies at 0, or loosen rtol.",
+    Status.NON_FINITE: "it is not finite near x = {x:.6g}.\nIt may diverge there. Check the "
+    "limits, and that f and any solve inside it are finite between them.",
+}
+_MOVING_END = (
+    "\nIf f is singular at a limit or a point that moves, reverse mode needs f to close over that "
+    "very value. Forward mode does not."
+)
+
+
+class Settings(NamedTuple):
+    max_steps: int
+    roundoff: float
+
+
+@dataclass(frozen=True)
+class _Quadrature(Construct):
+    settings: Settings
+    differentiates = 1
+
+    def sibling(self, kind: type, **fields: Any) -> Any:
+        return kind(self.settings, site=self.site, **fields)
+
+    def explained(self, subject: str, outcome: Outcome, hint: str = "") -> Exception:
+        status, worst = Status(int(outcome.status)), outcome.error.argmax()
+        figures = {"value": outcome.value[worst], "error": outcome.error[worst], "x": outcome.x}
+        text = _CAUSES[status].format(max_steps=self.settings.max_steps, **figures)
+        return ConvergenceError(f"quad at {self.site}: {subject} failed: {text}{hint}", status)
+
+
+@dataclass(frozen=True)
+class Integral(_Quadrature):
+    """An `Outcome`. After a failure its value is the best that was found, with no derivative."""
+
+    def is_nest(self, *args: Any) -> bool:
+        return True
+
+    def run(self, task: Task) -> Outcome:
+        return integrate(task, *self.settings)
+
+    def result(self, task: Task) -> Outcome:
+        values, x, *_ = task.sample.result
+        count: Any = ShapeDtypeStruct((), jnp.int32)
+        return Outcome(values, values, count, count, x)
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[Outcome, Outcome]:
+        outcome, none = self(*args), Outcome(*[None] * 5)  # type: ignore[arg-type]
+        task, along = args[0], tangents[0].sample.consts
+        if all(d is None for d in along):
+            return outcome, none
+        task = replace(task, live=task.live & (outcome.status == Status.CONVERGED))
+        _, given, frame = perturbed(task.sample.consts, along)
+        # A pass may change a closure's leaves, so those that move become arguments.
+        values, sample = frame.pick(task.sample.consts), task.sample
+        given_as = lambda u, side, values: type(sample)(sample.program, frame.fill(values))(u, side)
+        opened = replace(task, sample=stage(given_as, *sample.parameters, values))
+        return outcome, none._replace(value=self.sibling(Change)(opened, values, given))
+
+
+@dataclass(frozen=True)
+class Change(_Quadrature):
+    """The tangent of an integral whose `sample` also takes `values`; or its transposed map."""
+
+    transposed: bool = False
+
+    def run(self, task: Task, values: list[Any], along: Any) -> Any:
+        outcome, scale = self._integrated(task, values, along)
+        size = task.sample.result.values.size
+        found = scale * self.sibling(Accepted, raises=False)(outcome)[size:]
+        return unpack(found, values) if self.transposed else found
+
+    def _integrated(self, task: Task, values: list[Any], along: Any) -> tuple[Outcome, Array]:
+        """The integrand comes along, so that the panels follow it where its derivative is blind."""
+        dtype = task.rtol.dtype
+        largest = lax.stop_gradient(jnp.abs(pack(jax.tree.leaves(along), dtype)).max(initial=0))
+        scale = jnp.where(largest == 0, 1, largest)
+        along = jax.tree.map(lambda d: (d / scale).astype(d.dtype), along)
+
+        def sample(u: Array, side: Array) -> Sample:
+            at = lambda values: task.sample(u, side, values)
+            if self.transposed:
+                _, back, own = jax.vjp(lambda v: ((s := at(v)).values, s), values, has_aux=True)
+                change = pack(back(along)[0], dtype)
+            else:
+                own, tangent = push(at, (values,), (along,))
+                change = tangent.values
+            return own._replace(values=jnp.append(own.values, change))
+
+        with restated("quad"):
+            both = stage(sample, *task.sample.parameters[:2])
+        # `atol` is in the units of the value.
+        atol = jnp.pad(task.atol, (0, both.result.values.size - task.atol.size))
+        task = replace(task, sample=both, atol=atol, empty=jnp.bool(False))
+        return self.sibling(Integral)(task), scale
+
+    def result(self, task: Task, values: list[Any], along: Any) -> Any:
+        like = lambda x: ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
+        return list(map(like, values)) if self.transposed else task.sample.result.values
+
+    def transpose(self, args: tuple, cotangent: Any) -> Any:
+        return self.sibling(Change, transposed=not self.transposed)(*args[:2], cotangent)
+
+    def failed(self, args: tuple, outs: Any) -> Any:
+        finite = lambda tree: jnp.isfinite(pack(jax.tree.leaves(tree), args[0].rtol.dtype)).all()
+        return finite(args[2]) & ~finite(outs)
+
+    def error(self, args: tuple, outs: Any) -> Exception | None:
+        outcome = self._integrated(*args)[0]
+        if not outcome.status:
+            return None
+        return self.explained("the derivative's integral", outcome, _MOVING_END * self.transposed)
+
+
+@dataclass(frozen=True)
+class Accepted(_Quadrature):
+    """An outcome's value. After a failure it is NaN, and so are its derivatives."""
+
+    def run(self, outcome: Outcome) -> Array:
+        return jnp.where(outcome.status == Status.CONVERGED, outcome.value, jnp.nan)
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[Array, Array | None]:
+        value, change = self(*args), tangents[0].value
+        if change is None:
+            return value, None
+        failed = args[0].status != Status.CONVERGED
+        return value, change * (1 + 0 * jnp.where(failed, value, 0))
+
+    def failed(self, args: tuple, outs: Array) -> Any:
+        return args[0].status != Status.CONVERGED
+
+    def error(self, args: tuple, outs: Array) -> Exception:
+        return self.explained("the integral", args[0])

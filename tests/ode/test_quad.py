@@ -1,0 +1,136 @@
+"""`quad` against closed forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special, stats
+
+import fdiff
+from experiments.integrands import INTEGRANDS, exact
+from fdiff import ConvergenceError, Status, quad
+from tests.ode.helpers import compiled, derivative
+
+
+@pytest.mark.parametrize("name", list(INTEGRANDS)[4:19:2])
+def test_standard_integrands_in_float32(float32, name):
+    f, a, b, p, _ = INTEGRANDS[name]
+    found = compiled(jax.value_and_grad(lambda p: quad(lambda x: f(x, p), a, b)))(p)
+    assert_allclose(found, exact(name), rtol=1e-4)
+
+
+@pytest.mark.parametrize("modes", ["fr", "rf", "rrr"])
+def test_a_singular_end_that_moves(modes):
+    area = lambda p: quad(lambda t: jnp.sqrt(p - t) + 1 / jnp.sqrt(p - t), 0, p)
+    expected = derivative(lambda p: 2 * p**1.5 / 3 + 2 * p**0.5, modes)(2.0)
+    assert compiled(derivative(area, modes))(2.0) == pytest.approx(float(expected), rel=1e-7)
+
+
+@pytest.mark.parametrize("mode", "rf")
+def test_a_derivative_has_its_own_panels_and_its_own_scale(mode):
+    area = lambda p: 1e20 * quad(lambda x: jnp.sin(1e-20 * p * x) * jnp.cos(40 * x), 0, 3)
+    expected = 3 * np.sin(120) / 40 + (np.cos(120) - 1) / 1600
+    assert compiled(derivative(area, mode))(0.0) == pytest.approx(expected, rel=1e-8)
+
+
+def test_limits_in_lanes():
+    normal = lambda x: jnp.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+    a = np.array([-np.inf, -np.inf, 1, np.inf, 2, 0.5, np.inf])
+    b = np.array([np.inf, 0.3, np.inf, -1, -1, 0.5, np.inf])
+    area = jax.value_and_grad(lambda a, b: quad(normal, a, b), (0, 1))
+    value, slopes = compiled(jax.vmap(area))(a, b)
+    assert_allclose(value, stats.norm.cdf(b) - stats.norm.cdf(a), rtol=1e-8)
+    assert_allclose(slopes, [-stats.norm.pdf(a), stats.norm.pdf(b)], rtol=1e-8)
+
+
+def test_each_leaf_meets_the_tolerance_in_its_own_units():
+    f = lambda x: {"big": jnp.full(2, 1e12), "wave": 1e-12 * jnp.exp(50j * x), "odd": x - 0.5}
+    found, info = quad(f, 0, 1, full_output=True)
+    assert_allclose(found["wave"], 1e-12 * np.expm1(50j) / 50j, rtol=1e-8)
+    assert_allclose([*found["big"], found["odd"]], [1e12, 1e12, 0], rtol=1e-12, atol=1e-15)
+    assert info.converged
+    assert info.error["wave"] < 1e-21
+
+
+def test_points_strong_singularities_and_tails_that_overflow():
+    inner = lambda c: quad(lambda x: ((x - c) ** 2) ** -0.35, 0, 1, points=[c, 0, 7])
+    expected = (0.3**0.3 + 0.7**0.3) / 0.3, 0.3**-0.7 - 0.7**-0.7
+    assert_allclose(compiled(jax.value_and_grad(inner))(0.3), expected, rtol=1e-6)
+    planck = lambda heat: quad(lambda x: x**3 / (jnp.exp(x / heat) - 1), 0, np.inf)
+    assert_allclose(compiled(jax.value_and_grad(planck))(1.0), np.pi**4 / 15 * np.array([1, 4]))
+
+
+def test_a_peak_that_no_first_node_sees(float32):
+    mass = lambda at, width: quad(lambda x: jnp.exp(-(((x - at) / width) ** 2)), -np.inf, np.inf)
+    widths = np.array([1, 1e-8, 1e8], np.float32)
+    found = compiled(jax.vmap(mass))(np.array([100, 0, 0], np.float32), widths)
+    assert_allclose(found, widths * np.pi**0.5, rtol=1e-4)
+
+
+def test_switches_move_to_second_order():
+    def areas(k):
+        normal = lambda x: jnp.exp(-x * x / 2) / np.sqrt(2 * np.pi)
+        f = lambda x: jnp.stack([jnp.maximum(x - k, 0), x > k, (x > -k) & (x < 1e-6 - k)])
+        return quad(lambda x: f(x) * normal(x), -np.inf, np.inf)
+
+    found = compiled(lambda k: (areas(k), *jax.jvp(derivative(areas, "f"), (k,), (1.0,))))(0.5)
+    tail, density = stats.norm.sf(0.5), stats.norm.pdf(0.5)
+    expected = [[density - tail / 2, tail], [-tail, -density], [density, density / 2]]
+    assert_allclose(np.array(found)[:, :2], expected, rtol=1e-7)
+    assert found[0][2] == pytest.approx(1e-6 * density, rel=1e-5)
+
+
+def test_a_singular_switch_and_switches_without_end():
+    cusp = lambda c: quad(lambda x: jnp.abs(x - c) ** -0.5, 0, 1)
+    expected = 2 * (0.3**0.5 + 0.7**0.5), 0.3**-0.5 - 0.7**-0.5
+    assert_allclose(compiled(jax.value_and_grad(cusp))(0.3), expected, rtol=1e-7)
+    stairs = quad(lambda x: jnp.floor(x) * jnp.exp(-x), 0, np.inf)
+    assert stairs == pytest.approx(1 / (np.e - 1), rel=1e-8)
+
+
+def test_in_itself_and_in_a_solve():
+    def disc(r):
+        chord = lambda x: jnp.sqrt(r * r - x * x)
+        return quad(lambda x: quad(lambda y: x * x + y * y, -chord(x), chord(x)), -r, r)
+
+    assert_allclose(compiled(jax.value_and_grad(disc))(2.0), [8 * np.pi, 16 * np.pi], rtol=1e-7)
+    quantile = lambda q: fdiff.root(lambda b: quad(lambda x: jnp.exp(-x * x), 0, b) - q, 0.1)
+    b = special.erfinv(1 / np.pi**0.5)
+    assert_allclose(compiled(jax.value_and_grad(quantile))(0.5), [b, np.exp(b * b)], rtol=1e-7)
+
+
+def test_failures_are_loud_or_can_be_masked():
+    power = lambda p, **options: quad(lambda x: (1 - x) ** p, 0, 1, **options)
+    with pytest.raises(ConvergenceError, match=r"(?s)test_quad.py.*near x = 1.*diverge"):
+        power(-1.0)
+    with pytest.raises(ConvergenceError, match="the integral failed"):
+        fdiff.checked(jax.jit(jax.grad(power)))(-1.5)
+    assert np.isnan(compiled(derivative(power, "fr"))(-1.0))
+    lanes = jax.vmap(jax.grad(lambda p: power(p, full_output=True), has_aux=True))
+    slopes, info = compiled(lanes)(np.array([1.0, -1.0, np.nan]))
+    assert_allclose(slopes, [-0.25, 0, 0])
+    assert_array_equal(info.converged, [True, False, False])
+    assert info.status[2] == Status.NON_FINITE
+
+
+def test_a_derivative_that_diverges_is_loud():
+    with pytest.raises(ConvergenceError, match="derivative's integral"):
+        jax.grad(lambda p: quad(lambda x: 1 / jnp.sqrt(x + p), 0, 1))(0.0)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"f": 1.0}, TypeError, "f must be"),
+        ({"f": lambda x: "a"}, TypeError, "f must return"),
+        ({"a": np.zeros(2)}, ValueError, "a must be a scalar"),
+        ({"points": "a"}, TypeError, "points"),
+        ({"rtol": -1}, ValueError, "rtol"),
+        ({"atol": (1, 2)}, TypeError, "atol"),
+        ({"max_steps": 0}, ValueError, "max_steps"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, words):
+    with pytest.raises(error, match=words):
+        quad(**{"f": jnp.sin, "a": 0, "b": 1, **change})

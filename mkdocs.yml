@@ -19,6 +19,7 @@ nav:
       - Games: games.md
       - Loops: loops.md
       - ODEs: odes.md
+      - Integrals: integrals.md
       - Kinks: kinks.md
       - Black boxes: black-boxes.md
       - Sparse derivatives: sparse.md

@@ -123,7 +123,7 @@ class _Sweep:
     def _entered(self, place: _Place, stride: Stride) -> _Place:
         """Undo the crossing at this time, if there is one, then take in one output's cotangent."""
         z, y, system = place.z, stride.y, self.system
-        if (crossing := stride.crossing) is not None:
+        if (crossing := stride.crossing) is not None and stride.crossed is not None:
 
             def saltation(dy: Array, dq: list[Any]) -> Array:
                 q, dq = (

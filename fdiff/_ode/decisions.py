@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure
@@ -51,7 +51,7 @@ class Decision(NamedTuple):
     follows_state: bool
 
 
-def kind_of(eqn: JaxprEqn) -> str | None:
+def kind_of(eqn: Any) -> str | None:
     """The decision that an equation takes on real numbers, if any."""
     name = eqn.primitive.name
     if not eqn.invars or not jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating):
@@ -106,12 +106,12 @@ class _Reader(Tracking):
     def lift(self, constant: Any) -> _Term:
         return _Term()
 
-    def literal(self, literal: Literal) -> _Term:
-        plain = not np.ndim(literal.val) and jnp.issubdtype(literal.aval.dtype, jnp.floating)
-        whole = not np.ndim(literal.val) and jnp.issubdtype(literal.aval.dtype, jnp.integer)
-        return _Term(number=float(literal.val) if plain or whole else None)
+    def literal(self, literal: Any) -> _Term:
+        real = not np.ndim(literal.val) and not jnp.iscomplexobj(literal.val)
+        is_number = real and jnp.issubdtype(literal.aval.dtype, jnp.number)
+        return _Term(number=float(literal.val) if is_number else None)
 
-    def default(self, eqn: JaxprEqn, values: list[_Term]) -> list[_Term]:
+    def default(self, eqn: Any, values: list[_Term]) -> list[_Term]:
         name, kind, depends = eqn.primitive.name, kind_of(eqn), _union(values)
         depends *= name != "stop_gradient"
         outs = [_Term(depends, kind or name, values) for _ in eqn.outvars]

@@ -81,7 +81,7 @@ class _Freezer(Tracking):
             for depth in range(len(decision.path)):
                 self.below.setdefault(decision.path[: depth + 1], []).append(i)
 
-    def equation(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+    def equation(self, eqn: Any, values: list[Any]) -> list[Any]:
         if not (numbers := self.below.get(self.path)):
             return bind(eqn, values)
         if self.found[numbers[0]].path != self.path:
@@ -121,7 +121,8 @@ class _Freezer(Tracking):
             return outs[: len(carry)], (outs[len(carry) :], read)
 
         slices = loop.xs, {i: self.given[i] for i in self.below[self.path]}
-        carry, (ys, read) = lax.scan(step, loop.carry, slices, loop.length, reverse=loop.reverse)
+        scanned: Any = lax.scan(step, loop.carry, slices, loop.length, reverse=loop.reverse)
+        carry, (ys, read) = scanned
         self.read |= read
         return carry + ys
 

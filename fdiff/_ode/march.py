@@ -171,7 +171,7 @@ class March:
             output, missed = self._first_missed(output, stride, mode, equation, step, accepted)
             h = jnp.where(missed, jnp.minimum(read(problem.ts, output) - at.t, 0.9 * taken), h)
             accepted &= ~missed
-            output = jnp.where(accepted, output, at.output)
+            output = choose(accepted, output, at.output)
 
         slope = None if at.slope is None else step.slope
         t, y, slope = choose(accepted, (stride.end, stride.y, slope), (at.t, at.y, at.slope))
@@ -246,7 +246,7 @@ class March:
             return state[0] + ~missed, missed
 
         going = lambda state: go & ~state[1] & (read(ts, state[0]) < stride.end)
-        return lax.while_loop(going, check, (output, False))
+        return lax.while_loop(going, check, (output, jnp.bool(False)))
 
     def _crossed(
         self,

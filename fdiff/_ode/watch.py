@@ -131,7 +131,7 @@ def watch_for(system: System) -> Watch | None:
     decides = lambda jaxpr: any(_outcomes(e) or e.primitive.name == "abs" for e in equations(jaxpr))
     if system.rows == 1 and not decides(problem.rate.program.jaxpr):
         return None
-    rate = pruned(lambda *args: system.rate(*args, thaws=False), *example)
+    rate = pruned(partial(system.rate, thaws=False), *example)
     if not decides(rate.program.jaxpr):
         return None
     moving = False, *problem.moving

@@ -92,7 +92,7 @@ class _Edge(NamedTuple):
 class _Progress(NamedTuple):
     edge: _Edge
     at: Cursor
-    count: Array
+    segments: Array
     going: Array
     # The sizes of the segments, of which earlier ones count for less and less.
     recent: Array
@@ -150,7 +150,7 @@ def by_segments(
     def segment(state: _Progress) -> _Progress:
         at, leader = _NextSwitch()(problem, state.at)
         mode, total = state.at.mode, state.outcome
-        lost = (state.count >= most) | ~at.running & (at.status != Status.CONVERGED)
+        lost = (state.segments >= most) | ~at.running & (at.status != Status.CONVERGED)
         last = (leader < 0) | lost
         is_switch = ~last & (leader < frozen.size)
         edge = _Edge(
@@ -166,16 +166,16 @@ def by_segments(
         narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
         with_slope = lambda x: jax.jvp(lambda x: fixed(y, x, [], mode.cells)[0], (x,), (y[0] + 1,))
         singular = ~jnp.isfinite(jnp.stack(lax.map(with_slope, ends))).all()
-        live = ~(narrow & singular & ((state.count > 0) | ~last)) & ~lost
+        live = ~(narrow & singular & ((state.segments > 0) | ~last)) & ~lost
         piece = lambda x: frozen(y, x, [], mode.cells)[0]
         part = integral(piece, lambda i: place(read(edges, i)), 1, ends[0] == ends[1], live)
         faded = endless & (state.recent <= eps * jnp.abs(total.value)).all() & total.value.any()
         recent = _MEMORY * state.recent + jnp.abs(lax.stop_gradient(part.value))
         status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
-        sums = (a + b for a, b in zip(total[:2], part))
+        value, error = total.value + part.value, total.error + part.error
         x = heading * jnp.where(lost, at.t, part.x)
-        total = Outcome(*sums, status, total.steps + part.steps, x)
-        return _Progress(edge, at, state.count + 1, ~last & (status == 0), recent, total)
+        total = Outcome(value, error, status, total.steps + part.steps, x)
+        return _Progress(edge, at, state.segments + 1, ~last & (status == 0), recent, total)
 
     zeros, zero = jnp.zeros(f.result.shape, dtype), jnp.int32(0)
     at, inner = _NextSwitch()(problem, None)[0], inner_point(start, end)

@@ -38,7 +38,7 @@ _inside = ContextVar("inside", default=False)
 def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
     """The lowering of `f`, as one kernel if it is all plain arithmetic on small arrays."""
     avals, marks = ctx.avals_in, kernel_marks(ctx)
-    dtype = next((a.dtype for a in avals if a.dtype in (np.float32, np.float64)), None)
+    dtype: Any = next((a.dtype for a in avals if a.dtype in (np.float32, np.float64)), None)
     alike = dtype is not None and all(a.dtype in (dtype, np.int32) for a in avals)
     unplaced = all(a.sharding.mesh.empty for a in avals)
     fixed = all(isinstance(n, int) for a in avals for n in a.shape)

@@ -211,7 +211,7 @@ def _measured(task: Task, program: Program, s: State, local: Local) -> tuple[Sta
     known = choose(anew, Filter.empty(search.violation(at)), s.known)
     relapse = Filter.empty(size)._replace(ceiling=_RELAPSE * s.suspended[1])
     known = choose(s.phase == ESTIMATING, relapse, known)
-    units = Units(base, rows, size, *first, value, first_room, room)
+    units = Units(base, rows, size, first[0], first[1], value, first_room, room)
     direction = first[0] * scattered(x)
     sample = jnp.concatenate([bend(direction), local.forward(direction)])
     same = starting | restoring | (jnp.abs(sample - s.sample) <= _NOISE * eps * abs(sample)).all()

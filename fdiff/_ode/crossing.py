@@ -10,7 +10,7 @@ from jax import Array
 from fdiff._ode.buffers import repeat
 from fdiff._ode.packing import overlaid
 from fdiff._ode.search import PARTS, Found, differ
-from fdiff._ode.steps import Arc
+from fdiff._ode.steps import Arc, shortest
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._tracing.trees import is_inexact
 from fdiff.kinks._nearby import scattered
@@ -22,6 +22,8 @@ _SAME_DELAY = 64
 _SPEED_SHARE, _CLEARANCE = 0.25, 100
 # One that is not does no harm if a delay of a whole step stays within this many tolerances.
 _HARMLESS = 100
+# The search ends within this many of the shortest steps past a switch.
+_SLIVER = 4
 
 
 class Passage(NamedTuple):
@@ -38,7 +40,7 @@ class Approach(NamedTuple):
     """A step that ends on a crossing, at the state `y`. `error` is the largest of a step so far.
 
     The crossing is a `declared` jump, or was `found`. At the `outset` it is only a start on a
-    switch, and neither fires nor moves.
+    switch: no event fires, and only a switch in time moves.
     """
 
     arc: Arc
@@ -78,19 +80,22 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
     counted = np.array(system.settings.directions) * old <= 0
     fired = (jnp.abs(old) == 1) & (group[:events] & (now != old) | (now == -old)) & counted
     fired &= ~way.outset
-    moves = transversal & ~way.outset
-    crossing = Crossing(mode, new, before.y - after.y, before.t - after.t, leader, moves, fired)
-    y, slack, chatters = after.y, survey.slack, jnp.bool(False)
+    timed = (leads & ~base.follows_state).any()
+    late = jnp.where(leads, -after.room / jnp.abs(speeds), 0).sum()
+    late = jnp.where(timed & (late > 0) & (late <= _SLIVER * shortest(after.t)), late, 0)
+    moves, offsets = transversal & (timed | ~way.outset), (before.y - after.y, before.t - after.t)
+    crossing = Crossing(mode, new, *offsets, late, leader, moves, fired)
+    y, slack, chatters = base.reset(after.y, after.t, crossing, q), survey.slack, jnp.bool(False)
     if events:
-        y = base.reset(y, after.t, crossing, q)
         new, level = _settled(base, after.t, (after.y, new), (y, new), 0, slack)
-    if base.follows_state:
+    if base.follows_state.any():
         leaving = base.speeds(y, after.t, new, q, base.slope(y, after.t, new))[: system.levels]
         reach = jnp.abs(after.level) + jnp.abs(after.level - before.level)
         stays = group & (jnp.abs(level) <= reach)
-        # An event that leaves the state on its surface is on the side that it now heads for.
-        heading = stays & jnp.pad(fired, (0, system.levels - events)) & (jnp.abs(leaving) > 0)
-        side = jnp.where(leaving * speeds < 0, mode.cells, -mode.cells)
+        # An event that leaves the state on its surface is on the side that it now heads for. If
+        # it has stopped the state, that is the side that it came from.
+        heading = stays & jnp.pad(fired, (0, system.levels - events))
+        side = jnp.where((leaving * speeds <= 0) & (speeds != 0), mode.cells, -mode.cells)
         new = new._replace(cells=jnp.where(heading, side, new.cells))
         slack = jnp.where(heading, 2 * reach, jnp.where(group, -1, slack))
         # A switch chatters if the rates on both of its sides lead into it.

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._tracing import compat
-from fdiff._tracing.closures import Closure
+from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.walker import Scan, Walker, While, equations
 from fdiff.kinks._programs import hidden_search
 
@@ -65,8 +66,34 @@ def kind_of(eqn: Any) -> str | None:
     return name if name in _JUMPS | _KINKS else None
 
 
+def _is_extremum(eqn: Any) -> bool:
+    over_axes = eqn.primitive.name in ("reduce_max", "reduce_min", "argmax", "argmin")
+    return over_axes and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)
+
+
+def _tournament(eqn: Any) -> Closure | None:
+    """An extremum over axes, as rounds of decisions between neighbours."""
+    name, axes, out = eqn.primitive.name, eqn.params["axes"], eqn.outvars[0].aval
+
+    def winner(x: Array) -> list[Array]:
+        x = jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *out.shape)
+        x = x if name.endswith("max") else -x
+        index = lax.broadcasted_iota(np.int32, x.shape, 0)
+        while (n := len(x)) > 1:
+            pairs = lambda z, n=n: [lax.slice_in_dim(z, i, n - 1 + i, 2) for i in (0, 1)]
+            (a, b), (i, j), rest = pairs(x), pairs(index), slice(n - n % 2, n)
+            second = b > a if name.startswith("arg") else None
+            best = jnp.maximum(a, b) if second is None else jnp.where(second, b, a)
+            which = i if second is None else jnp.where(second, j, i)
+            x, index = jnp.concatenate([best, x[rest]]), jnp.concatenate([which, index[rest]])
+        found = index if name.startswith("arg") else x if name.endswith("max") else -x
+        return [found[0].astype(out.dtype)]
+
+    return stage(winner, struct(eqn.invars[0].aval)) if eqn.invars[0].aval.size else None
+
+
 class Tracking(Walker):
-    """A walker that knows its `path`, and enters the searches that JAX traces as one operation."""
+    """A walker that knows its `path`, and enters the searches that are traced as one operation."""
 
     def __init__(self, searches: dict[int, Closure | None]) -> None:
         super().__init__()
@@ -78,7 +105,7 @@ class Tracking(Walker):
 
     def equation(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
         if id(eqn) not in self.searches:
-            self.searches[id(eqn)] = hidden_search(eqn)
+            self.searches[id(eqn)] = _tournament(eqn) if _is_extremum(eqn) else hidden_search(eqn)
         if search := self.searches[id(eqn)]:
             return self.run(search.program.jaxpr, [*map(self.lift, search.consts), *values])
         return super().equation(eqn, values)
@@ -196,7 +223,7 @@ def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = No
 
 def _read(f: Closure, searches: dict[int, Closure | None]) -> _Reader:
     reader, jaxpr = _Reader(searches), f.program.jaxpr
-    if any(kind_of(eqn) or "_prim" in eqn.params for eqn in equations(jaxpr)):
+    if any(kind_of(e) or _is_extremum(e) or "_prim" in e.params for e in equations(jaxpr)):
         depends = [0] * len(f.consts) + [_STATE, _TIME] + [0] * len(jaxpr.invars)
         reader.leave(reader.run(jaxpr, [_Term(d) for d, _ in zip(depends, jaxpr.invars)]))
     return reader

@@ -73,7 +73,7 @@ def halting(
         problem,
         rate=stage(lambda y, t, p: longer(rate(y[:-2], t, p)), y0, layout.sign, []),
         y0=y0,
-        atol=jnp.pad(problem.atol, (0, 2), constant_values=1),
+        atol=jnp.pad(problem.atol, (0, 2), constant_values=problem.atol.min(initial=1)),
     )
     when = lambda y, t, p: _level(who, "event", event, layout, y, t)[None]
     then = lambda y, t, p, fired: jnp.where(fired[0], jnp.append(y[:-2], jnp.stack([t, 1])), y)

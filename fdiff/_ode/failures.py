@@ -37,9 +37,13 @@ _ROUNDING = (
     "product, and rtol asks for more. Leave rtol at its default, or make f more precise: "
     'precision="highest", no jax_default_matmul_precision, no casts.'
 )
+_ZERO_TIMES_INFINITY = (
+    " JAX's derivative of sqrt(maximum(y, 0)) is NaN below 0: write where(y > 0, sqrt(where(y > 0, "
+    "y, 1)), 0)."
+)
 _JUMP = (
     "f {does} near {t}, at a time that depends on the state or on a value being differentiated, "
-    "and by an operation whose switch cannot be located: a sort, an argmax or a reduction, a "
+    "and by an operation whose switch cannot be located: a sort, a "
     "branch cut, x / abs(x), or code in a while loop or under a custom rule. A derivative of order "
     "{order} would miss its motion.\nWrite it with where, cond, sign or maximum, or list the time "
     'in jumps. switches="ignore" differentiates each piece and leaves the motion out.'
@@ -73,6 +77,8 @@ def explained(
         max_steps=settings.max_steps,
         functions="f and its derivatives are" if order else functions,
     )
+    if status == Status.NON_FINITE and order:
+        message += _ZERO_TIMES_INFINITY
     if status in (Status.MAX_STEPS, Status.STALLED) and problem.rtol < settings.noise:
         message += _ROUNDING.format(eps=settings.roundoff)
     subject = "the derivative's integration" if order else "the integration"

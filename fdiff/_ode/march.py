@@ -149,8 +149,11 @@ class March:
         if course:
             found = self._found(at, arc, excess <= 1)
             survey, past = found.survey, found.after
-            y = arc.part_way(past.theta) if self.system.base.follows_state else arc.at(past.t)
-            stride = stride._replace(end=past.t, y=overlaid(y, past.y))
+            # The state at a switch in time is that at its rounded time.
+            timed = ~(found.crossed & self.system.base.follows_state).any()
+            y = jnp.where(timed, arc.at(past.t), overlaid(arc.part_way(past.theta), past.y))
+            found = found._replace(after=past._replace(y=y[: past.y.size]))
+            stride = stride._replace(end=past.t, y=y)
             # What the frozen rate does beyond the switch must not loosen the tolerance.
             kept = jnp.maximum(excess, equation.excess(step.error, at.y, stride.y))
             excess = jnp.where(survey.undefined, jnp.inf, jnp.where(excess <= 1, kept, excess))
@@ -224,7 +227,7 @@ class March:
         if self.system.levels:
             return search(self.system, arc, at.mode, at.course.slack, wanted)
         none, no, one = at.mode.cells, jnp.bool(False), jnp.ones_like(at.t)
-        end = Point(one, arc.t1, arc.y1[: self.system.width], none, none)
+        end = Point(one, arc.t1, arc.y1[: self.system.width], none, none, none)
         return Found(end, end, none > 0, Survey(no, no, no, jnp.inf * one, none, none, none))
 
     def _first_missed(
@@ -267,7 +270,9 @@ class March:
         outset = located & (stride.end <= course.outset)
         way = Approach(arc, at.mode, found, stride.y, course.error, atol, declared, outset)
         no, none = jnp.bool(False), jnp.zeros(system.events, bool)
-        still = Crossing(at.mode, at.mode, 0 * found.after.y, 0 * at.h, jnp.int32(0), no, none)
+        still = Crossing(
+            at.mode, at.mode, 0 * found.after.y, 0 * at.h, 0 * at.h, jnp.int32(0), no, none
+        )
         stay = Passage(still, after.y, course.slack, no, no)
         passage = when(due, lambda: cross(system, self.linearised, bool(self.watch), way), stay)
         halted = passage.crossing.fired.any() & self.settings.halts

@@ -21,13 +21,14 @@ _LEAST_GROWTH, _BEND_SHARE = 1.3, 0.25
 
 
 class Point(NamedTuple):
-    """A place on a step: the user's state there, and the levels and their cells."""
+    """A place on a step. `room` is how far each level is inside the cell that the mode gives it."""
 
     theta: Array
     t: Array
     y: Array
     level: Array
     cell: Array
+    room: Array
 
 
 class Survey(NamedTuple):
@@ -71,14 +72,12 @@ def search(system: System, arc: Arc, mode: Mode, slack: Array, wanted: Array) ->
     width, dtype, reading = system.width, arc.y0.dtype, system.base.reading
     arc = arc._replace(y0=arc.y0[:width], y1=arc.y1[:width], bend=arc.bend[:, :width])
     eps = jnp.finfo(dtype).eps
-    resolution = eps * jnp.fmax(4, jnp.abs(arc.t1) / (arc.t1 - arc.t0) / 2)
 
     def look(theta: Array) -> tuple[Point, Reading]:
-        t = arc.time(theta)
-        # A switch in time lies between two floats, and one in the state wherever it does.
-        y = arc.part_way(theta) if system.base.follows_state else arc.at(t)
+        t, y = arc.time(theta), arc.part_way(theta)
         seen = reading(y, t, mode, system.problem.parameters)
-        return Point(theta, t, y, seen.level, seen.cell), seen
+        room = jnp.minimum(seen.level - seen.lower, seen.upper - seen.level)
+        return Point(theta, t, y, seen.level, seen.cell, room), seen
 
     # One loop does both jobs, so that the levels are compiled once and round alike each time.
     def narrow(state: tuple, _: None, live: Array) -> tuple[tuple, None]:
@@ -92,14 +91,15 @@ def search(system: System, arc: Arc, mode: Mode, slack: Array, wanted: Array) ->
         last = jnp.where(beyond.any(), beyond.argmax(), PARTS)
         first = jnp.where(beyond.any(), jnp.maximum(last - 1, 0), PARTS)
         before, after = (jax.tree.map(lambda x, i=i: x[i], points) for i in (first, last))
-        survey = _surveyed(system, seen, settling, outside, last, slack)
+        survey = _surveyed(system, points, settling, outside, last, slack)
         found = Found(before, after, outside[last], choose(rounds == 0, survey, found.survey))
         gap = after.theta - before.theta
+        resolution = eps * jnp.fmax(4 * after.theta + eps, abs(after.t) / (arc.t1 - arc.t0) / 2)
         going = wanted & ~found.survey.undefined & (gap > resolution)
         return (rounds + 1, going, _closer(found, seen, resolution), found), None
 
     zeros, scalar, no = jnp.zeros(system.levels, dtype), jnp.zeros((), dtype), jnp.bool(False)
-    point = Point(scalar, scalar, arc.y0, zeros, zeros)
+    point = Point(scalar, scalar, arc.y0, zeros, zeros, zeros)
     blank = Found(point, point, zeros > 0, Survey(no, no, no, scalar, zeros, zeros, zeros))
     start = jnp.int32(0), ~no, jnp.linspace(0, 1, PARTS + 1, dtype=dtype), blank
     return repeat(lambda state: state[1], narrow, start, None)[0][3]
@@ -112,11 +112,10 @@ def _all_so_far(flags: Array) -> Array:
 
 
 def _surveyed(
-    system: System, seen: Reading, settling: Array, outside: Array, last: Array, slack: Array
+    system: System, points: Point, settling: Array, outside: Array, last: Array, slack: Array
 ) -> Survey:
     """`last` is the first sample with a level outside, or else the last one."""
-    level = seen.level
-    room = jnp.minimum(level - seen.lower, seen.upper - level)
+    level, room = points.level, points.room
     rise, bends = jnp.diff(level, axis=0), jnp.abs(jnp.diff(level, 2, axis=0))
     bend = jnp.maximum(jnp.pad(bends, ((1, 0), (0, 0))), jnp.pad(bends, ((0, 1), (0, 0))))
     near, turning = jnp.minimum(room[:-1], room[1:]) < bend, jnp.abs(rise) < bend

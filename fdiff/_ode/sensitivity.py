@@ -45,12 +45,12 @@ def at_fixed_times(problem: Problem, settings: Settings, direction: Direction) -
 
 
 def _first_slope(problem: Problem, settings: Settings) -> Array:
-    """The rate at the start; on a switch, that of the side to which the solution goes."""
+    """The rate at the start; on a switch in the state, that of the side to which it goes."""
     t0, y0 = problem.ts[0], problem.y0
     slope = lambda y, t: natural_slope(problem, settings, y, t, problem.piece_after(t0))
     there = lax.stop_gradient(slope(y0, t0))
     ahead = lax.stop_gradient(outset(problem, there))
-    return slope(y0 + ahead * there, t0 + ahead)
+    return slope(y0 + ahead * there, t0)
 
 
 def drift(problem: Problem, settings: Settings, ys: Array, dts: Array) -> Array:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -35,15 +36,16 @@ class Mode(NamedTuple):
 class Crossing(NamedTuple):
     """A change of mode, at a point just past the switch.
 
-    The point just short of it is `short` away in the user's state, and `early` in time. The level
-    that sets the time is the `leader`; one past the last stands for a declared jump. Its motion
-    counts only if it `moves`.
+    The point just short of it is `short` away in the user's state, and `early` in time. A switch in
+    time lies between two floats, and so is taken `late`. The level that sets the time is the
+    `leader`; one past the last stands for a declared jump. Its motion counts only if it `moves`.
     """
 
     before: Mode
     after: Mode
     short: Array
     early: Array
+    late: Array
     leader: Array
     moves: Array
     fired: Array
@@ -63,9 +65,11 @@ class System:
         self.when = problem.when and Frozen(problem.when, (), settings.locates, order > 1)
         self.levels = self.events + self.field.size + (self.when.size if self.when else 0)
 
-    @property
-    def follows_state(self) -> bool:
-        return bool(self.events) or any(d.follows_state for d in self.field.decisions)
+    @cached_property
+    def follows_state(self) -> np.ndarray:
+        """For each level, whether it may depend on the state. Those of the events are taken to."""
+        own = [np.full(d.shape, d.follows_state).ravel() for d in self.field.decisions]
+        return np.concatenate([np.ones(self.levels - self.field.size, bool), *own])
 
     @property
     def crosses(self) -> bool:
@@ -84,6 +88,10 @@ class System:
 
     def reset(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
         then = self.problem.then
+        if not self.follows_state.all():
+            # In float32 that sliver would be a good part of a short pulse at a late time.
+            gain = self.rate(y, t, crossing.after, q) - self.approach(y, t, crossing, q)[2]
+            y = y + crossing.late * jnp.where(jnp.isfinite(gain), gain, 0)
         return y if then is None else then(y, t, q[1 : 1 + len(then.parameters[2])], crossing.fired)
 
     @cached_property

@@ -27,7 +27,7 @@ _PATIENCE, _NOISE = 100, 100
 # panel counts as this much wider, so that the search also reaches other scales.
 _BLIND_STEPS, _END_BIAS = 100, 2.0**10
 # A panel with a sample that is not finite is bisected, in case that is one point, this often.
-_RETRIES = 16
+_RETRIES = 32
 # A series is extrapolated if its ratio is below this; the error is this many times the last change.
 _LARGEST_RATIO, _TAIL_SAFETY = 0.999, 4
 
@@ -107,7 +107,7 @@ class _State(NamedTuple):
 
 def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
     dtype, sides = task.rtol.dtype, jnp.arange(task.sides, dtype=jnp.int32)
-    first = _panels(task, sides, jnp.zeros(task.sides, dtype), jnp.ones((), dtype), roundoff, False)
+    first = _panels(task, sides, jnp.zeros(task.sides, dtype), jnp.ones((), dtype), roundoff, None)
     eps, nothing = jnp.finfo(dtype).eps, jnp.zeros_like(first.sums[:, 0])
 
     def tolerance(totals: Array, steps: Array) -> Array:
@@ -134,7 +134,7 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
         excess = jnp.where((state.broken > 0) | is_blind(state.steps), jnp.inf, excess)
         # The best is dropped if later sums disagree with it.
         apart = ratio(jnp.abs(totals[0] - state.best[0]), totals[2] + state.best[2]) > 1
-        better = (excess <= state.excess) | apart
+        better = (excess <= state.excess) | apart & (state.broken == 0)
         excess, best = choose(better, (excess, totals), (state.excess, state.best))
         return state._replace(excess=excess, best=best)
 
@@ -144,7 +144,12 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
         parent, halves = read(panels, worst), jnp.arange(2, dtype=dtype)
         width = parent.width / 2
         pair = _panels(
-            task, parent.side + 0 * sides[:2], parent.start + halves * width, width, roundoff, True
+            task,
+            parent.side + 0 * sides[:2],
+            parent.start + halves * width,
+            width,
+            roundoff,
+            (state.totals[1], parent.finite),
         )
         end, near = _extrapolated(read(ends, parent.side), pair.sums)
         at_end = (parent.start == 0) & pair.finite.all() & parent.finite
@@ -183,16 +188,20 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
 
 
 def _panels(
-    task: Task, sides: Array, starts: Array, width: Array, roundoff: float, adjacent: bool
+    task: Task, sides: Array, starts: Array, width: Array, roundoff: float, within: tuple | None
 ) -> _Panel:
+    """Two halves are `within` a panel: the integral's size so far, and whether that was finite."""
     nodes = starts[:, None] + width * NODES.astype(width.dtype)
     at = jnp.where(nodes > 0, nodes, GAP * width).ravel(), jnp.repeat(sides, NODES.size)
     each: Callable = lambda at: task.sample(*at)
     serial = contains(task.sample.program.jaxpr, CALLBACKS)  # These may not take a batch.
     flat = lax.map(each, at) if serial else jax.vmap(each)(at)
     values, x, grain, remote = jax.tree.map(lambda x: x.reshape(nodes.shape + x.shape[1:]), flat)
-    runs = values.reshape(1, *flat.values.shape) if adjacent else values
-    values = jnp.where(remote[..., None], _faded(runs).reshape(values.shape), values)
+    if within:
+        faded = _faded(flat.values[None], nodes.reshape(1, -1), *within).reshape(values.shape)
+    else:
+        faded = _faded(values, nodes, jnp.zeros_like(width), False)
+    values = jnp.where(remote[..., None], faded, values)
     values = jnp.where(nodes[..., None] > 0, values, jnp.nan)
     found: Sums = sums(values, grain, width + 0 * starts, roundoff)
     rows = jnp.stack([found.value, jnp.abs(found.value), found.error, found.excess], 1)
@@ -203,17 +212,20 @@ def _panels(
     return _Panel(sides, starts, width + 0 * starts, x[:, middle], finite, divisible, rows)
 
 
-def _faded(values: Array) -> Array:
-    """Far out, `exp(x) / (1 + exp(x)) ** 2` overflows. Beyond where it has faded, that is zero.
+def _faded(values: Array, nodes: Array, size: Array, beyond: Array | bool) -> Array:
+    """Far out, an integrand overflows or underflows. If it has faded by then that is 0, else NaN.
 
-    The samples along the middle axis come in from infinity.
+    The samples along the middle axis come in from infinity. The integral so far has this `size`,
+    and if the samples lie `beyond` where it was seen to fade, none of them need be finite.
     """
-    finite, index = jnp.isfinite(values), jnp.arange(values.shape[1])[:, None]
-    first = jnp.where(finite, index, values.shape[1]).min(1, keepdims=True)
-    size = jnp.where(finite, jnp.abs(values), 0)
-    edge = jnp.where(index == first, size, 0).max(1, keepdims=True)
-    faded = edge <= jnp.finfo(values.dtype).eps ** 0.75 * size.max(1, keepdims=True)
-    return jnp.where((index < first) & (first < values.shape[1]) & faded, 0, values)
+    count, index = values.shape[1], jnp.arange(values.shape[1])[:, None]
+    known = jnp.isfinite(values) & (values != 0)
+    first = jnp.where(known, index, count).min(1, keepdims=True)
+    mass = jnp.where(known, jnp.abs(values) * nodes[..., None], 0)
+    edge = jnp.where(index == first, mass, 0).max(1, keepdims=True)
+    faded = edge <= jnp.finfo(values.dtype).eps * jnp.maximum(size, mass.max(1, keepdims=True))
+    outer = jnp.where(faded, 0, jnp.nan)
+    return jnp.where((index < first) & ((first < count) | beyond), outer, values)
 
 
 def _extrapolated(end: _End, pair: Array) -> tuple[_End, Array]:

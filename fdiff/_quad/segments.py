@@ -18,7 +18,7 @@ from fdiff._ode.freezing import Frozen, Reading
 from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Settings
 from fdiff._ode.sensitivity import opened
-from fdiff._ode.system import Mode, System
+from fdiff._ode.system import Crossing, Mode, System
 from fdiff._quad.adaptive import Outcome
 from fdiff._quad.substitution import inner_point, reach
 from fdiff._tracing.closures import Closure, stage
@@ -41,6 +41,9 @@ _ROUNDINGS = 64
 
 class _Levels(System):
     """Only follows the integrand's levels."""
+
+    def reset(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
+        return y
 
     def rate(self, y: Array, t: Array, mode: Mode, q: list[Any], thaws: bool = True) -> Array:
         return jnp.zeros_like(y)
@@ -66,7 +69,9 @@ class _NextSwitch(Construct):
         march, none = _march(problem), jnp.int32(-1)
         if at is None:
             at = march.start()
-            return at._replace(h=jnp.minimum(at.h, _FIRST_SHARE * reach(at.t))), none
+            assert at.course is not None
+            h = jnp.minimum(at.h, _FIRST_SHARE * reach(at.t))
+            return at._replace(h=h, course=at.course._replace(longest=h, outset=at.t)), none
 
         def step(state: tuple) -> tuple[Cursor, Array]:
             at, stride, _, _ = march.advance(state[0], problem.atol, _SEARCH.max_steps)

@@ -99,7 +99,7 @@ def test_rounding_is_no_jump_but_a_jump_still_is(float32):
     field = lambda y, t: coarse(y) * jnp.where(y > 2, 1.2, 1)
     slope = jax.grad(lambda y: odeint(field, y, [0, 1])[-1])(1.0)
     assert_allclose(slope, 1.2 * 2 * np.exp(1.2 * (1 - np.log(2))), rtol=4 * 2.0**-7)
-    hidden = lambda y, t: coarse(y) * (1 + 0.2 * jnp.argmax(jnp.stack([2, y])))
+    hidden = lambda y, t: coarse(y) * (1 + 0.2 * jnp.argsort(jnp.stack([y, 2]))[0])
     with pytest.raises(NotDifferentiableError, match="f jumps"):
         jax.grad(lambda y: odeint(hidden, y, [0, 1])[-1])(1.0)
 

@@ -89,7 +89,7 @@ def test_a_jump_is_right_whatever_is_declared(mode):
 
 def _beyond(t, s):
     """`t > s`, by a decision that cannot be located."""
-    return jnp.argmax(jnp.stack([s, t])) * 1.0
+    return jnp.argsort(jnp.stack([t, s]))[0] * 1.0
 
 
 def test_a_moving_jump_of_no_height_is_right_or_loud_at_second_order():

@@ -27,8 +27,10 @@ def dosed(d, **options):
 
 @pytest.mark.parametrize(("mode", "method"), [("r", None), ("f", "stiff")])
 def test_a_daily_infusion_in_float32(float32, mode, method):
-    found = both(lambda d: dosed(d, method=method), mode)(0.5)
-    assert_allclose(found, [10.23050866, 0.51578797], rtol=2e-3)
+    level = both(lambda d: dosed(d, method=method), mode)
+    assert_allclose(level(0.5), [10.23050866, 0.51578797], rtol=2e-3)
+    # A minute is only a thousand floats long, and the derivative a thousandth of its two terms.
+    assert_allclose(level(1 / 60), [9.98518, 0.49940], atol=1e-5 * 10 * 60)
 
 
 @pytest.mark.parametrize("mode", "rf")
@@ -61,19 +63,20 @@ def _forcings(t, s):
             jnp.clip(t, s, 2 * s) + jnp.abs(t - s) * jnp.sign(t - 2 * s),
             jnp.interp(t - s, jnp.arange(3.0), jnp.array([1.0, 3.0, 2.0]), left=0.0),
             jnp.array([1.0, 4.0, 2.0, 7.0])[(t / s).astype(int)] + stairs,
+            jnp.argmax(jnp.stack([s, t, 2 * (t - s)])) + jnp.stack([2 * s, t, 3 * s - t]).min(),
         ]
     )
 
 
 def test_each_kind_of_switch_in_time_to_second_order():
-    ends = lambda s: odeint(lambda y, t: _forcings(t, s), jnp.zeros(6), [0, 2.9])[-1]
+    ends = lambda s: odeint(lambda y, t: _forcings(t, s), jnp.zeros(7), [0, 2.9])[-1]
     found = compiled(lambda s: (ends(s), *jax.jvp(derivative(ends, "f"), (s,), (1.0,))))(0.83)
     forcings = jax.jit(jax.vmap(_forcings, (0, None)))
 
     def exactly(s):
         """Gauss's rule between the switches, where each forcing is a polynomial."""
         k = np.arange(-4, 5)
-        cuts = np.concatenate([k * s, s + k, (k + 0.5) / s, s + 0.7 * k, 3 + k * s])
+        cuts = np.concatenate([k * s, k * s / 2, s + k, (k + 0.5) / s, s + 0.7 * k, 3 + k * s])
         cuts = np.sort(np.clip(cuts, 0, 2.9))
         nodes, weights = np.polynomial.legendre.leggauss(2)
         half = np.diff(cuts)[:, None] / 2
@@ -107,6 +110,11 @@ def test_outputs_and_starts_that_move_with_a_switch():
         return odeint(f, 0.0, [0, s, 2])[1] + odeint(f, 0.0, [s, 2])[1]
 
     assert_allclose(both(both_sides, "f")(0.5), [0.5 + 165, 1 - 110], rtol=1e-7)
+
+
+def test_a_lag_of_zero_has_a_derivative():
+    end = lambda lag: odeint(lambda y, t: (t > lag) - y, 0.0, [0, 2])[-1]
+    assert both(end, "r")(0.0)[1] == pytest.approx(-np.exp(-2))
 
 
 def test_pulses_are_not_stepped_over():
@@ -156,7 +164,7 @@ def test_balls_in_lanes_in_float32_until_their_bounces_pile_up(float32):
         return heights[-1], info
 
     lanes = compiled(jax.vmap(jax.value_and_grad(height, has_aux=True)))
-    (heights, info), slopes = lanes(np.array([0.8, 0.5, 0.01]))
+    (heights, info), slopes = lanes(np.array([0.8, 0.5, 0.0]))
     assert_allclose([heights, slopes], [[3.41068478, np.nan, np.nan], [39.32853865, 0, 0]], 1e-4)
     assert_array_equal(info.status, [Status.CONVERGED, Status.CHATTERING, Status.CHATTERING])
     assert info.events[0] == 2

@@ -81,12 +81,20 @@ def test_switches_move_to_second_order():
     assert found[0][2] == pytest.approx(1e-6 * density, rel=1e-5)
 
 
-def test_a_singular_switch_and_switches_without_end():
+def test_a_singular_switch():
     cusp = lambda c: quad(lambda x: jnp.abs(x - c) ** -0.5, 0, 1)
     expected = 2 * (0.3**0.5 + 0.7**0.5), 0.3**-0.5 - 0.7**-0.5
     assert_allclose(compiled(jax.value_and_grad(cusp))(0.3), expected, rtol=1e-7)
-    stairs = quad(lambda x: jnp.floor(x) * jnp.exp(-x), 0, np.inf)
-    assert stairs == pytest.approx(1 / (np.e - 1), rel=1e-8)
+
+
+def test_switches_without_end(float32):
+    stairs = quad(lambda x: jnp.floor(x) * jnp.exp(-x / 10) / 10, 0, np.inf)
+    assert stairs == pytest.approx(1 / np.expm1(0.1), rel=1e-5)
+
+
+def test_a_tail_that_underflows_before_it_fades_is_right_or_loud(float32):
+    mean = compiled(jax.vmap(lambda b: quad(lambda x: x * b * x ** (-b - 1), 1, np.inf)))
+    assert_allclose(mean(np.array([3, 1.1, 1, 0.9])), [1.5, 11, np.nan, np.nan], rtol=1e-3)
 
 
 def test_in_itself_and_in_a_solve():

@@ -103,11 +103,17 @@ class _State(NamedTuple):
     excess: Array
     best: Array
     x: Array
+    # The next panel to bisect. XLA would copy a buffer that a step reads before it writes.
+    worst: Array
+    parent: _Panel
 
 
 def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
     dtype, sides = task.rtol.dtype, jnp.arange(task.sides, dtype=jnp.int32)
-    first = _panels(task, sides, jnp.zeros(task.sides, dtype), jnp.ones((), dtype), roundoff, None)
+    whole = lambda side: _panels(
+        task, side, jnp.zeros(1, dtype), jnp.ones((), dtype), roundoff, None
+    )
+    first = jax.tree.map(lambda x: x[:, 0], lax.map(whole, sides))
     eps, nothing = jnp.finfo(dtype).eps, jnp.zeros_like(first.sums[:, 0])
 
     def tolerance(totals: Array, steps: Array) -> Array:
@@ -140,12 +146,12 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
 
     def step(state: _State, buffers: tuple, live: Array) -> tuple[_State, tuple]:
         panels, priorities, ends = buffers
-        worst, spare = priorities[:-1].argmax().astype(jnp.int32), task.sides + state.steps
-        parent, halves = read(panels, worst), jnp.arange(2, dtype=dtype)
+        worst, parent, spare = state.worst, state.parent, task.sides + state.steps
+        halves = jnp.arange(2, dtype=dtype)
         width = parent.width / 2
         pair = _panels(
             task,
-            parent.side + 0 * sides[:2],
+            parent.side,
             parent.start + halves * width,
             width,
             roundoff,
@@ -167,7 +173,12 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
         stuck = ~parent.divisible & ~is_blind(state.steps)
         state = state._replace(steps=state.steps + 1, totals=totals, rounding=rounding, x=parent.x)
         state = state._replace(broken=broken, retries=retries, stuck=stuck)
-        return judged(state), (panels, priorities, ends)
+        worst = priorities[:-1].argmax().astype(jnp.int32)
+        return judged(state._replace(worst=worst, parent=read(panels, worst))), (
+            panels,
+            priorities,
+            ends,
+        )
 
     def going(state: _State) -> Array:
         hopeless = state.stuck | (state.broken > 0) & (state.retries >= _RETRIES + task.sides)
@@ -175,9 +186,12 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
 
     needed, zero, totals = task.live & ~task.empty, jnp.int32(0), first.sums.sum(0)
     broken, inf = (~first.finite).sum(dtype=jnp.int32), jnp.full((), jnp.inf, dtype)
-    state = _State(zero, totals, 0 * totals, broken, zero, jnp.bool(False), inf, totals, first.x[0])
+    ranks = priority(first, totals, zero)
+    worst = ranks.argmax().astype(jnp.int32)
+    start = jnp.bool(False), inf, totals, first.x[worst], worst, read(first, worst)
+    state = _State(zero, totals, 0 * totals, broken, zero, *start)
     room = lambda extra: lambda x: jnp.pad(x, [(0, extra + 1)] + [(0, 0)] * (x.ndim - 1))
-    panels, priorities = jax.tree.map(room(max_steps), (first, priority(first, totals, zero)))
+    panels, priorities = jax.tree.map(room(max_steps), (first, ranks))
     ends = jax.tree.map(room(0), _End(first.sums[:, 0], nothing, nothing, nothing + jnp.inf))
     state, _ = repeat(going, step, judged(state), (panels, priorities, ends))
     cause = jnp.where(state.stuck, Status.STALLED.value, Status.MAX_STEPS.value)
@@ -188,19 +202,16 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
 
 
 def _panels(
-    task: Task, sides: Array, starts: Array, width: Array, roundoff: float, within: tuple | None
+    task: Task, side: Array, starts: Array, width: Array, roundoff: float, within: tuple | None
 ) -> _Panel:
     """Two halves are `within` a panel: the integral's size so far, and whether that was finite."""
     nodes = starts[:, None] + width * NODES.astype(width.dtype)
-    at = jnp.where(nodes > 0, nodes, GAP * width).ravel(), jnp.repeat(sides, NODES.size)
-    each: Callable = lambda at: task.sample(*at)
+    at = jnp.where(nodes > 0, nodes, GAP * width).ravel()
+    each: Callable = lambda u: task.sample(u, side)
     serial = contains(task.sample.program.jaxpr, CALLBACKS)  # These may not take a batch.
     flat = lax.map(each, at) if serial else jax.vmap(each)(at)
     values, x, grain, remote = jax.tree.map(lambda x: x.reshape(nodes.shape + x.shape[1:]), flat)
-    if within:
-        faded = _faded(flat.values[None], nodes.reshape(1, -1), *within).reshape(values.shape)
-    else:
-        faded = _faded(values, nodes, jnp.zeros_like(width), False)
+    faded = _faded(flat.values, nodes.ravel(), *(within or (0, False))).reshape(values.shape)
     values = jnp.where(remote[..., None], faded, values)
     values = jnp.where(nodes[..., None] > 0, values, jnp.nan)
     found: Sums = sums(values, grain, width + 0 * starts, roundoff)
@@ -209,21 +220,29 @@ def _panels(
     # Bisection ends where the nodes would be rounded onto each other.
     divisible = width * GAP > grain[:, middle]
     rows = jnp.where(finite[:, None, None], rows, 0)
-    return _Panel(sides, starts, width + 0 * starts, x[:, middle], finite, divisible, rows)
+    return _Panel(
+        jnp.full(len(starts), side),
+        starts,
+        width + 0 * starts,
+        x[:, middle],
+        finite,
+        divisible,
+        rows,
+    )
 
 
-def _faded(values: Array, nodes: Array, size: Array, beyond: Array | bool) -> Array:
+def _faded(values: Array, nodes: Array, size: Array | int, beyond: Array | bool) -> Array:
     """Far out, an integrand overflows or underflows. If it has faded by then that is 0, else NaN.
 
-    The samples along the middle axis come in from infinity. The integral so far has this `size`,
+    The samples come in from infinity. The integral so far has this `size`,
     and if the samples lie `beyond` where it was seen to fade, none of them need be finite.
     """
-    count, index = values.shape[1], jnp.arange(values.shape[1])[:, None]
+    count, index = len(values), jnp.arange(len(values))[:, None]
     known = jnp.isfinite(values) & (values != 0)
-    first = jnp.where(known, index, count).min(1, keepdims=True)
-    mass = jnp.where(known, jnp.abs(values) * nodes[..., None], 0)
-    edge = jnp.where(index == first, mass, 0).max(1, keepdims=True)
-    faded = edge <= jnp.finfo(values.dtype).eps * jnp.maximum(size, mass.max(1, keepdims=True))
+    first = jnp.where(known, index, count).min(0)
+    mass = jnp.where(known, jnp.abs(values) * nodes[:, None], 0)
+    edge = jnp.where(index == first, mass, 0).max(0)
+    faded = edge <= jnp.finfo(values.dtype).eps * jnp.maximum(size, mass.max(0))
     outer = jnp.where(faded, 0, jnp.nan)
     return jnp.where((index < first) & ((first < count) | beyond), outer, values)
 

@@ -124,7 +124,7 @@ def _between(
 
     if not has_switches(f):
         points = jnp.array([other]) if all(endless) and other == 2 else points
-        order = jnp.concatenate([low[None], points, high[None]])
+        order = jnp.concatenate([low[None], points, high[None]], dtype=jnp.int32)
         outcome = integral(
             f, lambda i: chosen(read(order, i)), len(order) - 1, lower == upper, True
         )

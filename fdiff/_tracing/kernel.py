@@ -30,8 +30,8 @@ _FIT = {"func.call", "func.return", "chlo.square", *(f"stablehlo.{op}" for op in
 # Arithmetic on more elements than the first may go to a library, or gain from threads. Buffers that
 # are only read and written may have as many as the second.
 _MOST_COMPUTED, _MOST_STORED = 1024, 2**16
-_STORING = """broadcast_in_dim call case constant dynamic_slice dynamic_update_slice reshape return
-    slice while""".split()  # noqa: SIM905
+_STORING = """broadcast_in_dim call case constant dynamic_slice dynamic_update_slice pad reshape
+    return slice while""".split()  # noqa: SIM905
 _inside = ContextVar("inside", default=False)
 
 
@@ -39,7 +39,7 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
     """The lowering of `f`, as one kernel if it is all plain arithmetic on small arrays."""
     avals, marks = ctx.avals_in, kernel_marks(ctx)
     dtype: Any = next((a.dtype for a in avals if a.dtype in (np.float32, np.float64)), None)
-    alike = dtype is not None and all(a.dtype in (dtype, np.int32) for a in avals)
+    alike = dtype is not None and all(a.dtype in (dtype, np.int32, bool) for a in avals)
     unplaced = all(a.sharding.mesh.empty for a in avals)
     fixed = all(isinstance(n, int) for a in avals for n in a.shape)
     small = fixed and sum(a.size for a in avals) <= _MOST_STORED
@@ -47,7 +47,9 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
         return mlir.lower_fun(f)(ctx, *operands)
 
     # XLA aborts on a kernel with an unused parameter, and a constant one becomes unused.
-    cast = lax.bitcast_convert_type if dtype == np.float32 else lax.convert_element_type
+    def cast(x: Any, to: Any) -> Any:
+        exact = dtype == np.float64 or bool in (x.dtype, to)
+        return x.astype(to) if exact else lax.bitcast_convert_type(x, to)
 
     def unpacked(row: Any) -> Any:
         parts = jnp.split(row, np.cumsum([a.size for a in avals[:-1]], dtype=int))

@@ -30,7 +30,12 @@ def test_a_daily_infusion_in_float32(float32, mode, method):
     level = both(lambda d: dosed(d, method=method), mode)
     assert_allclose(level(0.5), [10.23050866, 0.51578797], rtol=2e-3)
     # A minute is only a thousand floats long, and the derivative a thousandth of its two terms.
-    assert_allclose(level(1 / 60), [9.98518, 0.49940], atol=1e-5 * 10 * 60)
+    days = np.exp(-2.4 * np.arange(1, 11)).sum()
+    assert_allclose(
+        level(1 / 60),
+        days * np.array([60_000 * np.expm1(1 / 600), 5 + 1 / 180]),
+        atol=1e-5 * 10 * 60,
+    )
 
 
 @pytest.mark.parametrize("mode", "rf")

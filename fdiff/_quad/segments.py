@@ -57,7 +57,7 @@ def _march(problem: Problem) -> March:
 
 
 @dataclass(frozen=True)
-class _NextSwitch(Construct):
+class NextSwitch(Construct):
     """The cursor past the next crossing, and that crossing's leader; with no cursor, the first."""
 
     differentiates = 1
@@ -153,7 +153,8 @@ def by_segments(
         return jnp.where(edge.leader >= 0, switch, read(marks(), edge.mark))
 
     def segment(state: _Progress) -> _Progress:
-        at, leader = _NextSwitch()(problem, state.at)
+        state = lax.stop_gradient(state)._replace(outcome=state.outcome)
+        at, leader = NextSwitch()(problem, state.at)
         mode, total = state.at.mode, state.outcome
         lost = (state.segments >= most) | ~at.running & (at.status != Status.CONVERGED)
         last = (leader < 0) | lost
@@ -174,7 +175,8 @@ def by_segments(
         live = ~(narrow & singular & ((state.segments > 0) | ~last)) & ~lost
         piece = lambda x: frozen(y, x, [], mode.cells)[0]
         part = integral(piece, lambda i: place(read(edges, i)), 1, ends[0] == ends[1], live)
-        faded = endless & (state.recent <= eps * jnp.abs(total.value)).all() & total.value.any()
+        size = jnp.abs(lax.stop_gradient(total.value))
+        faded = endless & (state.recent <= eps * size).all() & size.any()
         recent = _MEMORY * state.recent + jnp.abs(lax.stop_gradient(part.value))
         status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
         value, error = total.value + part.value, total.error + part.error
@@ -183,7 +185,7 @@ def by_segments(
         return _Progress(edge, at, state.segments + 1, ~last & (status == 0), recent, total)
 
     zeros, zero = jnp.zeros(f.result.shape, dtype), jnp.int32(0)
-    at, inner = _NextSwitch()(problem, None)[0], inner_point(start, end)
+    at, inner = NextSwitch()(problem, None)[0], inner_point(start, end)
     nothing = Outcome(zeros, zeros, zero, zero, start)
     first = _Progress(
         _Edge(inner, at.mode.cells, zero - 1, zero), at, zero, zero == 0, zeros, nothing

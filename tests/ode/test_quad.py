@@ -122,6 +122,12 @@ def test_failures_are_loud_or_can_be_masked():
     assert info.status[2] == Status.NON_FINITE
 
 
+def test_a_tie_that_lasts_is_a_kink():
+    find = fdiff.kinks.find(lambda p: quad(lambda x: jnp.abs(p) * x, p, 1))
+    assert [kink.operation for kink in find(0.0)] == ["abs"]
+    assert not find(0.5)
+
+
 def test_a_derivative_that_diverges_is_loud():
     with pytest.raises(ConvergenceError, match="derivative's integral"):
         jax.grad(lambda p: quad(lambda x: 1 / jnp.sqrt(x + p), 0, 1))(0.0)

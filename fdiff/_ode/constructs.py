@@ -28,7 +28,7 @@ from fdiff._ode.sensitivity import Direction
 from fdiff._tracing.closures import pruned
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
-from fdiff._tracing.trees import perturbed
+from fdiff._tracing.trees import is_finite, perturbed
 
 # Each order doubles the state, and the number of integrations to compile.
 MAX_ORDER = 6
@@ -125,7 +125,7 @@ class _Linear(Integration):
     """A map, linear in its last argument, whose `run` applies other constructs."""
 
     def failed(self, args: tuple, outs: Any) -> Any:
-        return _is_finite(args[1:]) & ~_is_finite(outs)
+        return is_finite(args[1:]) & ~is_finite(outs)
 
     def error(self, args: tuple, outs: Any) -> Exception:
         try:
@@ -178,7 +178,7 @@ class Adjoint(Integration):
         return self.sibling(Tangent)(args[0], cotangent[0])
 
     def failed(self, args: tuple, outs: tuple) -> Any:
-        return _is_finite(args[1]) & (outs[1].status != Status.CONVERGED)
+        return is_finite(args[1]) & (outs[1].status != Status.CONVERGED)
 
     def error(self, args: tuple, outs: tuple) -> Exception:
         return explained(self.settings, self.site, args[0], outs[1], args[0].order + 1)
@@ -228,7 +228,3 @@ class Curvature(_Linear):
 def _shapes(values: list[Any], wanted: tuple[bool, ...]) -> Direction:
     like = lambda x: ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
     return [like(x) if w else None for x, w in zip(values, wanted)]
-
-
-def _is_finite(tree: Any) -> Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()

@@ -82,6 +82,12 @@ def times(who: str, name: str, value: Any, ndim: int) -> Array:
     return array
 
 
+def listed(places: Any) -> Any:
+    """A sequence, where `None` or a single number may stand for one."""
+    single = is_array(places) and not np.ndim(places)
+    return [] if places is None else [places] if single else places
+
+
 def posed(
     settings: Settings,
     f: Callable,
@@ -96,8 +102,7 @@ def posed(
     who = settings.who
     if not callable(f):
         raise TypeError(f"{who}: f must be a function of (y, t), not {f!r}")
-    single = is_array(jumps) and not np.ndim(jumps)
-    jumps = times(who, "jumps", [] if jumps is None else [jumps] if single else jumps, 1)
+    jumps = times(who, "jumps", listed(jumps), 1)
     if not ts.size:
         raise ValueError(f"{who}: ts must hold at least the initial time")
     if is_concrete((ts, jumps)) and (complaint := bad_times(np.asarray(ts), np.asarray(jumps))):
@@ -207,13 +212,7 @@ def _rates(who: str, frame: Frame, leaves: list[Any], returned: PyTree) -> list[
     return [jnp.asarray(rate) for rate in rates]
 
 
-def _tolerances(
-    settings: Settings, rtol: Any, atol: Any, layout: Layout, y0: Array
-) -> tuple[Array, Array]:
-    """`rtol`, no finer than rounding allows, and `atol` for each element of the packed state."""
-    limits = min((jnp.finfo(x.dtype) for x in layout.leaves), key=lambda limits: limits.bits)
-    who, dtype, (usual_rtol, usual_atol) = settings.who, y0.dtype, _TOLERANCES[limits.bits]
-    rtol = max(usual_rtol, settings.noise) if rtol is None else rtol
+def check_tolerances(who: str, rtol: Any, atol: Any) -> None:
     for name, value in (("rtol", rtol), ("atol", atol)):
         for x in jax.tree.leaves(value):
             if not is_array(x) or jnp.iscomplexobj(x):
@@ -222,6 +221,16 @@ def _tolerances(
                 raise ValueError(f"{who}: {name} must be finite and not negative, but is {x}")
     if not is_array(rtol) or np.ndim(rtol):
         raise TypeError(f"{who}: rtol must be a scalar, not {rtol!r}")
+
+
+def _tolerances(
+    settings: Settings, rtol: Any, atol: Any, layout: Layout, y0: Array
+) -> tuple[Array, Array]:
+    """`rtol`, no finer than rounding allows, and `atol` for each element of the packed state."""
+    limits = min((jnp.finfo(x.dtype) for x in layout.leaves), key=lambda limits: limits.bits)
+    who, dtype, (usual_rtol, usual_atol) = settings.who, y0.dtype, _TOLERANCES[limits.bits]
+    rtol = max(usual_rtol, settings.noise) if rtol is None else rtol
+    check_tolerances(who, rtol, atol)
     if atol is None and settings.noise > usual_rtol:
         # An element near zero takes up the rounding of the others, so atol must rise too; but not
         # so far as to swamp a small state, or an rtol that was given.

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from fdiff._ode.buffers import repeat
 from fdiff._ode.freezing import Reading
 from fdiff._ode.steps import Arc
 from fdiff._ode.system import Mode, System
 from fdiff._tracing.lanes import choose
-from fdiff._tracing.walker import CALLBACKS, contains
+from fdiff._tracing.walker import at_each
 
 # The levels are sampled at the ends of this many parts of each step.
 PARTS = 8
@@ -82,8 +82,7 @@ def search(system: System, arc: Arc, mode: Mode, slack: Array, wanted: Array) ->
     # One loop does both jobs, so that the levels are compiled once and round alike each time.
     def narrow(state: tuple, _: None, live: Array) -> tuple[tuple, None]:
         rounds, _, thetas, found = state
-        serial = contains(reading.program.jaxpr, CALLBACKS)  # These may not take a batch.
-        points, seen = lax.map(look, thetas) if serial else jax.vmap(look)(thetas)
+        points, seen = at_each(look, thetas, reading)
         outside = differ(points.cell, mode.cells)
         settling = _all_so_far(outside & (jnp.abs(points.level) <= slack))
         outside &= ~settling

@@ -4,7 +4,6 @@ A side's 0 is an end of the user's range or one of the `points`, where the integ
 singular. Bisection towards it then changes the sum by a geometric series, which is extrapolated.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from fdiff._ode.buffers import repeat, write
 from fdiff._quad.kronrod import GAP, NODES, Sums, sums
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.lanes import choose, read
-from fdiff._tracing.walker import CALLBACKS, contains
+from fdiff._tracing.walker import at_each
 
 # An integral that cancels is measured against this share of the sizes of its parts.
 _CANCELLED = 0.01
@@ -207,9 +206,7 @@ def _panels(
     """Two halves are `within` a panel: the integral's size so far, and whether that was finite."""
     nodes = starts[:, None] + width * NODES.astype(width.dtype)
     at = jnp.where(nodes > 0, nodes, GAP * width).ravel()
-    each: Callable = lambda u: task.sample(u, side)
-    serial = contains(task.sample.program.jaxpr, CALLBACKS)  # These may not take a batch.
-    flat = lax.map(each, at) if serial else jax.vmap(each)(at)
+    flat = at_each(lambda u: task.sample(u, side), at, task.sample)
     values, x, grain, remote = jax.tree.map(lambda x: x.reshape(nodes.shape + x.shape[1:]), flat)
     faded = _faded(flat.values, nodes.ravel(), *(within or (0, False))).reshape(values.shape)
     values = jnp.where(remote[..., None], faded, values)

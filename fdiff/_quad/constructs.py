@@ -10,10 +10,10 @@ from jax import Array, ShapeDtypeStruct, lax
 from fdiff._errors import ConvergenceError, Status
 from fdiff._ode.packing import pack, unpack
 from fdiff._quad.adaptive import Outcome, Sample, Task, integrate
-from fdiff._tracing.closures import stage
+from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
-from fdiff._tracing.trees import perturbed, push
+from fdiff._tracing.trees import is_finite, perturbed, push
 
 # Status -> what happened, and what to try.
 _CAUSES = {
@@ -74,10 +74,10 @@ class Integral(_Quadrature):
         if all(d is None for d in along):
             return outcome, none
         task = replace(task, live=task.live & (outcome.status == Status.CONVERGED))
-        _, given, frame = perturbed(task.sample.consts, along)
         # A pass may change a closure's leaves, so those that move become arguments.
-        values, sample = frame.pick(task.sample.consts), task.sample
-        given_as = lambda u, side, values: type(sample)(sample.program, frame.fill(values))(u, side)
+        sample = task.sample
+        values, given, frame = perturbed(sample.consts, along)
+        given_as = lambda u, side, values: Closure(sample.program, frame.fill(values))(u, side)
         opened = replace(task, sample=stage(given_as, *sample.parameters, values))
         return outcome, none._replace(value=self.sibling(Change)(opened, values, given))
 
@@ -126,8 +126,7 @@ class Change(_Quadrature):
         return self.sibling(Change, transposed=not self.transposed)(*args[:2], cotangent)
 
     def failed(self, args: tuple, outs: Any) -> Any:
-        finite = lambda tree: jnp.isfinite(pack(jax.tree.leaves(tree), args[0].rtol.dtype)).all()
-        return finite(args[2]) & ~finite(outs)
+        return is_finite(args[2]) & ~is_finite(outs)
 
     def error(self, args: tuple, outs: Any) -> Exception | None:
         outcome = self._integrated(*args)[0]

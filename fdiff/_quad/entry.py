@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._errors import Status
-from fdiff._ode.intake import times
+from fdiff._ode.intake import check_tolerances, listed, times
 from fdiff._ode.packing import pack, unpack
 from fdiff._quad.adaptive import Outcome, Task
 from fdiff._quad.constructs import Accepted, Integral, Settings
@@ -71,8 +71,7 @@ def quad(
     max_steps = _MAX_STEPS if max_steps is None else max_steps
     if not isinstance(max_steps, Whole) or isinstance(max_steps, bool) or max_steps < 1:
         raise ValueError(f"quad: max_steps must be a positive Python integer, not {max_steps!r}")
-    single = is_array(points) and not np.ndim(points)
-    given = a, b, [] if points is None else [points] if single else points
+    given = a, b, listed(points)
     limits = [times("quad", *named) for named in zip(("a", "b", "points"), given, (0, 0, 1))]
     with products(precision):
         integrand, like = _traced(f, limits)
@@ -174,15 +173,10 @@ def _tolerances(
     rtol: Any, atol: Any, like: PyTree, dtype: Any, roundoff: float
 ) -> tuple[Array, Array, Array]:
     """`rtol`, `atol` for each element, and the factor by which they may relax."""
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        for x in jax.tree.leaves(value):
-            if not is_array(x) or jnp.iscomplexobj(x) or (name == "rtol" and np.ndim(value)):
-                raise TypeError(f"quad: {name} must be a real number, not {value!r}")
-            if is_concrete(x) and not (np.isfinite(x) & (np.asarray(x) >= 0)).all():
-                raise ValueError(f"quad: {name} must be finite and not negative, but is {x}")
     slack = _RELAXED if rtol is None and not roundoff else 1
     rtol = max(_RTOL[jnp.finfo(dtype).bits], roundoff) if rtol is None else rtol
     atol = 0 if atol is None else atol
+    check_tolerances("quad", rtol, atol)
     spread = lambda a, x: jnp.broadcast_to(a * (1 + 1j) if jnp.iscomplexobj(x) else a, x.shape)
     try:
         each = jax.tree.map(

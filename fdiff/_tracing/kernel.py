@@ -46,7 +46,6 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
     if not (marks and alike and unplaced and small) or ctx.tokens_in or _inside.get():
         return mlir.lower_fun(f)(ctx, *operands)
 
-    # XLA aborts on a kernel with an unused parameter, and a constant one becomes unused.
     def cast(x: Any, to: Any) -> Any:
         exact = dtype == np.float64 or bool in (x.dtype, to)
         return x.astype(to) if exact else lax.bitcast_convert_type(x, to)
@@ -55,6 +54,7 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
         parts = jnp.split(row, np.cumsum([a.size for a in avals[:-1]], dtype=int))
         return f(*(cast(x, a.dtype).reshape(a.shape) for x, a in zip(parts, avals)))
 
+    # XLA aborts on a kernel with an unused parameter, and a constant one becomes unused.
     def packed(*xs: Any) -> Any:
         row = jnp.concatenate([cast(x, dtype).ravel() for x in xs])
         return jax.jit(unpacked)(lax.optimization_barrier(row))

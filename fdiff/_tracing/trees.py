@@ -32,6 +32,11 @@ def is_concrete(tree: PyTree) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_finite(tree: PyTree) -> jax.Array:
+    """Whether every element of every leaf is finite."""
+    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
+
+
 def promote(x: PyTree) -> PyTree:
     """Make floats of an integer argument, or of Python ints in plain tuples, lists and dicts."""
     if isinstance(x, jax.Array | np.ndarray | np.generic) and jnp.issubdtype(x.dtype, jnp.integer):

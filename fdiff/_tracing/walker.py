@@ -111,6 +111,12 @@ def contains(jaxpr: Jaxpr, names: Container[str]) -> bool:
     return any(eqn.primitive.name in names for eqn in equations(jaxpr))
 
 
+def at_each(f: Callable, points: Any, code: Closure) -> Any:
+    """`f` at all the points at once; or in turn if `code` has a callback, which may not batch."""
+    serial = contains(code.program.jaxpr, CALLBACKS)
+    return lax.map(f, points) if serial else jax.vmap(f)(points)
+
+
 def holds(eqn: JaxprEqn, names: Container[str]) -> bool:
     """Whether one of these primitives occurs in the code inside an equation."""
     return any(contains(jaxpr, names) for jaxpr in inner_jaxprs(eqn))

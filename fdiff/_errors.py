@@ -16,6 +16,8 @@ class Status(IntEnum):
     INFEASIBLE = 7
     UNBOUNDED = 8
     CHATTERING = 9
+    INCONSISTENT = 10
+    HIGH_INDEX = 11
 
 
 class FdiffError(Exception):

@@ -6,6 +6,7 @@ Cut into blocks as wide as the band, such a matrix is block tridiagonal.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,9 @@ import numpy as np
 from jax import Array, lax
 from scipy.sparse import csgraph, csr_array
 
+from fdiff._linalg.blocks import chain_solver, part_length
 from fdiff._linalg.factors import cholesky, divided, lu
-from fdiff._linalg.operator import Inverse, Scaling, Solved
+from fdiff._linalg.operator import Inverse, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.sparse import Sparse
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan
@@ -32,34 +34,57 @@ def band_of(pattern: csr_array) -> tuple[np.ndarray, int]:
     return place, int(np.abs(place[rows] - place[columns]).max(initial=0))
 
 
-@lru_cache(maxsize=8)
-def _layout(plan: Plan, flipped: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each unknown's place, and which entry lies where in the rows of three blocks.
+class _Layout(NamedTuple):
+    """Each unknown's `place`, the unknown at each place, and the entries of rows of three blocks.
 
-    The two numbers past the last entry's stand for zero and one.
+    The number past the last unknown's is padding, and the two past the last entry's stand for zero
+    and one. The blocks come in parts of this `length`.
     """
+
+    place: np.ndarray
+    order: np.ndarray
+    sources: np.ndarray
+    length: int
+
+
+@lru_cache(maxsize=8)
+def _layout(plan: Plan, flipped: bool, in_parts: bool) -> _Layout:
     place, width = band_of(plan.pattern)
-    width, count = max(width, _NARROWEST), len(plan.indices)
+    width, count = max(width, 1 if in_parts else _NARROWEST), len(plan.indices)
+    length = part_length(-(-len(place) // width)) if in_parts else 1
     rows, columns = place[plan.indices.T[:: -1 if flipped else 1]]
-    sources = np.full((-(-len(place) // width) * width, 3 * width), count, np.int32)
+    size = -(-len(place) // (width * length)) * width * length
+    sources = np.full((size, 3 * width), count, np.int32)
     sources[rows, columns - (rows // width - 1) * width] = np.arange(count)
-    padding = np.arange(len(place), len(sources))
+    padding = np.arange(len(place), size)
     sources[padding, width + padding % width] = count + 1
-    return place.astype(np.int32), sources.reshape(-1, width, 3 * width)
+    order = np.append(np.argsort(place), np.full(len(padding), len(place))).astype(np.int32)
+    blocks = order.reshape(-1, width), sources.reshape(-1, width, 3 * width)
+    return _Layout(place.astype(np.int32), *blocks, length)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Banded(Sparse):
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        place, sources = _layout(self.plans[0], self.flipped)
+        place, order, sources, _ = _layout(self.plans[0], self.flipped, False)
         entries = jnp.append(self.scaled(scaling, shift), np.array([0, 1], shift.dtype))
         solve = (_by_cholesky if definite else _by_lu)(entries[sources])
-        order = np.append(np.argsort(place), np.full(sources[..., 0].size - len(place), len(place)))
+        found = lambda b: solve(jnp.pad(b.ravel(), (0, 1))[order]).ravel()[place]
+        return lambda b, goal: Solved.directly(b.unravel(found(b)))
 
-        def inverse(b: Vector, goal: object) -> Solved:
-            blocks = jnp.pad(b.ravel(), (0, 1))[order.astype(np.int32)].reshape(sources.shape[:2])
-            return Solved.directly(b.unravel(solve(blocks).ravel()[place]))
+    def shifted(self, shifts: Shifts) -> ShiftedInverse:
+        """A shift makes the diagonal blocks safe to pivot on, so parts can run side by side."""
+        place, order, sources, length = _layout(self.plans[0], self.flipped, True)
+        constants = np.tile(np.array([0, 1], shifts.dtype), (len(shifts.values), 1))
+        entries = jnp.concatenate([self.shifted_entries(shifts), constants], 1)
+        blocks = jnp.moveaxis(entries[:, np.moveaxis(sources, 0, 2)], 0, 2)
+        solve = chain_solver(*jnp.split(blocks, 3, 1), length)  # type: ignore[call-arg]
+
+        def inverse(b: Array) -> tuple[Array, None]:
+            padded = jnp.pad(b, ((0, 0), (0, 0), (0, 1)))
+            x = solve(padded[..., order.T].transpose(2, 1, 0, 3))
+            return x.transpose(2, 1, 3, 0).reshape(*b.shape[:2], -1)[..., place], None
 
         return inverse
 

@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._linalg.factors import divided, inverse_of, qr
-from fdiff._linalg.operator import Inverse, Operator, Scaling, Solved
+from fdiff._linalg.blocks import inverted
+from fdiff._linalg.factors import divided, inverse_of, lu, qr
+from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.vector import Vector, nonzero
 
 # A dependent column stands off by a rounding times the others' condition number.
 _CLEAR = 0.6
 # Brings the shift of a fit to about eps**1.5, where its null space costs no more than four digits.
 _FINER = 1 / 8
+# Shifted matrices up to this size are inverted without a library, whose calls would cost more.
+WRITTEN_OUT = 12
 
 _times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
@@ -54,6 +57,23 @@ class Dense(Operator):
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         solve = inverse_of(_scaled(self.matrix, scaling) + jnp.diag(shift.ravel()), definite)
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
+
+    def shifted(self, shifts: Shifts) -> ShiftedInverse:
+        n, dtype = len(self.matrix), shifts.dtype
+        mass = shifts.mass.matrix if isinstance(shifts.mass, Dense) else jnp.eye(n, dtype=dtype)
+        matrices = jnp.asarray(shifts.values[:, None, None], dtype) * mass.astype(dtype)[None]
+        matrices -= (shifts.step * self.matrix).astype(dtype)[None]
+        if n <= WRITTEN_OUT:
+            inverses = jnp.moveaxis(inverted(jnp.moveaxis(matrices, 0, 2)), 2, 0)
+            return lambda b: ((inverses[:, None] * b[:, :, None]).sum(-1), None)
+        sizes = jnp.abs(matrices).max(2, keepdims=True).astype(dtype)
+        factors = [lu(matrix) for matrix in matrices / sizes]
+
+        def solve(both: Array, order: Array, b: Array) -> Array:
+            return divided(both, divided(both, b[order], lower=True, unit=True)).T
+
+        columns = lambda b: zip(factors, b.mT / sizes)
+        return lambda b: (jnp.stack([solve(*factor, c) for factor, c in columns(b)]), None)
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
         """Tikhonov's, which does not depend on the order of the equations."""

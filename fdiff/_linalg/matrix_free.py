@@ -6,17 +6,21 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from fdiff._linalg import krylov
 from fdiff._linalg.lanes import Lanes
-from fdiff._linalg.operator import Inverse, Operator, Scaling
+from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import stage
 from fdiff._tracing.mesh import iterate
 
 # A row's terms may cancel in one random product. That they all but cancel in this many is rare.
 _SAMPLES = 4
+# Shifted solves are the inner part of an iteration, which a shorter time step also helps. So they
+# stop at this share of their residual, or after one Krylov space of this depth.
+_FORCING, _DEPTH = 1e-3, 40
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +69,35 @@ class MatrixFree(Operator):
         lanes = Lanes.of((lambda v: scaled(inverse(v))) if inverse else scaled, shift)
         return partial(krylov.Krylov(scaled, inverse, lanes, self.patient).solve, definite=definite)
 
+    def shifted(self, shifts: Shifts) -> ShiftedInverse:
+        """GMRES on the real and imaginary parts. `|s|` in place of `s` makes a preconditioner."""
+        units, real = shifts.units(), shifts.step.dtype
+        plain = lambda operator, x: operator(Vector([x])).leaves[0]
+        mass = (lambda x: x) if shifts.mass is None else partial(plain, shifts.mass)
+
+        def one(shift: Array, b: Array) -> tuple[Array, Array]:
+            def solution(r: Vector) -> Array:
+                precondition = shifts.precondition or (lambda s, r: r)
+                return jax.vmap(lambda r: precondition(abs(shift), r * units))(r.leaves[0])
+
+            def matvec(r: Vector) -> Vector:
+                x = solution(r)
+                charged = _parts(shift * _whole(jax.vmap(mass)(x)))
+                changed = jax.vmap(lambda x: shifts.step * plain(self, x))(x)
+                return Vector([(charged - changed) / units[None]])
+
+            right = Vector([_parts(b) / units[None]])
+            goal = jnp.asarray(_FORCING, real) * right.norm()
+            x, left = krylov.gmres(matvec, right, goal, _DEPTH + 1, _DEPTH, 0)
+            return _whole(solution(x)), left.largest()
+
+        def solve(b: Array) -> tuple[Array, Array]:
+            each = jnp.asarray(shifts.values.repeat(b.shape[1]), b.dtype)
+            x, left = lax.map(lambda pair: one(*pair), (each, b.reshape(len(each), -1)))
+            return x.reshape(b.shape), Vector([left]).largest()
+
+        return solve
+
     def _roughly_inverted(self, scaling: Scaling, shift: Vector) -> Callable:
         """The preconditioner in these units. It leaves held components and multipliers alone."""
         closure = self.precondition[self.flipped]
@@ -76,3 +109,11 @@ class MatrixFree(Operator):
             return held.where(r, Vector((image / scaling.columns).leaves + r.leaves[count:]))
 
         return apply
+
+
+def _parts(x: Array) -> Array:
+    return jnp.stack([x.real, x.imag]) if jnp.iscomplexobj(x) else x[None]
+
+
+def _whole(parts: Array) -> Array:
+    return lax.complex(*parts) if len(parts) == 2 else parts[0]

@@ -1,9 +1,10 @@
 """The one interface to a square linear operator, whatever form it is stored in."""
 
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from fdiff._linalg.vector import Vector
@@ -49,6 +50,30 @@ class Solved(NamedTuple):
 Inverse = Callable[[Vector, Goal], Solved]
 
 
+class Shifts(NamedTuple):
+    """The matrices `s * mass - step * J`, for the real or complex `s` in `values`.
+
+    `mass` has the form of `J`, and `None` is the identity. Only an iteration needs the rest: the
+    unit of each row's residual, and `(s, r) ->` roughly the solution, for the real `s` and `r`.
+    """
+
+    values: np.ndarray
+    mass: "Operator | None"
+    step: Array
+    units: Callable[[], Array]
+    precondition: Callable[[Array, Array], Array] | None
+
+    @property
+    def dtype(self) -> Any:
+        real = self.step.dtype
+        return jnp.result_type(np.complex64, real) if np.iscomplexobj(self.values) else real
+
+
+# From right-hand sides `b[shift, column]` to the solutions, and their largest residual in `units`
+# if they were iterated for.
+ShiftedInverse = Callable[[Array], tuple[Array, Array | None]]
+
+
 class Operator:
     """A pytree. An empty one only names a form, and `of` fills it."""
 
@@ -84,6 +109,10 @@ class Operator:
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         """The solver for this operator in the units of `scaling`, plus the diagonal `shift`."""
+        raise NotImplementedError
+
+    def shifted(self, shifts: Shifts) -> ShiftedInverse:
+        """The solver for all the shifted matrices at once. Its vectors are plain arrays."""
         raise NotImplementedError
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:

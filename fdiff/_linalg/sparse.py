@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
+from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.superlu import HostSolver
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
@@ -72,20 +72,40 @@ class Sparse(Operator):
         return entries + jnp.where(rows == columns, shift.ravel()[rows], 0)
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        matrix = _words(self.scaled(scaling, shift))
-        host = HostSolver(self.plans[0].pattern, self.flipped, definite, shift.dtype)
+        solve = self._on_host(self.scaled(scaling, shift), definite)
+        return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
 
-        def solve(b: Vector, goal: Goal) -> Solved:
-            vector = _words(b.ravel())
+    def shifted_entries(self, shifts: Shifts) -> Array:
+        """A row of entries for each shift."""
+        (rows, columns), dtype = self._places, shifts.dtype
+        mass = shifts.mass.entries if isinstance(shifts.mass, Sparse) else rows == columns
+        own = (shifts.step * self.entries).astype(dtype)
+        return jnp.asarray(shifts.values[:, None], dtype) * mass.astype(dtype)[None] - own[None]
+
+    def shifted(self, shifts: Shifts) -> ShiftedInverse:
+        # A real matrix is factored in a third of the time.
+        parts = [jnp.asarray if s.imag else jnp.real for s in shifts.values]
+        matrices = zip(parts, self.shifted_entries(shifts))
+        solvers = [jax.vmap(self._on_host(part(entries), False)) for part, entries in matrices]
+        each = lambda b: (f(part(c)).astype(b.dtype) for f, part, c in zip(solvers, parts, b))
+        return lambda b: (jnp.stack(list(each(b))), None)
+
+    def _on_host(self, entries: Array, definite: bool) -> Callable[[Array], Array]:
+        matrix = _words(entries)
+        host = HostSolver(self.plans[0].pattern, self.flipped, definite, entries.dtype)
+
+        def solve(b: Array) -> Array:
+            vector, real = _words(b), b.real.dtype
             like = jax.ShapeDtypeStruct(vector.shape, vector.dtype)
             words = jax.pure_callback(host, like, matrix, vector, vmap_method="expand_dims")
-            words = words if vector.size == b.size else words.reshape(b.size, -1)
-            x = lax.bitcast_convert_type(vary(words, varying((matrix, b))), b.dtype)
-            return Solved.directly(b.unravel(x))
+            words = words if real.itemsize == 4 else words.reshape(-1, 2)
+            x = lax.bitcast_convert_type(vary(words, varying((matrix, b))), real)
+            return lax.complex(x[::2], x[1::2]) if jnp.iscomplexobj(b) else x
 
         return solve
 
 
 def _words(x: Array) -> Array:
     """Floats travel as their bits: a callback's thread does not see `with jax.enable_x64()`."""
+    x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
     return lax.bitcast_convert_type(x, np.uint32).ravel()

@@ -9,20 +9,23 @@ from scipy.sparse.linalg import SuperLU, splu
 # A pivot is taken from the diagonal, which keeps the factors sparse, unless it is smaller than
 # this share of its column's largest entry.
 _DIAGONAL_SHARE = 0.01
+# Factors are kept for the first lane, and for further ones up to this many entries of matrices.
+_KEPT_ENTRIES = 2**20
 
 
 class HostSolver:
     """`(entries, b) -> x` on any number of lanes, as 32-bit words; NaN where there is no `x`.
 
-    It keeps its last factors, for further right-hand sides.
+    It keeps the factors of its last call, for further right-hand sides.
     """
 
     def __init__(self, pattern: csr_array, flipped: bool, definite: bool, dtype: Any) -> None:
         self.pattern, self.flipped, self.definite, self.dtype = pattern, flipped, definite, dtype
-        self.last: tuple = (None, None, None)
+        self.last: dict[int, tuple] = {}
 
     def __call__(self, *words: Any) -> np.ndarray:
-        entries, bs = (np.ascontiguousarray(w).view(self.dtype).astype(np.float64) for w in words)
+        double = np.result_type(self.dtype, np.float64)
+        entries, bs = (np.ascontiguousarray(w).view(self.dtype).astype(double) for w in words)
         lanes = np.broadcast_shapes(entries.shape[:-1], bs.shape[:-1])
         bs = np.broadcast_to(bs, (*lanes, bs.shape[-1]))
         xs = np.full(bs.shape, np.nan, self.dtype)
@@ -32,7 +35,7 @@ class HostSolver:
         owners = np.where(np.isfinite(bs).all(-1) & np.isfinite(entries).all(-1), owners, -1)
         with np.errstate(all="ignore"):
             for owner in np.unique(owners[owners >= 0]):
-                _, matrix, factors = self._factored(matrices[owner])
+                _, matrix, factors = self._factored(int(owner), matrices[owner])
                 if factors is not None:
                     b = bs[owners == owner].T
                     x = factors.solve(b)
@@ -40,13 +43,15 @@ class HostSolver:
                     xs[owners == owner] = (x + factors.solve(b - matrix @ x)).T
         return xs.view(np.uint32)
 
-    def _factored(self, entries: np.ndarray) -> tuple:
-        if not np.array_equal((found := self.last)[0], entries):
+    def _factored(self, lane: int, entries: np.ndarray) -> tuple:
+        if not np.array_equal((found := self.last.get(lane, (None,)))[0], entries):
+            found = self.last[lane] = (None,)  # The old factors go before the new ones are made.
             layout = self.pattern
             matrix = csr_array((entries, layout.indices, layout.indptr), layout.shape, copy=True)
             matrix = matrix.T.tocsr() if self.flipped else matrix
             factors = _cholesky((matrix + matrix.T) / 2) if self.definite else _lu(matrix)
-            found = self.last = entries, matrix, factors
+            found = entries, matrix, factors
+            self.last[lane] = found if lane * entries.size < _KEPT_ENTRIES else (None,)
         return found
 
 

@@ -3,10 +3,14 @@
 With `λ` the cotangent of the state and `μ` that of the parameters, `-(λ, μ)' = λ ∂rate/∂(y, p)`.
 Each output's cotangent is added to `λ` at its time. A step stays within one step of the solution,
 where that is a polynomial.
+
+With a mass, `λ` weighs the equations, and the state's cotangent is `λ` times the mass. Whatever is
+added to that is then shared out again between `λ` and `μ`, as the algebraic equations demand.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +21,7 @@ from fdiff._errors import Status
 from fdiff._ode import forward
 from fdiff._ode.march import METHODS, March, Stride, first_of
 from fdiff._ode.packing import overlaid, pack, unpack
+from fdiff._ode.pencil import Pencil
 from fdiff._ode.problem import RUNNING, Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks, unit
 from fdiff._ode.replay import backwards
@@ -30,7 +35,8 @@ class _Place(NamedTuple):
     """The time is `mark - behind`: a stiff transient after a mark may be too brief for one float.
 
     `output` is the last one whose cotangent has not been added. The place is `fresh` until a step
-    has been tried in this one of the solution's.
+    has been tried in this one of the solution's. While it is `raw`, `z` begins with the state's
+    cotangent in place of `λ`.
     """
 
     z: Array
@@ -39,6 +45,7 @@ class _Place(NamedTuple):
     h: Array
     output: Array
     fresh: Array
+    raw: Array
     steps: Array
     status: Array
     tally: Tally
@@ -67,13 +74,14 @@ def pull_back(
         own = report._replace(status=place.status, t=place.mark - place.behind)
         own = own._replace(steps=jnp.maximum(place.steps, report.steps))
         report = choose(place.status == RUNNING, report._replace(steps=own.steps), own)
-        return place.z, report, jax.tree.map(jnp.append, place.tally, tally)
+        return sweep.for_state(place), report, jax.tree.map(jnp.append, place.tally, tally)
 
     def sizes(peak: Array) -> Array:
         # Each parameter has units of its own, but one lost in the rounding of the rest is noise.
         each = peak[y0.size : zeros.size]
         noise = 100 * jnp.finfo(y0.dtype).eps * jnp.minimum(each.max(initial=0), 1)
-        rows = row_peaks(peak[: y0.size], problem.rows)
+        own = peak[: y0.size] if (a := system.algebraic) is None else ~a * peak[: y0.size]
+        rows = row_peaks(own, problem.rows)
         # A small solution enters the adjoint as a factor, so it needs its digits too.
         solution = row_peaks(peak[zeros.size :], problem.rows)
         return jnp.concatenate([rows, jnp.where(each > noise, each, 0), solution])
@@ -103,9 +111,21 @@ class _Sweep:
             last = jnp.where(problem.span > 0, self.cotangent[-1], 0)
             z, output = overlaid(z, last), output - 1
         times = problem.ts[-1], jnp.zeros((), z.dtype), problem.span
-        return _Place(
-            z, *times, jnp.int32(output), jnp.bool(True), jnp.int32(0), status, Tally.of(z)
-        )
+        yes = jnp.bool(True)
+        return _Place(z, *times, jnp.int32(output), yes, yes, jnp.int32(0), status, Tally.of(z))
+
+    def for_state(self, place: _Place) -> Array:
+        """`z` with the state's cotangent in place of `λ`."""
+        if self.system.problem.charge is None:
+            return place.z
+        return jnp.where(place.raw, place.z, self._charge(place.z))
+
+    def _charge(self, z: Array) -> Array:
+        system, own = self.system, z[: self.system.size]
+        if system.problem.charge is None:
+            return z
+        charge = lambda y: system.charge(y, system.problem.parameters)
+        return overlaid(z, jax.vjp(charge, own)[1](own)[0])
 
     def __call__(
         self, place: _Place, stride: Callable[[Array], Stride], count: Array
@@ -122,25 +142,45 @@ class _Sweep:
 
     def _entered(self, place: _Place, stride: Stride) -> _Place:
         """Undo the crossing at this time, if there is one, then take in one output's cotangent."""
-        z, y, system = place.z, stride.y, self.system
+        z, y, system = self.for_state(place), stride.y, self.system
+        changed = place.raw
         if (crossing := stride.crossing) is not None and stride.crossed is not None:
 
             def saltation(dy: Array, dq: list[Any]) -> Array:
-                q, dq = (
-                    system.problem.parameters,
-                    [d if w else None for d, w in zip(dq, self.wanted)],
-                )
-                return system.saltation(y, stride.end, crossing, q, dy, dq)[1]
+                dq = [d if w else None for d, w in zip(dq, self.wanted)]
+                return system.saltation(y, stride.end, crossing, system.problem.parameters, dy, dq)[
+                    1
+                ]
 
-            undo = lambda: (
-                self._pulled(saltation, y, place.z) + overlaid(place.z, jnp.zeros_like(y))
-            )
+            undo = lambda z=z: self._pulled(saltation, y, z) + overlaid(z, jnp.zeros_like(y))
             z = when(place.fresh & stride.crossed, undo, z)
+            changed |= place.fresh & stride.crossed
         mark, t = jnp.minimum(place.mark, stride.end), read(system.problem.ts, place.output)
         due = (t >= mark) & (t > stride.arc.t0)
         added = jnp.where(due, read(self.cotangent, place.output), 0)
         z = z + jnp.pad(added, (0, z.size - y.size))
-        return place._replace(z=z, mark=mark, output=place.output - due)
+        place = place._replace(mark=mark, output=place.output - due, raw=jnp.bool(False))
+        if system.problem.charge is not None:
+            z = when(changed | due, lambda: self._for_equations(z, place, stride), place.z)
+        return place._replace(z=z)
+
+    def _for_equations(self, z: Array, place: _Place, stride: Stride) -> Array:
+        """The inverse of `for_state`, for a cotangent that may fall on algebraic variables too."""
+        system, (y, t, _) = self.system, self._solution(place, stride, 0)
+        divided = lambda b: system.divided(y, t, stride.mode, system.problem.parameters, b)
+        transposed = lambda c: jax.vjp(divided, c)[1](c)[0]
+        if (algebraic := system.algebraic) is None:
+            return overlaid(z, transposed(z[: y.size]))
+
+        # First `λ` for the other rows, and then for these, so that the constraints hold for it.
+        def share(cotangent: Array, _: None) -> tuple[Array, tuple]:
+            weights = transposed(cotangent)
+            both = jnp.stack([jnp.where(algebraic, 0, weights), jnp.where(algebraic, weights, 0)])
+            pulled = lax.map(lambda x: self._rate(place, stride, x, 0), both)
+            return pulled[0, : y.size], (weights, pulled[1, y.size :])
+
+        weights, moved = lax.scan(share, z[: y.size], None, 2)[1]
+        return jnp.append(jnp.where(algebraic, weights[1], weights[0]), z[y.size :] + moved[0])
 
     def _step(self, place: _Place, stride: Stride) -> _Place:
         method = METHODS[self.system.settings.method]
@@ -149,7 +189,7 @@ class _Sweep:
         # Equal steps to the target, so that the last is not a sliver.
         parts = jnp.ceil(left / jnp.maximum(place.h, shortest(place.behind)))
         h = left / jnp.maximum(parts, 1)
-        equation = self._equation(place, stride)
+        equation = self._equation(place, stride, h)
         step = method.step(equation, place.z, h, None)
         excess = equation.excess(step.error, place.z, step.end)
         accepted, growth = excess <= 1, method.growth(excess)
@@ -171,24 +211,46 @@ class _Sweep:
             tally=place.tally.after(step.end, step.error, accepted),
         )
 
-    def _equation(self, place: _Place, stride: Stride) -> Equation:
-        system, arc, mode = self.system, stride.arc, stride.mode
-        problem = system.problem
+    def _solution(self, place: _Place, stride: Stride, u: Any) -> tuple[Array, Array, Array]:
+        """The state at `u` before the place, the time there, and the velocity."""
+        arc, length = stride.arc, stride.arc.t1 - stride.arc.t0
+        since = jnp.maximum((place.mark - arc.t0) - (place.behind + u), 0)
+        theta, t = jnp.where(since > 0, since / length, 0), jnp.minimum(arc.t0 + since, arc.t1)
+        if self.system.problem.charge is None:
+            return arc.part_way(theta), t, jnp.zeros_like(arc.y0)
+        y, velocity = jax.jvp(arc.part_way, (theta,), (1 / length,))
+        return y, t, velocity
 
-        def solution(u: Any) -> tuple[Array, Array]:
-            since = jnp.maximum((place.mark - arc.t0) - (place.behind + u), 0)
-            theta = jnp.where(since > 0, since / (arc.t1 - arc.t0), 0)
-            return arc.part_way(theta), jnp.minimum(arc.t0 + since, arc.t1)
+    def _rate(self, place: _Place, stride: Stride, z: Array, u: Any) -> Array:
+        system, (y, t, velocity) = self.system, self._solution(place, stride, u)
 
-        def rate(z: Array, u: Array) -> Array:
-            y, t = solution(u)
-            pulled = self._pulled(lambda y, q: system.rate(y, t, mode, q), y, z)
-            return past_the_start(pulled, t == problem.ts[0])
+        def balance(y: Array, q: list[Any]) -> Array:
+            rate = system.rate(y, t, stride.mode, q)
+            return rate if system.problem.charge is None else rate - system.charge(velocity, q)
 
-        jacobian = lambda z: system.jacobian(*solution(0), mode).T
-        roundoff = system.settings.roundoff
+        return past_the_start(self._pulled(balance, y, z), t == system.problem.ts[0])
+
+    def _equation(self, place: _Place, stride: Stride, h: Array) -> Equation:
+        system, problem = self.system, self.system.problem
+
+        def pencil() -> Pencil:
+            y, t, _ = self._solution(place, stride, h / 2)
+            return system.pencil(y, t, stride.mode).transposed(problem.atol)
+
+        # The weights of the algebraic equations matter only through the rest.
+        longer = lambda flags: jnp.pad(flags, (0, place.z.size - system.size))
         return Equation(
-            rate, jacobian, arc.y1.size, problem.rows, problem.rtol, self.atol, roundoff
+            partial(self._rate, place, stride),
+            self._charge,
+            pencil,
+            place.mark,
+            system.size,
+            problem.rows,
+            problem.rtol,
+            self.atol,
+            system.settings.roundoff,
+            ignored=jax.tree.map(longer, system.algebraic),
+            interpolated=False,
         )
 
     def _pulled(self, f: Callable[[Array, list[Any]], Array], y: Array, z: Array) -> Array:

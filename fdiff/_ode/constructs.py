@@ -22,7 +22,7 @@ from fdiff._errors import FdiffError, NotDifferentiableError, Status
 from fdiff._ode import forward, sensitivity
 from fdiff._ode.adjoint import pull_back
 from fdiff._ode.failures import explained
-from fdiff._ode.problem import Problem, Report, Settings
+from fdiff._ode.problem import Problem, Report, Settings, is_small
 from fdiff._ode.refinement import unit
 from fdiff._ode.sensitivity import Direction
 from fdiff._tracing.closures import pruned
@@ -42,15 +42,22 @@ class Integration(Construct):
     settings: Settings
     # The order of the problem that it is applied to.
     order: int
+    lanes_in_turn = True
 
     @property
     def differentiates(self) -> int:  # type: ignore[override]
         # A derivative's own, and the speed or the Jacobian that its integration takes.
         return self.order + 2 + isinstance(self, Curvature)
 
-    def is_nest(self, *args: Any) -> bool:
-        # The stiff method calls LAPACK, and the linear maps only apply other constructs.
-        return self.settings.method == "explicit" and not isinstance(self, _Linear)
+    def is_nest(self, problem: Problem, *_: Any) -> bool:  # type: ignore[override]
+        # The linear maps only apply other constructs.
+        plain = self.settings.method != "stiff" or is_small(self.settings.form, problem.atol.size)
+        return plain and not isinstance(self, _Linear)
+
+    def for_lanes(self, count: int) -> "Integration":
+        # The constructs that a linear map applies have its lanes too, and count them.
+        lanes = 1 if isinstance(self, _Linear) else count
+        return replace(self, settings=self.settings._replace(lanes=lanes))
 
     def sibling(self, kind: type, higher: int = 0, **fields: Any) -> Any:
         return kind(self.settings, self.order + higher, site=self.site, **fields)
@@ -110,7 +117,8 @@ class Flow(Integration):
         last = jax.lax.stop_gradient(jnp.where(reached, problem.ts, -jnp.inf).max())
         ts = jnp.where(reached, problem.ts, jnp.where(reached[0], last, 0))
         y0 = jnp.where(reached[0], problem.y0, 0)
-        shortened, ys = replace(problem, y0=y0, ts=ts), jnp.where(reached[:, None], ys, y0)
+        shortened = replace(problem, y0=y0, ts=ts, refusal=None)
+        ys = jnp.where(reached[:, None], ys, y0)
         return jnp.where(reached[:, None], self.tangent(shortened, direction, ys), 0)
 
     def failed(self, args: tuple, outs: tuple) -> Any:

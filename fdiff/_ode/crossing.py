@@ -24,6 +24,8 @@ _SPEED_SHARE, _CLEARANCE = 0.25, 100
 _HARMLESS = 100
 # The search ends within this many of the shortest steps past a switch.
 _SLIVER = 4
+# The switches that may set one another off through algebraic equations.
+_CASCADE = 20
 
 
 class Passage(NamedTuple):
@@ -60,7 +62,7 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
     """
     problem, base, q = system.problem, system.base, system.problem.parameters
     (before, after, crossed, survey), mode, events = way.found, way.mode, system.events
-    slope = base.slope(before.y, before.t, mode)
+    slope = base.heading(before.y, before.t, mode)
     speeds = base.speeds(before.y, before.t, mode, q, slope)[: system.levels]
     swift = _is_swift(way, speeds)
     ranks = jnp.append(jnp.where(crossed, 2 + swift, 0), 1)
@@ -85,11 +87,10 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
     late = jnp.where(timed & (late > 0) & (late <= _SLIVER * shortest(after.t)), late, 0)
     moves, offsets = transversal & (timed | ~way.outset), (before.y - after.y, before.t - after.t)
     crossing = Crossing(mode, new, *offsets, late, leader, moves, fired)
-    y, slack, chatters = base.reset(after.y, after.t, crossing, q), survey.slack, jnp.bool(False)
-    if events:
-        new, level = _settled(base, after.t, (after.y, new), (y, new), 0, slack)
+    slack, chatters = survey.slack, jnp.bool(False)
+    y, new, level = _landed(base, after.y, after.t, crossing, level, slack)
     if base.follows_state.any():
-        leaving = base.speeds(y, after.t, new, q, base.slope(y, after.t, new))[: system.levels]
+        leaving = base.speeds(y, after.t, new, q, base.heading(y, after.t, new))[: system.levels]
         reach = jnp.abs(after.level) + jnp.abs(after.level - before.level)
         stays = group & (jnp.abs(level) <= reach)
         # An event that leaves the state on its surface is on the side that it now heads for. If
@@ -114,6 +115,29 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
     if system is not base:
         y = overlaid(system.reset(way.y, after.t, crossing, q), y)
     return Passage(crossing, y, slack, chatters, grazes)
+
+
+def _landed(
+    base: System, y: Array, t: Array, crossing: Crossing, level: Array, slack: Array
+) -> tuple[Array, Mode, Array]:
+    """The state after the reset, with its mode and levels.
+
+    Algebraic variables depend on the mode, and may set off further switches at once.
+    """
+    algebraic = base.problem.algebraic is not None
+
+    def again(state: tuple, *unused: object) -> tuple[tuple, None]:
+        rounds, _, (last, mode, level) = state
+        new = base.reset(y, t, crossing._replace(after=mode), base.problem.parameters)
+        settled = mode
+        if base.events or algebraic:
+            settled, level = _settled(base, t, (last, mode), (new, mode), 0, slack)
+        own = slice(base.events, None)
+        going = differ(settled.cells[own], mode.cells[own]).any() & (rounds < _CASCADE)
+        return (rounds + 1, going, (new, settled, level)), None
+
+    start = jnp.int32(0), jnp.bool(True), (y, crossing.after, level)
+    return (repeat(lambda s: s[1], again, start, None) if algebraic else again(start))[0][2]
 
 
 def _settled(

@@ -13,7 +13,9 @@ from fdiff._errors import Status
 from fdiff._ode import intake
 from fdiff._ode.constructs import Flow
 from fdiff._ode.events import Event, halting, with_events
+from fdiff._ode.layout import Layout
 from fdiff._ode.problem import Report
+from fdiff._ode.structure import prepared
 from fdiff._tracing.info import Info
 from fdiff._tracing.precision import products
 from fdiff._tracing.sites import call_site
@@ -46,6 +48,9 @@ def odeint(
     jumps: Any = None,
     switches: str = "locate",
     events: Sequence[Event] = (),
+    mass: Any = None,
+    structure: str | None = None,
+    precondition: Callable | None = None,
     precision: str = "highest",
     full_output: bool = False,
 ) -> Any:
@@ -74,12 +79,15 @@ def odeint(
     `jax_default_matmul_precision` is set; `precision="default"` leaves them to the device. The
     default tolerances follow the coarsest rounding that is then in `f`.
     """
-    settings = intake.settings("odeint", method, max_steps, switches, precision)
+    stiff: dict[str, Any] = {"mass": mass, "structure": structure, "precondition": precondition}
+    settings = intake.settings("odeint", method, max_steps, switches, precision, **stiff)
     ts = intake.times("odeint", "ts", ts, 1)
     with products(precision):
         problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol, max_step)
         problem, settings = with_events(problem, layout, settings, events)
-        ys, report = Flow(settings, 0, bool(full_output), site=call_site())(problem)
+        how: dict[str, Any] = {"lenient": bool(full_output), "site": call_site()}
+        problem, settings = prepared(problem, layout, settings, **stiff, **how)
+        ys, report = Flow(settings, 0, **how)(problem)
     return (layout.states(ys), _info(report, layout)) if full_output else layout.states(ys)
 
 
@@ -98,6 +106,9 @@ def odeint_until(
     max_step: Any = None,
     jumps: Any = None,
     switches: str = "locate",
+    mass: Any = None,
+    structure: str | None = None,
+    precondition: Callable | None = None,
     precision: str = "highest",
     full_output: bool = False,
 ) -> Any:
@@ -116,13 +127,16 @@ def odeint_until(
     the last point reached, with none.
     """
     who = "odeint_until"
-    settings = intake.settings(who, method, max_steps, switches, precision)
+    stiff: dict[str, Any] = {"mass": mass, "structure": structure, "precondition": precondition}
+    settings = intake.settings(who, method, max_steps, switches, precision, **stiff)
     ends = intake.times(who, "t0", t0, 0), intake.times(who, "t_max", t_max, 0)
     ts = jnp.stack([t0, t_max]) if any(isinstance(t, Array) for t in ends) else np.stack(ends)
     with products(precision):
         problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol, max_step)
         problem, settings = halting(problem, layout, settings, event, direction)
-        ys, report = Flow(settings, 0, bool(full_output), site=call_site())(problem)
+        how: dict[str, Any] = {"lenient": bool(full_output), "site": call_site()}
+        problem, settings = prepared(problem, layout, settings, **stiff, **how)
+        ys, report = Flow(settings, 0, **how)(problem)
         # A failure's NaN is kept, with its derivative, unless the last point is to be returned.
         end = ys[-1]
         t = jnp.where(end[-1] == 0, problem.ts[-1], end[-2])
@@ -136,7 +150,7 @@ def odeint_until(
     return (layout.clock(t), layout.state(end)), _info(report, layout)
 
 
-def _info(report: Report, layout: intake.Layout) -> IntegrationInfo:
+def _info(report: Report, layout: Layout) -> IntegrationInfo:
     converged = report.status == Status.CONVERGED
     t = layout.clock(report.t)
     return IntegrationInfo(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from fdiff._ode.intake import Layout
+from fdiff._ode.layout import Layout
 from fdiff._ode.packing import pack
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import stage

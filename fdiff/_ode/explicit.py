@@ -1,58 +1,66 @@
-"""Tsitouras's Runge-Kutta pair of orders 5 and 4, with its interpolant of order 4."""
+"""The step of an explicit Runge-Kutta method, from its tableau."""
+
+from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from numpy.polynomial import Polynomial
 
 from fdiff._ode.packing import overlaid
 from fdiff._ode.steps import Equation, Method, Step, combined
+from fdiff._ode.tableaux import Tableau
 from fdiff._tracing.lanes import read
 
-# fmt: off
-_NODES = np.array([0, 0.161, 0.327, 0.9, 0.9800255409045097, 1, 1])
-_STAGES = np.array([np.pad(row, (0, 6 - len(row))) for row in (
-    [0.0],
-    [0.161],
-    [-0.008480655492356989, 0.335480655492357],
-    [2.8971530571054935, -6.359448489975075, 4.3622954328695815],
-    [5.325864828439257, -11.748883564062828, 7.4955393428898365, -0.09249506636175525],
-    [5.86145544294642, -12.92096931784711, 8.159367898576159, -0.071584973281401,
-     -0.028269050394068383],
-    [0.09646076681806523, 0.01, 0.4798896504144996, 1.379008574103742, -3.290069515436081,
-     2.324710524099774],
-)])
-_ERROR = np.array([
-    -0.001780011052225777, -0.0008164344596567469, 0.007880878010261995, -0.1447110071732629,
-    0.5823571654525552, -0.45808210592918697, 1 / 66,
-])
-_QUARTIC = np.array([
-    -1.0530884977290216, 0.1017, 2.490627285651253, -16.548102889244902, 47.37952196281928,
-    -34.87065786149661, 2.5,
-])
-# fmt: on
 
-# The interpolant is Hermite's cubic plus θ²(1 - θ)² times the quartic combination.
-_FIRST, _LAST, _CHORD = np.eye(7)[0], np.eye(7)[6], np.append(_STAGES[6], 0)
-_BEND = np.array([_FIRST - _CHORD, 2 * _CHORD - _FIRST - _LAST + _QUARTIC, -_QUARTIC])
+class _Weights(NamedTuple):
+    """A tableau as arrays. The first `estimated` stages give the result and its `errors`."""
+
+    last: int
+    estimated: int
+    nodes: np.ndarray
+    stages: np.ndarray
+    errors: np.ndarray
+    bend: np.ndarray
 
 
-def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
-    size = equation.size
+def explicit(tableau: Tableau) -> Method:
+    count, last = len(tableau.nodes), tableau.last
+    table = lambda rows: np.array([np.pad(row, (0, count - len(row))) for row in rows], float)
+    stages, unit = table(tableau.stages), np.eye(count)
+    errors = table([tableau.error, *([tableau.rough] if tableau.rough else [])])
+    # The terms of the interpolant beyond its chord, and the powers of θ that multiply each.
+    terms = [unit[0] - stages[last], 2 * stages[last] - unit[0] - unit[last], *table(tableau.dense)]
+    factor, bend = Polynomial([1]), np.zeros((len(terms), count))
+    for i, term in enumerate(terms):
+        bend[: i + 1] += np.outer(factor.coef, term)
+        factor *= Polynomial([1, -1] if i % 2 else [0, 1])
+    estimated = max(len(tableau.error), last)
+    weights = _Weights(last, estimated, np.array(tableau.nodes), stages, errors, bend)
+    return Method(partial(_step, weights), tableau.order, tableau.stability)
+
+
+def _step(w: _Weights, equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
+    size, count = equation.size, len(w.nodes) if equation.interpolated else w.estimated
+    table = jnp.asarray(w.stages[:count, : count - 1], z.dtype), jnp.asarray(w.nodes, z.dtype)
 
     # A loop over the stages, so that the user's function is compiled once.
     def stage(i: Array, slopes: Array) -> Array:
-        weights, node = read((jnp.asarray(_STAGES, z.dtype), jnp.asarray(_NODES, z.dtype)), i)
-        rate = equation.rate(z[:size] + h * combined(weights, slopes[:6, :size]), node * h)
+        weights, node = read(table, i)
+        rate = equation.rate(z[:size] + h * combined(weights, slopes[:-1, :size]), node * h)
         return lax.dynamic_update_index_in_dim(slopes, rate, i, 0, allow_negative_indices=False)
 
-    slopes = jnp.zeros((7, z.size), z.dtype)
+    slopes = jnp.zeros((count, z.size), z.dtype)
     if slope is not None:
         slopes = overlaid(slopes, slope[None])
-    slopes = lax.fori_loop(int(slope is not None), 7, stage, slopes)
+    slopes = lax.fori_loop(jnp.int32(slope is not None), jnp.int32(count), stage, slopes)
+    end = z + h * combined(w.stages[w.last, : w.last], slopes[: w.last])
     # These weights add up to zero, and differences keep their rounding error small.
-    changes = slopes[1:] - slopes[0]
-    error, bend = h * combined(_ERROR[1:], changes), h * combined(_BEND[:, 1:], changes)
-    return Step(z + h * combined(_STAGES[6], slopes[:6]), slopes[6], error, bend)
-
-
-EXPLICIT = Method(_step, order=5, terms=3, reuses_slope=True)
+    changes = slopes[1:] - slopes[0][None]
+    error, *rough = (h * combined(row[1:count], changes) for row in w.errors)
+    if rough:
+        error *= jnp.where(error == 0, 0, jnp.abs(error) / jnp.hypot(error, rough[0] / 10))
+    if not equation.interpolated:
+        return Step(end, None, error, None)
+    return Step(end, slopes[w.last], error, h * combined(w.bend[:, 1:], changes))

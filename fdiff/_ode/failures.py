@@ -1,8 +1,16 @@
 """What to tell the user about an integration that failed."""
 
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from fdiff._errors import ConvergenceError, FdiffError, NotDifferentiableError, Status
+from fdiff._linalg.vector import Vector
+from fdiff._ode.march import METHODS
+from fdiff._ode.mass import ELIMINATED
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, Problem, Report, Settings
 from fdiff._ode.steps import shortest
 from fdiff._ode.system import natural_slope
@@ -11,7 +19,7 @@ from fdiff._ode.system import natural_slope
 _CAUSES = {
     Status.MAX_STEPS: (
         "it ran out of steps (max_steps={max_steps})",
-        'Raise max_steps or loosen rtol and atol; if the problem is stiff, pass method="stiff"',
+        "Raise max_steps or loosen rtol and atol",
     ),
     Status.STALLED: (
         "the step size shrank to nothing",
@@ -31,7 +39,27 @@ _CAUSES = {
         "the event did not cross zero",
         "Raise t_max, or check the event's sign against direction",
     ),
+    Status.INCONSISTENT: (
+        "Newton's method found no consistent start, one that meets the algebraic equations",
+        "Check that they have a solution for the differential part of y0, and give a nearer guess",
+    ),
+    Status.HIGH_INDEX: (
+        "the algebraic equations do not determine the algebraic variables, so the index is above 1",
+        "Differentiate the constraints in time until they do. Also check for an equation that is "
+        f"repeated; beyond {ELIMINATED} states, an algebraic one must be a row of zeros in mass",
+    ),
 }
+_STIFF = (
+    "it ran out of steps (max_steps={max_steps}), because the problem is stiff: stability, not "
+    'accuracy, holds them near {h:.1e}.\nPass method="stiff".'
+)
+# A step is held by stability if it is this share of the most that the fastest mode allows. So many
+# products with the Jacobian find that mode.
+_HELD, _POWERS = 0.4, 20
+_ALGEBRAIC = (
+    "\nThe algebraic equations may lose their solution there, or cease to determine it."
+)
+_RANK = " A change of mass that raises its rank has no derivative."
 _ROUNDING = (
     "\nThe cause may be precision: arithmetic in f rounds to {eps:.1e}, by a cast or in a matrix "
     "product, and rtol asks for more. Leave rtol at its default, or make f more precise: "
@@ -77,6 +105,10 @@ def explained(
         max_steps=settings.max_steps,
         functions="f and its derivatives are" if order else functions,
     )
+    if status == Status.MAX_STEPS and _is_stiff(problem, settings, report):
+        message = _STIFF.format(max_steps=settings.max_steps, h=float(report.h))
+    if status in (Status.STALLED, Status.NON_FINITE) and problem.algebraic is not None:
+        message += _ALGEBRAIC + _RANK * bool(order)
     if status == Status.NON_FINITE and order:
         message += _ZERO_TIMES_INFINITY
     if status in (Status.MAX_STEPS, Status.STALLED) and problem.rtol < settings.noise:
@@ -94,6 +126,23 @@ def bad_times(ts: np.ndarray, jumps: np.ndarray) -> str:
     if not ((ts[1:] >= ts[:-1]).all() or (ts[1:] <= ts[:-1]).all()):
         return "ts must be sorted, in increasing or in decreasing order"
     return ""
+
+
+def _is_stiff(problem: Problem, settings: Settings, report: Report) -> bool:
+    if (stability := METHODS[settings.method].stability) == np.inf:
+        return False
+    own = replace(problem, y0=report.y[: problem.atol.size], lifts=())
+    rate = lambda y: natural_slope(own, settings, y, report.t, own.piece_after(report.t))
+
+    def power(v: Array, _: None) -> tuple[Array, Array]:
+        image = report.h * jax.jvp(rate, (own.y0,), (v,))[1]
+        return image / (growth := jnp.abs(image).max()), jnp.log(growth)
+
+    try:
+        growths = lax.scan(power, Vector([own.y0]).scattered().leaves[0], None, 2 * _POWERS)[1]
+    except (TypeError, ValueError, NotImplementedError, FdiffError):  # `f` has no forward mode.
+        return False
+    return bool(jnp.exp(growths[_POWERS:].mean()) > _HELD * stability)
 
 
 def _inner_failure(problem: Problem, settings: Settings, report: Report) -> FdiffError | None:

@@ -32,7 +32,7 @@ def blank(problem: Problem) -> tuple[ShapeDtypeStruct, Report]:
     """The shapes of what `trajectory` returns."""
     like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
-    report = Report(count, count, scalar, like(problem.y0.shape), scalar, count)
+    report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar)
     return like(problem.ts.shape + problem.y0.shape), report
 
 
@@ -53,7 +53,8 @@ def _integrate(march: March, atol: Array, budget: Array | int) -> tuple[Array, R
         return (after, filled, tally.after(after.y, error, accepted)), ys
 
     at = march.start()
-    filled = jnp.where(at.status == Status.STALLED, 0, (ts == ts[0]).sum(dtype=jnp.int32))
+    refused = (at.status == Status.STALLED) | (at.status >= Status.INCONSISTENT)
+    filled = jnp.where(refused, 0, (ts == ts[0]).sum(dtype=jnp.int32))
     ys = jnp.where(jnp.arange(ts.size + 1)[:, None] < filled, problem.y0, jnp.nan)
     state = at, filled, Tally.of(problem.y0)
     (at, _, tally), ys = repeat(lambda state: state[0].running, step, state, ys)

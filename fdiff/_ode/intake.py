@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._ode.decisions import continuity
 from fdiff._ode.failures import bad_times
+from fdiff._ode.layout import Layout
 from fdiff._ode.march import METHODS
 from fdiff._ode.packing import pack, unpack
 from fdiff._ode.problem import Problem, Settings
@@ -30,36 +31,27 @@ _TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
 _NEAR_ZERO = 0.03
 
 
-class Layout(NamedTuple):
-    """How the user's state and time relate to the vector and the time that are integrated."""
-
-    frame: Frame
-    leaves: list[ShapeDtypeStruct]
-    time: Any
-    sign: Array
-
-    def state(self, y: Array) -> PyTree:
-        return self.frame.fill(unpack(y, self.leaves))
-
-    def states(self, ys: Array) -> PyTree:
-        """The state with a leading axis, on the arrays that are held fixed too."""
-        repeated = lambda x: jnp.broadcast_to(x, (len(ys), *jnp.shape(x))) if is_array(x) else x
-        frame = Frame(self.frame.tree, self.frame.taken, list(map(repeated, self.frame.rest)))
-        return frame.fill(unpack(ys, self.leaves))
-
-    def clock(self, t: Array) -> Array:
-        return (self.sign * t).astype(self.time)
-
-
 def settings(
-    who: str, method: str | None, max_steps: int | None, switches: str, precision: str
+    who: str,
+    method: str | None,
+    max_steps: int | None,
+    switches: str,
+    precision: str,
+    **for_stiff: Any,
 ) -> Settings:
+    """Any of the options `for_stiff` that is given implies that method."""
     check(who, precision)
     if not isinstance(switches, str) or switches not in ("locate", "ignore"):
         raise ValueError(f'{who}: switches must be "locate" or "ignore", not {switches!r}')
-    method = "explicit" if method is None else method
-    if not isinstance(method, str) or method not in METHODS:
-        raise ValueError(f'{who}: method must be "explicit" or "stiff", not {method!r}')
+    given = [name for name, value in for_stiff.items() if value is not None]
+    method = ("stiff" if given else "explicit") if method is None else method
+    if not isinstance(method, str) or method not in ("explicit", *METHODS):
+        raise ValueError(
+            f'{who}: method must be "explicit" or "stiff", or else "tsit5" or "dop853", '
+            f"not {method!r}"
+        )
+    if given and method != "stiff":
+        raise ValueError(f'{who}: {given[0]} needs method="stiff", not {method!r}')
     max_steps = _MAX_STEPS if max_steps is None else max_steps
     if not isinstance(max_steps, Integral) or isinstance(max_steps, bool):
         raise TypeError(f"{who}: max_steps must be a Python integer, not {max_steps!r}")
@@ -130,8 +122,10 @@ def posed(
         return layout.sign * pack(widened, dtype)
 
     settings = settings._replace(roundoff=roundoff([rates]))
-    rtol, atol = _tolerances(settings, rtol, atol, layout, y0)
     staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
+    if settings.method == "explicit":
+        settings = settings._replace(method="tsit5")
+    rtol, atol = _tolerances(settings, rtol, atol, layout, y0)
     ts, jumps = layout.sign * ts, jnp.sort(layout.sign * jumps) if jumps.size else jumps
     longest = None if max_step is None else _longest(who, max_step, dtype)
     problem = Problem(staged, None, None, y0, ts, jumps, [], rtol, atol, layout.sign, longest)

@@ -72,6 +72,10 @@ def _probed(walker: Resolving, flow: Flow, problem: Any) -> Any:
     if not walker.has_ties(problem.rate):
         return walker.opaque(flow, problem)
     held = jax.tree.map(frozen, problem)
+    if problem.charge is not None:
+        # With a mass no slope is looked for, so a tie gives NaN.
+        y0 = jax.tree.map(lambda x: x[: held.atol.value.size], held.y0).filled()
+        return _resolved(walker, flow, problem, y0._replace(slope=jnp.nan * y0.slope))
     end, width = held.ts.value[-1], held.atol.value.size
     if flow.settings.halts:
         end = replace(flow, lenient=True)(_plain(held))[1].t
@@ -90,6 +94,10 @@ def _probed(walker: Resolving, flow: Flow, problem: Any) -> Any:
     walker.doubt(False, bent)
     # Without a slope, the derivative is NaN if the state ever ties, and else as good as before.
     guess = guess._replace(slope=jnp.where(fits, guess.slope, jnp.nan))
+    return _resolved(walker, flow, problem, guess)
+
+
+def _resolved(walker: Resolving, flow: Flow, problem: Any, guess: Probe) -> Any:
     resolve = lambda f: walker.resolved(f, [guess] if f.program is problem.rate.program else ())
     return walker.opaque(flow, problem, resolve=resolve)
 

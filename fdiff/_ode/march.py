@@ -8,17 +8,18 @@ from jax import Array, lax
 
 from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
-from fdiff._ode.explicit import EXPLICIT
+from fdiff._ode.explicit import explicit
 from fdiff._ode.packing import overlaid
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
 from fdiff._ode.search import Found, Point, Survey, search
 from fdiff._ode.steps import Arc, Equation, Step, shortest
 from fdiff._ode.stiff import STIFF
 from fdiff._ode.system import Crossing, Mode, System
+from fdiff._ode.tableaux import DOP853, TSIT5
 from fdiff._ode.watch import is_torn, watch_for
 from fdiff._tracing.lanes import choose, read, when
 
-METHODS = {"explicit": EXPLICIT, "stiff": STIFF}
+METHODS = {"tsit5": explicit(TSIT5), "dop853": explicit(DOP853), "stiff": STIFF}
 # Steps that end on a crossing do not count towards `max_steps`, and may be at least this many.
 MAX_CROSSINGS = 1_000_000
 # A step that sees no error has learnt nothing, as before a pulse, and stays below this share of
@@ -75,7 +76,7 @@ class Cursor(NamedTuple):
 
     def report(self, residual: Array) -> Report:
         events = self.course.events if self.course else jnp.int32(0)
-        return Report(self.status, self.steps, self.t, self.y, residual, events)
+        return Report(self.status, self.steps, self.t, self.y, residual, events, self.h)
 
 
 class Stride(NamedTuple):
@@ -118,9 +119,11 @@ class March:
         mode = system.natural(problem.piece_after(t))
         slope = system.slope(y, t, mode)
         in_order = (ts[1:] >= ts[:-1]).all() & ~jnp.isnan(problem.jumps).any()
+        refusal = zero if problem.refusal is None else problem.refusal
         status = first_of(
             (~in_order | ~jnp.isfinite(t), Status.STALLED),
             (~jnp.isfinite(y).all(), Status.NON_FINITE),
+            (refusal != Status.CONVERGED, refusal),
             (problem.span == 0, Status.CONVERGED),
             (~jnp.isfinite(slope).all(), Status.NON_FINITE),
         )
@@ -133,7 +136,7 @@ class March:
             seen = system.base.reading(y[: system.width], t, mode, problem.parameters)
             span = jnp.where(jnp.isfinite(problem.span), problem.span, 100 * h)
             mode, h = mode._replace(cells=seen.cell), jnp.minimum(h, _FIRST_SHARE * span)
-        reused = slope if self.method.reuses_slope and not system.crosses else None
+        reused = slope if self.method is not STIFF and not system.crosses else None
         output = (ts == t).sum(dtype=jnp.int32) if ts.size > 2 and system.is_forced else None
         return Cursor(t, y, reused, h, mode, output, zero, zero, status, course)
 
@@ -212,12 +215,15 @@ class March:
         t1 = jnp.where(at.t + 1.01 * h < stop, at.t + h, stop)
         equation = Equation(
             lambda y, u: system.slope(y, jnp.minimum(at.t + u, t1), mode),
-            lambda y: system.jacobian(y, at.t, mode),
+            lambda y: system.charge(y, problem.parameters),
+            lambda: system.pencil(at.y, at.t, mode),
+            at.t,
             at.y.size,
             problem.rows,
             problem.rtol,
             atol,
             self.settings.roundoff,
+            system.algebraic,
         )
         step = self.method.step(equation, at.y, t1 - at.t, at.slope)
         return Arc(at.t, t1, at.y, step.end, step.bend), equation, step
@@ -244,7 +250,8 @@ class March:
         def check(state: tuple) -> tuple:
             t = read(ts, state[0])
             y, chord = jax.jvp(arc.part_way, ((t - arc.t0) / h,), (jnp.ones_like(h),))
-            missed = (jnp.abs(h * self.system.slope(y, t, mode) - chord) > allowed).any()
+            defect = jnp.abs(h * self.system.slope(y, t, mode) - equation.charge(chord))
+            missed = (defect > allowed).any()
             missed &= t - arc.t0 > 2 * shortest(arc.t0)
             return state[0] + ~missed, missed
 
@@ -319,7 +326,7 @@ class March:
         )
 
 
-def first_of(*cases: tuple[Array, int]) -> Array:
+def first_of(*cases: tuple[Array, Array | int]) -> Array:
     """The status of the first case that holds, or `RUNNING`."""
     status = jnp.int32(RUNNING)
     for holds, code in reversed(cases):

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._linalg.dense import WRITTEN_OUT, Dense
+from fdiff._linalg.operator import Operator
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.lanes import read
 
@@ -20,7 +22,8 @@ class Settings(NamedTuple):
 
     `roundoff` is the epsilon of any rounding inside `f`, and `continuous` says which of its
     comparisons are only kinks. Each event has one of the `directions`. If the problem `halts`, its
-    one event ends it, and the state's last two elements then become the time and 1.
+    one event ends it, and the state's last two elements then become the time and 1. The stiff
+    method keeps its matrices in this `form`. So many `lanes` run side by side.
     """
 
     who: str
@@ -31,6 +34,8 @@ class Settings(NamedTuple):
     halts: bool = False
     roundoff: float = 0.0
     continuous: tuple[bool, ...] = ()
+    form: Operator = Dense()
+    lanes: int = 1
 
     @property
     def noise(self) -> float:
@@ -38,8 +43,16 @@ class Settings(NamedTuple):
         return self.roundoff / 4
 
 
+def is_small(form: Operator, size: int) -> bool:
+    """Whether the linear algebra of so many states calls no library."""
+    return isinstance(form, Dense) and size <= WRITTEN_OUT
+
+
 class Report(NamedTuple):
-    """`t` is the time reached, `y` the state there, `residual` the largest error of a step."""
+    """`t` is the time reached, `y` the state there and `h` the next step's size.
+
+    `residual` is the largest error of a step.
+    """
 
     status: Array
     steps: Array
@@ -47,12 +60,17 @@ class Report(NamedTuple):
     y: Array
     residual: Array
     events: Array
+    h: Array
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
     """`y' = rate(y, t, p)` for a real vector `y`, along increasing times.
+
+    With a mass, the left side is `charge(y', t, p)`, and zero in the `algebraic` rows. Then `y0`
+    meets those, unless `refusal` has the status that says why not. `precondition(y, t, gamma, r)`
+    roughly solves with the mass less `gamma` times the Jacobian.
 
     Where an element of `when(y, t, p)` crosses zero, the state becomes `then(y, t, p, fired)`.
     `p` lists the values that some derivative has taken out of these closures, and `moving` says
@@ -75,6 +93,10 @@ class Problem:
     sign: Array  # the user's time is this times ours
     max_step: Array | None = None
     events: Array | None = None
+    charge: Closure | None = None
+    algebraic: Array | None = None
+    refusal: Array | None = None
+    precondition: Closure | None = None
     lifts: tuple[tuple[tuple[int, int], ...], ...] = field(default=(), metadata={"static": True})
     moving: tuple[bool, ...] = field(default=(), metadata={"static": True})
 

@@ -21,8 +21,8 @@ from fdiff._ode.refinement import Tally
 from fdiff._tracing.closures import stage
 from fdiff._tracing.lanes import read
 
-# The ring holds about this many elements of states, within these numbers of steps.
-_RING_ELEMENTS, _RING_STEPS = 2**13, (32, 512)
+# The rings of all lanes together hold about this many numbers, within these numbers of steps.
+_RING_ELEMENTS, _RING_STEPS = 2**24, (16, 512)
 
 
 def backwards(
@@ -41,10 +41,10 @@ def backwards(
     is at most `limit`.
     """
     first, y = march.start(), march.problem.y0
-    elements = max(y.size + march.system.levels, 1)
-    length = min(max(_RING_ELEMENTS // elements, _RING_STEPS[0]), _RING_STEPS[1])
     advance = stage(march.advance, first, atol, budget)
     flat, as_stride = ravel_pytree(jax.tree.map(jnp.zeros_like, advance.result[1]))
+    room = _RING_ELEMENTS // (flat.size * march.settings.lanes)
+    length = min(max(room, _RING_STEPS[0]), _RING_STEPS[1])
     limit += max(march.settings.max_steps, MAX_CROSSINGS) + 1 if march.system.crosses else 0
 
     def step(state: tuple[Cursor, Tally], ring: Array, live: Array) -> tuple[tuple, Array]:

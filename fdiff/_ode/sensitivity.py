@@ -14,12 +14,13 @@ from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import perturbed
 
 Direction = list[Any]
+_RULES = "rate", "when", "then", "charge"
 
 
 def opened(problem: Problem, tangent: Problem) -> tuple[Problem, Direction]:
     """The problem with the perturbed values of its closures moved to `p`, and the direction."""
-    rules = problem.rate, problem.when, problem.then
-    values, tangents, frame = perturbed(rules, (tangent.rate, tangent.when, tangent.then))
+    rules, changes = ([getattr(x, name) for name in _RULES] for x in (problem, tangent))
+    values, tangents, frame = perturbed(rules, changes)
     moving = [was or d is not None for was, d in zip(problem.moving, tangent.p)]
     n, p = len(problem.p), [*problem.p, *values]
 
@@ -31,8 +32,8 @@ def opened(problem: Problem, tangent: Problem) -> tuple[Problem, Direction]:
         return stage(g, y, t, p, *rest)
 
     moving += [True] * len(values)
-    problem = replace(problem, rate=rule(0), when=rule(1), then=rule(2), p=p, moving=tuple(moving))  # type: ignore[arg-type]
-    return problem, [*tangent.inputs, *tangents]
+    new: dict[str, Any] = {name: rule(i) for i, name in enumerate(_RULES)}
+    return replace(problem, **new, p=p, moving=tuple(moving)), [*tangent.inputs, *tangents]
 
 
 def at_fixed_times(problem: Problem, settings: Settings, direction: Direction) -> Direction:

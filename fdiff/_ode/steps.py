@@ -7,25 +7,35 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._ode.pencil import Pencil
+
 # From this length on, a sum over rows is faster written out: XLA then works along each row.
 _LONG_ROW = 32
 
 
 class Equation(NamedTuple):
-    """`z' = rate(z, u)`, where `u` is the time since the start of the step.
+    """`charge(z') = rate(z, u)`, where `u` is the time since the start of the step, at `t`.
 
-    The first `size` elements of `z` form `rows` blocks, each with `jacobian(z)` as its own
-    Jacobian. Any elements after them are integrals, which `rate` need not be given. `roundoff` is
-    the epsilon of any rounding inside `rate` that is coarser than `z`.
+    The first `size` elements of `z` form `rows` blocks, each with the matrices of `pencil()` as its
+    own. Any elements after them are integrals, which `rate` need not be given. `roundoff` is the
+    epsilon of any rounding inside `rate` that is coarser than `z`.
+
+    Some rows may be `algebraic`, and the errors of some elements `ignored`. A step that is not
+    `interpolated` need not give a `bend`.
     """
 
     rate: Callable[[Array, Any], Array]
-    jacobian: Callable[[Array], Array]
+    charge: Callable[[Array], Array]
+    pencil: Callable[[], Pencil]
+    t: Array
     size: int
     rows: int
     rtol: Array
     atol: Array
     roundoff: float
+    algebraic: Array | None = None
+    ignored: Array | None = None
+    interpolated: bool = True
 
     def tolerance(self, start: Array, end: Array) -> Array:
         return self.atol + self.rtol * jnp.maximum(abs(start), abs(end))
@@ -45,20 +55,19 @@ class Step(NamedTuple):
     end: Array
     slope: Array | None
     error: Array
-    bend: Array
+    bend: Any
     spread: Array | None = None
 
 
 class Method(NamedTuple):
     """`step(equation, z, h, slope)` takes the rate at `z`, or `None`.
 
-    Its error estimate shrinks as `h ** order`, and its `bend` has `terms` rows.
+    Its error estimate shrinks as `h ** order`. An explicit one has a finite `stability`.
     """
 
     step: Callable[[Equation, Array, Array, Array | None], Step]
     order: int
-    terms: int
-    reuses_slope: bool
+    stability: float
 
     def growth(self, excess: Array) -> Array:
         """By how much to multiply the size of a step that had this `excess`."""

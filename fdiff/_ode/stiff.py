@@ -10,18 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import lu_factor, lu_solve
 
+from fdiff._linalg.vector import Vector
+from fdiff._ode.pencil import Pencil
 from fdiff._ode.steps import Equation, Method, Step, combined
 
 _NODES = (np.polynomial.legendre.legroots([0, 0, 0, 0, -1, 1]).real + 1) / 2
 _NODES[-1] = 1
 # Where the defect is taken, and the weights that make each an estimate of the largest error.
-_PROBES, _PROBE_WEIGHTS = np.array([0, 0.43]), np.array([0.3, 1.3])
+_PROBES, _PROBE_WEIGHTS = np.array([0, 0.43]), (0.3, 1.3)
 _MAX_ITERATIONS = 12
-# The range of the share of the tolerance at which the iteration stops. Ten times the last change
-# counts as error, and that must leave the step room to grow.
-_SETTLED = 0.003, 0.03
+# This many times the iteration's last change counts as error. That must leave the step room to
+# grow, which sets the range of the share of the tolerance at which the iteration stops.
+_FURTHER, _SETTLED = 10, (0.003, 0.03)
+# The roundings of its terms by which an algebraic equation may be off.
+_ROUNDINGS = 4
+# What the algebraic equations miss at the start is the last step's error, which met another
+# tolerance. This share of it does not count again; the rest stops a start that is far off.
+_FORGIVEN = 0.999
 
 # From the increments at the nodes to the polynomial's values, or slopes, at other points.
 _POWERS = np.arange(1, 6)
@@ -43,54 +49,83 @@ _SHIFTS, _TO_MODES, _FROM_MODES = _modes()
 
 
 def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
-    jacobian = equation.jacobian(z)
-    # An infinite slope, as of a square root at zero, would stall a step that is otherwise easy.
-    jacobian = jnp.where(jnp.isfinite(jacobian), jacobian, 0)
-    shifts = jnp.asarray(_SHIFTS, jnp.result_type(z, 1j))
-    identity = jnp.eye(len(jacobian), dtype=shifts.dtype)
-    factors = lu_factor(shifts[:, None, None] * identity - (h * jacobian).astype(shifts.dtype))
+    size, width, pencil = equation.size, equation.size // equation.rows, equation.pencil()
+    inverse = pencil.solver(_SHIFTS, h, equation.tolerance(z, z)[:width])
+    shifts = jnp.asarray(_SHIFTS[:, None], jnp.result_type(np.complex64, z))
+    counted = lambda x: x if equation.ignored is None else jnp.where(equation.ignored, 0, x)
 
-    def solve(factor: tuple, shift: Array, right: Array) -> Array:
-        size = equation.rows * len(jacobian)
-        blocks = lu_solve(factor, right[:size].reshape(equation.rows, len(jacobian)).T)
-        return jnp.concatenate([blocks.T.ravel(), right[size:] / shift])
+    def solve(right: Array) -> tuple[Array, Array | int]:
+        """One right-hand side for each shift. An iteration leaves an error too."""
+        blocks, left = inverse(right[:, :size].reshape(3, equation.rows, width))
+        x = jnp.concatenate([blocks.reshape(3, size), right[:, size:] / shifts], 1)
+        return x, 0 if left is None else left * equation.tolerance(z, z)
 
     def defects(increments: Array, thetas: np.ndarray, points: Array) -> Array:
-        times = h * jnp.asarray(thetas, z.dtype)
-        rates = lax.map(lambda at: equation.rate(*at), (z + points, times))
-        return (h * rates - combined(_slopes_at(thetas), increments)).astype(shifts.dtype)
+        defect = lambda at: h * equation.rate(z + at[0], at[1]) - equation.charge(at[2])
+        slopes = combined(_slopes_at(thetas), increments)
+        return lax.map(defect, (points, h * jnp.asarray(thetas, z.dtype), slopes))
 
-    def correction(increments: Array) -> Array:
-        modes = combined(_TO_MODES, defects(increments, _NODES, increments))
-        return combined(_FROM_MODES, jax.vmap(solve)(factors, shifts, modes)).real
+    def correction(increments: Array) -> tuple[Array, Array]:
+        missing = defects(increments, _NODES, increments)
+        parts = (combined(part(_TO_MODES), missing) for part in (np.real, np.imag))
+        modes, left = solve(lax.complex(*parts))
+        change = combined(_FROM_MODES.real, modes.real) - combined(_FROM_MODES.imag, modes.imag)
+        return change, counted(jnp.abs(change).max(0) + left)
 
     increments, unsettled = _iterate(equation, z, correction)
     probed = defects(increments, _PROBES, combined(_values_at(_PROBES), increments))
-    damped = jax.vmap(lambda d: solve((factors[0][0], factors[1][0]), shifts[0], d))(probed).real
-    error = (jnp.abs(damped) * jnp.asarray(_PROBE_WEIGHTS[:, None], z.dtype)).max(0)
-    bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1])
-    end, size = z + increments[-1], equation.rows * len(jacobian)
-    tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, len(jacobian))
-    spread = tolerance + (jnp.abs(h * jacobian) * tolerance[:, None]).sum(-1)
-    return Step(end, None, jnp.maximum(error, unsettled), bend, spread.ravel())
+    if equation.algebraic is not None:
+        inherited = jnp.where(equation.algebraic, probed[0], 0)
+        probed -= combined(_FORGIVEN * (1 - _values_at(_PROBES).sum(1))[:, None], inherited[None])
+    # The shifts are of about one size, so each can damp something else.
+    rounding = _rounding(equation, pencil, z, h)
+    damped, left = solve(jnp.concatenate([probed.astype(shifts.dtype), rounding[None]]))
+    *errors, noise = jnp.abs(damped)
+    error = counted(jnp.maximum(*map(jnp.multiply, errors, _PROBE_WEIGHTS)) + left)
+    # An iteration that was cut short converges slowly, so it has further to go than it last went.
+    error = jnp.maximum(jnp.maximum(error - noise, 0), _FURTHER * (unsettled - noise))
+    bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1][None])
+    end = z + increments[-1]
+    tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, width)
+    charge, rate = jax.vmap(pencil.sizes)(tolerance)
+    return Step(end, None, error, bend, (charge + h * rate).ravel())
+
+
+def _eps(equation: Equation) -> float:
+    return max(float(jnp.finfo(equation.atol.dtype).eps), equation.roundoff)
+
+
+def _rounding(equation: Equation, pencil: Pencil, z: Array, h: Array) -> Array:
+    """Two samples of the defect that rounding gives the algebraic equations, as one complex one.
+
+    The error that it causes is the same however short the step.
+    """
+    if equation.algebraic is None:
+        return lax.complex(*jnp.zeros((2, z.size), z.dtype))
+    terms = jax.vmap(pencil.sizes)(z.reshape(equation.rows, -1))[1].ravel()
+    clock = jax.jvp(lambda u: equation.rate(z, u), (h / 2,), (jnp.abs(equation.t) + h,))[1]
+    terms += jnp.where(jnp.isfinite(clock), jnp.abs(clock), 0)
+    sizes = jnp.where(equation.algebraic, _ROUNDINGS * _eps(equation) * h * terms, 0)
+    return lax.complex(*(sizes * Vector([z]).scattered(seed).leaves[0] for seed in (0, 1)))
 
 
 def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array, Array]:
-    """The increments at the nodes by a simplified Newton iteration, and their own error."""
-    eps = max(float(jnp.finfo(z.dtype).eps), equation.roundoff)
-    enough = jnp.clip(10 * eps / equation.rtol, *_SETTLED)
+    """The increments at the nodes by a simplified Newton iteration, and their last change."""
+    enough = jnp.clip(10 * _eps(equation) / equation.rtol, *_SETTLED)
+    # A change takes one iteration to reach each further order of derivative, and the integrals.
+    patience = equation.rows.bit_length() + 2
 
     def iterate(carry: tuple) -> tuple:
-        count, increments, _, _ = carry
-        change = correction(increments)
-        increments, size = increments + change, jnp.abs(change).max(0)
-        return count + 1, increments, size, equation.excess(size, z, z + increments[-1])
+        count, increments, _, before, _ = carry
+        change, size = correction(increments)
+        increments += change
+        excess = equation.excess(size, z, z + increments[-1])
+        gains = (excess < jnp.inf) & ((count < patience) | (excess < before))
+        going = gains & (excess > enough) & (count + 1 < _MAX_ITERATIONS)
+        return count + 1, increments, size, excess, going
 
-    going = lambda c: (c[0] == 0) | (c[0] < _MAX_ITERATIONS) & (c[3] > enough) & (c[3] < jnp.inf)
-    start = 0, jnp.zeros((5, z.size), z.dtype), jnp.zeros_like(z), jnp.zeros((), z.dtype)
-    _, increments, size, _ = lax.while_loop(going, iterate, start)
-    # An iteration that was cut short converges slowly, so it has further to go than it last went.
-    return increments, 10 * size
+    zeros = jnp.zeros((5, z.size), z.dtype), jnp.zeros_like(z), jnp.zeros((), z.dtype)
+    return lax.while_loop(lambda c: c[4], iterate, (jnp.int32(0), *zeros, jnp.bool(True)))[1:3]
 
 
-STIFF = Method(_step, order=6, terms=4, reuses_slope=False)
+STIFF = Method(_step, order=6, stability=np.inf)

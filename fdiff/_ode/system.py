@@ -15,11 +15,18 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from fdiff._errors import Status
+from fdiff._ode.algebraic import Consistent, Divided
 from fdiff._ode.freezing import Frozen, Reading
+from fdiff._ode.pencil import Instant, Pencil
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import push
+
+# After a crossing, an element within this many tolerances of its consistent value stays as it is.
+# Mending the step's own error could carry a level back across its switch.
+_CLOSE_ENOUGH = 2
 
 
 class Mode(NamedTuple):
@@ -54,14 +61,16 @@ class Crossing(NamedTuple):
 class System:
     """The user's own equation. Methods take `q`, a list like the problem's `parameters`.
 
-    The kinks that follow the state are located only if the derivative's `order` needs them.
+    The kinks that follow the state are located only if the derivative's `order` needs them. That
+    is from the second on, or from the first in algebraic equations, whose solutions it makes jump.
     """
 
     def __init__(self, problem: Problem, settings: Settings, order: int) -> None:
         self.problem, self.settings, self.base = problem, settings, self
         self.width, self.size, self.rows = problem.atol.size, problem.atol.size, 1
         self.events = len(settings.directions)
-        self.field = Frozen(problem.rate, settings.continuous, settings.locates, order > 1)
+        kinks = order > (problem.algebraic is None)
+        self.field = Frozen(problem.rate, settings.continuous, settings.locates, kinks)
         self.when = problem.when and Frozen(problem.when, (), settings.locates, order > 1)
         self.levels = self.events + self.field.size + (self.when.size if self.when else 0)
 
@@ -70,6 +79,12 @@ class System:
         """For each level, whether it may depend on the state. Those of the events are taken to."""
         own = [np.full(d.shape, d.follows_state).ravel() for d in self.field.decisions]
         return np.concatenate([np.ones(self.levels - self.field.size, bool), *own])
+
+    @property
+    def algebraic(self) -> Array | None:
+        """Which rows of the whole system are."""
+        own = self.problem.algebraic
+        return None if own is None else jnp.concatenate([own] * self.rows)
 
     @property
     def crosses(self) -> bool:
@@ -84,15 +99,72 @@ class System:
             return self.field(y, self.problem.inside(t, mode.piece), q[1:], cells, thaws)[0]
         halted = lax.stop_gradient(y[-1]) > 0
         t = self.problem.inside(jnp.where(halted, y[-2], t), mode.piece)
+        if (algebraic := self.problem.algebraic) is not None:
+            halted &= ~algebraic
         return jnp.where(halted, 0, self.field(y, t, q[1:], cells, thaws)[0])
 
+    def charge(self, y: Array, q: list[Any]) -> Array:
+        """The mass times `y`."""
+        f = self.problem.charge
+        return y if f is None else f(y, self.problem.sign, q[1 : 1 + len(f.parameters[2])])
+
+    def instant(self, t: Array, mode: Mode, q: list[Any]) -> Instant:
+        """Of the user's own equation."""
+        problem, base, y = self.problem, self.base, self.problem.atol
+        rough = problem.precondition
+        span = jnp.where(jnp.isfinite(problem.span), problem.span, 1)
+        return Instant(
+            stage(lambda y: base.rate(y, t, mode, q), y),
+            problem.charge and stage(lambda y: base.charge(y, q), y),
+            rough and stage(lambda y, *rest: rough(y, lax.stop_gradient(t), *rest), y, t, y),
+            problem.algebraic,
+            problem.rtol,
+            problem.atol,
+            lax.stop_gradient(span) * jnp.finfo(y.dtype).eps ** 0.5,
+            self.settings.form,
+        )
+
+    def pencil(self, y: Array, t: Array, mode: Mode) -> Pencil:
+        """The matrices of the user's own equation, which every row has on the diagonal."""
+        return self.instant(t, mode, self.problem.parameters).pencil(y[: self.width])
+
+    def divided(self, y: Array, t: Array, mode: Mode, q: list[Any], b: Array) -> Array:
+        """The solution with the pinned matrix: the mass, with the constraints in its empty rows."""
+        return Divided()(self.instant(t, mode, q), y, b)
+
+    def velocity(self, y: Array, t: Array, mode: Mode, q: list[Any]) -> Array:
+        """`y'`. The algebraic equations give their share of it through their change in time."""
+        if self.problem.charge is None:
+            return self.rate(y, t, mode, q)
+        rate, change = jax.jvp(lambda t: self.rate(y, t, mode, q), (t,), (jnp.ones_like(t),))
+        if self.algebraic is not None:
+            rate = jnp.where(self.algebraic, change, rate)
+        return self.divided(y, t, mode, q, rate)
+
     def reset(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
-        then = self.problem.then
+        then, algebraic = self.problem.then, self.problem.algebraic is not None
         if not self.follows_state.all():
             # In float32 that sliver would be a good part of a short pulse at a late time.
-            gain = self.rate(y, t, crossing.after, q) - self.approach(y, t, crossing, q)[2]
+            gain = self._gain(y, t, crossing, q)
             y = y + crossing.late * jnp.where(jnp.isfinite(gain), gain, 0)
-        return y if then is None else then(y, t, q[1 : 1 + len(then.parameters[2])], crossing.fired)
+        if then is not None:
+            y = then(y, t, q[1 : 1 + len(then.parameters[2])], crossing.fired)
+        if not algebraic:
+            return y
+        instant = self.instant(t, crossing.after, q)
+        new, status = Consistent()(instant, y)
+        old, fixed = lax.stop_gradient((y, new))
+        close = jnp.abs(fixed - old) <= _CLOSE_ENOUGH * instant.tolerance(old)
+        new = jnp.where(close, old + (new - fixed), new)
+        return new * jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(y.dtype)
+
+    def _gain(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
+        """By how much the state moves faster after the crossing, but for its algebraic part."""
+        gain = self.rate(y, t, crossing.after, q)
+        gain -= self.rate(*self._short(y, t, crossing), crossing.before, q)
+        if (algebraic := self.problem.algebraic) is not None:
+            gain = jnp.where(algebraic, 0, gain)
+        return gain if self.problem.charge is None else self.divided(y, t, crossing.after, q, gain)
 
     @cached_property
     def reading(self) -> Closure:
@@ -125,10 +197,13 @@ class System:
     def speeds(self, y: Array, t: Array, mode: Mode, q: list[Any], slope: Array) -> Array:
         return self.level_change(y, t, mode, q, (slope, jnp.ones_like(t), [None] * len(q)))
 
+    def _short(self, y: Array, t: Array, crossing: Crossing) -> tuple[Array, Array]:
+        return y + jnp.pad(crossing.short, (0, self.size - self.width)), t + crossing.early
+
     def approach(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> tuple[Array, ...]:
-        """The state and the time just short of a crossing, and the rate there."""
-        y, t = y + jnp.pad(crossing.short, (0, self.size - self.width)), t + crossing.early
-        return y, t, self.rate(y, t, crossing.before, q)
+        """The state and the time just short of a crossing, and the velocity there."""
+        y, t = self._short(y, t, crossing)
+        return y, t, self.velocity(y, t, crossing.before, q)
 
     def saltation(
         self, y: Array, t: Array, crossing: Crossing, q: list[Any], dy: Array, dq: list[Any]
@@ -144,11 +219,11 @@ class System:
     def delayed(
         self, y: Array, t: Array, crossing: Crossing, q: list[Any], slope: Array, along: tuple
     ) -> tuple[Array, Array]:
-        """`saltation`, given the rate on the approach, and `(dy, delay, dq)`."""
+        """`saltation`, given the velocity on the approach, and `(dy, delay, dq)`."""
         dy, delay, dq = along
         reset = lambda y, t, q: self.reset(y, t, crossing, q)
         y, dy = push(reset, (y, t, q), (dy + delay * slope, delay, dq))
-        return y, dy - delay * self.rate(y, t, crossing.after, q)
+        return y, dy - delay * self.velocity(y, t, crossing.after, q)
 
     @cached_property
     def _staged(self) -> Closure:
@@ -158,9 +233,11 @@ class System:
         """The rate at the problem's own parameters, traced only once."""
         return self._staged(y, t, mode, self.problem.parameters)
 
-    def jacobian(self, y: Array, t: Array, mode: Mode) -> Array:
-        """The Jacobian of the user's own equation, which every row has on the diagonal."""
-        return jax.jacfwd(self.base.slope)(y[: self.width], t, mode)
+    def heading(self, y: Array, t: Array, mode: Mode) -> Array:
+        """The velocity at those."""
+        if self.problem.charge is None:
+            return self.slope(y, t, mode)
+        return self.velocity(y, t, mode, self.problem.parameters)
 
     @cached_property
     def is_forced(self) -> bool:
@@ -191,6 +268,17 @@ class Lifted(System):
         rate, change = push(below, (y, q), (dy, self._tangents(q)))
         return jnp.concatenate([rate, past_the_start(change, t == self.problem.ts[0])])
 
+    def charge(self, y: Array, q: list[Any]) -> Array:
+        if self.problem.charge is None:
+            return y
+        y, dy = jnp.split(y, 2)
+        return jnp.concatenate(push(self.below.charge, (y, q), (dy, self._tangents(q))))
+
+    def divided(self, y: Array, t: Array, mode: Mode, q: list[Any], b: Array) -> Array:
+        (y, dy), (b, db) = jnp.split(y, 2), jnp.split(b, 2)
+        below = lambda y, q, b: self.below.divided(y, t, mode, q, b)
+        return jnp.concatenate(push(below, (y, q, b), (dy, self._tangents(q), db)))
+
     def reset(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
         y, dy = jnp.split(y, 2)
         return jnp.concatenate(self.below.saltation(y, t, crossing, q, dy, self._tangents(q)))
@@ -218,8 +306,13 @@ def system_of(problem: Problem, settings: Settings, order: int) -> System:
     return system
 
 
-def natural_slope(problem: Problem, settings: Settings, y: Array, t: Array, piece: Array) -> Array:
-    """The rate with no decision frozen."""
+def natural_system(problem: Problem, settings: Settings) -> System:
+    """The system with no decision frozen."""
     plain = settings._replace(locates=False, directions=())
-    system = system_of(replace(problem, when=None), plain, 0)
-    return system.rate(y, t, system.natural(piece), problem.parameters)
+    return system_of(replace(problem, when=None), plain, 0)
+
+
+def natural_slope(problem: Problem, settings: Settings, y: Array, t: Array, piece: Array) -> Array:
+    """Its velocity."""
+    system = natural_system(problem, settings)
+    return system.velocity(y, t, system.natural(piece), problem.parameters)

@@ -32,7 +32,7 @@ _HORIZON, _FIRST_SHARE, _ENDLESS_SWITCHES = 1e12, 1e-3, 1000
 # That is judged by the segments before, each counting for this share of the next.
 _MEMORY = 0.9
 MAX_SWITCHES = 100_000
-_SEARCH = Settings("quad", "explicit", MAX_SWITCHES)
+_SEARCH = Settings("quad", "tsit5", MAX_SWITCHES)
 # Each doubles the order to which a switch's place is differentiated, here to 7.
 _NEWTON_STEPS = 3
 # Places this many epsilons apart are one.

@@ -28,7 +28,7 @@ from fdiff._tracing.walker import contains
 _ELEMENTS_AT_ONCE = 1 << 23
 _ELEMENTS_FOLDED = 1 << 20
 _CAPACITY = 8
-_recent: dict[Hashable, "Plan"] = {}
+_recent: dict[Hashable, tuple["Plan | None"]] = {}
 
 Leaves = list[Any]
 
@@ -155,13 +155,22 @@ def pattern_for(who: str, f: Closure) -> sparse.csr_array:
 
 def plan_for(who: str, f: Closure) -> Plan:
     """The plan for such a function. The last few are kept, by the program and its constants."""
+    plan = plan_within(who, f, math.inf)
+    assert plan is not None
+    return plan
+
+
+def plan_within(who: str, f: Closure, entries: float) -> Plan | None:
+    """The same, or `None` for a pattern with more `entries`, which spares its colouring."""
     mode, linear = _some_pass(who, f)
-    key = mode, _key(linear)
-    plan = _recent.pop(key, None) or _plan(who, f, mode, _pattern(who, f, mode, linear))
-    _recent[key] = plan
+    key = mode, entries, _key(linear)
+    if (kept := _recent.pop(key, None)) is None:
+        pattern = _pattern(who, f, mode, linear)
+        kept = (_plan(who, f, mode, pattern) if pattern.nnz <= entries else None,)
+    _recent[key] = kept
     for stale in list(_recent)[:-_CAPACITY]:
         _recent.pop(stale, None)
-    return plan
+    return kept[0]
 
 
 def _plan(who: str, f: Closure, mode: str, pattern: sparse.csr_array) -> Plan:

@@ -68,7 +68,8 @@ def _compiled(entry: _Entry) -> Callable:
 
         def lane(leaves: list[Any]) -> tuple[list, Any]:
             args = substitution.arguments(call, leaves)
-            outs = construct.run(*args)
+            # Its lowering knows the number of lanes, and may make a kernel.
+            outs = construct(*args) if construct.lanes_in_turn else construct.run(*args)
             return jax.tree.leaves(outs), None if call.lanes else construct.failed(args, outs)
 
         with mesh_of(operands):

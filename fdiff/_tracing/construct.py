@@ -6,17 +6,19 @@ by a rule of its own, and JAX 0.10 drops it inside `scan` at second order.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from fdiff._errors import FdiffError
 from fdiff._tracing.closures import closures_in, stage
-from fdiff._tracing.kernel import lower_as_kernel
+from fdiff._tracing.kernel import lower_as_kernel, lower_if_kernels
+from fdiff._tracing.lanes import read
 from fdiff._tracing.matmul import Matmul
 from fdiff._tracing.mesh import mesh_of, placed, vmap_axes
 from fdiff._tracing.trees import PyTree, flatten, push
@@ -47,6 +49,8 @@ class Construct:
     takes_none: ClassVar[bool] = False
     # Whether an eager call outside `vmap` is compiled. If not, `run` sees concrete values.
     compiled: ClassVar[bool] = True
+    # Whether on a CPU a nest is faster for one lane after another, as one kernel, than batched.
+    lanes_in_turn: ClassVar[bool] = False
 
     def run(self, *args: Any) -> PyTree:
         """The outputs, by JAX operations. Only the default `jvp` ever differentiates this."""
@@ -133,6 +137,15 @@ class Call:
             run = lambda leaves: construct.run(*self.in_tree.unflatten(leaves))
             return jax.tree.leaves(self.per_lane(run, placed(operands)))
 
+    def run_in_turn(self, *operands: Any) -> list[Any]:
+        """`run`, by a loop over the lanes."""
+        if not self.lanes:
+            return construct_p.bind(*operands, call=self)
+        inner, batched = replace(self, lanes=self.lanes[:-1]), self.lanes[-1]
+        lane = lambda i: (read(x, i) if b else x for x, b in zip(operands, batched))
+        indices = jnp.arange(self.widths(map(jnp.shape, operands))[0], dtype=jnp.int32)
+        return lax.map(lambda i: inner.run_in_turn(*lane(i)), indices)
+
     def unflatten(self, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[tuple, PyTree]:
         return self.in_tree.unflatten(operands), self.out_tree.unflatten(outs)
 
@@ -205,8 +218,14 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple
 
 def _lower_for_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     run = lambda *xs: call.run(*xs)
-    if not call.lanes and call.construct.is_nest(*call.in_tree.unflatten(ctx.avals_in)):
+    args = call.in_tree.unflatten(ctx.avals_in)
+    if not call.lanes and call.construct.is_nest(*args):
         return lower_as_kernel(run, ctx, *operands)
+    if call.construct.lanes_in_turn and call.construct.is_nest(*args):
+        code = [closure.program.jaxpr for closure in closures_in(args)]
+        in_turn = lambda *xs: call.run_in_turn(*xs)
+        if (outs := lower_if_kernels(in_turn, code, ctx, *operands)) is not None:
+            return outs
     return mlir.lower_fun(run)(ctx, *operands)
 
 

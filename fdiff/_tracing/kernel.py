@@ -14,24 +14,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from fdiff._tracing.compat import kernel_marks
 
 # None of these becomes a call of a library, of the host or of another device; a kernel makes none.
-_PLAIN = """abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare
+_PLAIN = """abs add and atan2 bitcast_convert broadcast_in_dim case cbrt ceil clamp compare complex
     concatenate constant convert cosine divide dynamic_slice dynamic_update_slice exponential
-    exponential_minus_one floor iota is_finite log log_plus_one logistic maximum minimum multiply
-    negate not or pad power reduce remainder reshape return reverse round_nearest_afz
-    round_nearest_even rsqrt select shift_right_logical sign sine slice sqrt subtract tan tanh
-    transpose while xor"""
+    exponential_minus_one floor imag iota is_finite log log_plus_one logistic maximum minimum
+    multiply negate not or pad power real reduce remainder reshape return reverse round_nearest_afz
+    round_nearest_even rsqrt select shift_left shift_right_logical sign sine slice sqrt subtract tan
+    tanh transpose while xor"""
 _FIT = {"func.call", "func.return", "chlo.square", *(f"stablehlo.{op}" for op in _PLAIN.split())}
 # Arithmetic on more elements than the first may go to a library, or gain from threads. Buffers that
 # are only read and written may have as many as the second.
 _MOST_COMPUTED, _MOST_STORED = 1024, 2**16
 _STORING = """broadcast_in_dim call case constant dynamic_slice dynamic_update_slice pad reshape
     return slice while""".split()  # noqa: SIM905
+_UNFIT = "conv_", "dot_", "fft", "gather", "pure_callback", "scatter", "sort"
 _inside = ContextVar("inside", default=False)
 
 
@@ -70,6 +72,31 @@ def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
         attributes: dict = {key: ir.StringAttr.get(value) for key, value in marks.items()}
         call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(attributes)
     return outs
+
+
+def lower_if_kernels(f: Callable, code: list[Jaxpr], ctx: Any, *operands: Any) -> Any:
+    """The lowering of `f` if that calls a kernel, which is to hold this `code`; else `None`.
+
+    Only a lowering tells. XLA drops one that is not used, and a look at the code spares most.
+    """
+    alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+    fixed = all(isinstance(n, int) and n for a in ctx.avals_in for n in a.shape[:1])
+    if not (kernel_marks(ctx) and alone and fixed and all(map(_may_fit, code))) or _inside.get():
+        return None
+    outs = mlir.lower_fun(f)(ctx, *operands)
+    made = (out.owner.operation for out in outs if isinstance(out, ir.OpResult))
+    reached = (op for root in made for op in _operations(root, ctx.module_context.symbol_table))
+    marked = lambda op: op.name == "func.call" and "mhlo.frontend_attributes" in op.attributes
+    return outs if any(map(marked, reached)) else None
+
+
+def _may_fit(jaxpr: Jaxpr) -> bool:
+    return not jaxpr.effects and all(
+        not eqn.primitive.name.startswith(_UNFIT)
+        and all(getattr(var.aval, "size", 0) <= _MOST_COMPUTED for var in eqn.outvars)
+        and all(map(_may_fit, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _is_fit(op: Any) -> bool:

@@ -10,8 +10,8 @@ import sys
 from experiments.harness import RESULTS, ROOT, markdown
 
 BENCHMARKS = """leader_chain hypergradients batches bratu solver_scaling robustness nist planted
-    hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra switching
-    quadrature kinks finite_differences sparse taylor audit demo"""
+    hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra stiff
+    diffusion ensembles switching quadrature kinks finite_differences sparse taylor audit demo"""
 
 HEADER = """# Figures
 

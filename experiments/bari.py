@@ -62,9 +62,16 @@ def _pollution(y: Any, t: Any, k: Any, xp: Any) -> list:
 
 
 def _ring(y: Any, t: Any, p: Any, xp: Any) -> list:
-    c, cs, cp, r, rp, lh, ls1, ls2, ls3, rg1, rg2, rg3, ri, rc, gamma, delta = (p[i] for i in range(16))
+    c, cs, cp, r, rp, lh, ls1, ls2, ls3, rg1, rg2, rg3, ri, rc, gamma, delta = (
+        p[i] for i in range(16)
+    )
     signal, carrier = 0.5 * xp.sin(2e3 * np.pi * t), y[6] + 2 * xp.sin(2e4 * np.pi * t)
-    drops = y[2] - y[4] - carrier, y[5] - y[3] - carrier, y[3] + y[4] + carrier, carrier - y[2] - y[5]
+    drops = (
+        y[2] - y[4] - carrier,
+        y[5] - y[3] - carrier,
+        y[3] + y[4] + carrier,
+        carrier - y[2] - y[5],
+    )
     q1, q2, q3, q4 = (gamma * (xp.exp(delta * u) - 1) for u in drops)
     return [
         (y[7] + (y[10] - y[9]) / 2 + y[13] - y[0] / r) / c,

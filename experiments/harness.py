@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments" / "results"
@@ -36,6 +37,25 @@ def race(thunks: dict[str, Callable[[], Any]], seconds: float = 0.5) -> dict[str
             while time.perf_counter() < deadline:
                 samples[name].append(timed(thunk)[0])
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def at_equal_error(curves: dict[str, Any], errors: tuple[float, ...]) -> list[dict[str, Any]]:
+    """From rows of (error, seconds), fdiff's first: the time that each takes to reach each error.
+
+    It is interpolated on logarithmic axes between the runs that no other beats in both.
+    """
+
+    def seconds_at(curve: Any, target: float) -> float:
+        front = [(e, s) for e, s in curve if not any(f < e and t < s for f, t in curve) and e < 1]
+        known = np.log(sorted(front)).T if front else ([np.inf], [np.inf])
+        return float(np.exp(np.interp(np.log(target), *known, left=np.inf)))
+
+    rows = []
+    for target in errors:
+        ours, *theirs = times = [1e3 * seconds_at(curve, target) for curve in curves.values()]
+        columns = {f"{name} (ms)": time for name, time in zip(curves, times)}
+        rows.append({"error": target, **columns, "ratio": ours / min(theirs)})
+    return rows
 
 
 def in_fresh_process(module: str, function: str, *args: Any) -> Any:

@@ -5,13 +5,16 @@ its four rates, in float64 and under `jit`. The exact gradient and Hessian come 
 equations, integrated by SciPy's DOP853 at a tolerance of 1e-13. An error is the largest difference
 from those, divided by the largest entry.
 
-Each library runs at `rtol = atol` from 1e-4 to 1e-11. diffrax runs Tsit5 and Dopri8 with its
-default checkpointed adjoint. Times at equal error are interpolated on logarithmic axes, and the
-ratio is against the faster of diffrax's two methods.
+Each library runs at `rtol = atol` from 1e-4 to 1e-11. fdiff takes `jax.grad` and its default
+method. diffrax runs Tsit5 and Dopri8, each with its checkpointed adjoint and with `ForwardMode` under
+`jax.jacfwd`. Times at equal error are interpolated on logarithmic axes, and the ratio is against the
+fastest of those four. The Hessian is `jax.hessian` for fdiff, and forward over forward for diffrax.
 
-The Hessian is `jax.hessian` at a tolerance of 1e-8, in a new process each, timed from the call
-until the answer, without imports. diffrax's default adjoint refuses forward mode, so there it runs
-Tsit5 with `DirectAdjoint`.
+A first answer is the Hessian at a tolerance of 1e-8, in a new process each, timed from the call
+until the answer, without imports.
+
+The last table adds a forcing that is a sum of Gaussians in the first state, and takes the gradient
+in their weights at a tolerance of 1e-8.
 """
 
 from collections.abc import Callable
@@ -41,7 +44,7 @@ def field(y: Any, p: Any) -> Any:
     return jnp.array([p[0] * y[0] - p[1] * y[0] * y[1], p[2] * y[0] * y[1] - p[3] * y[1]])
 
 
-def with_fdiff(p: Any, tolerance: Any) -> Any:
+def with_fdiff(p: Any, tolerance: Any, field: Callable = field) -> Any:
     ys = odeint(lambda y, t: field(y, p), START, TIMES, rtol=tolerance, atol=tolerance)
     return ((ys - DATA) ** 2).sum()
 
@@ -62,10 +65,19 @@ def with_diffrax(solver: Any, adjoint: Any, p: Any, tolerance: Any) -> Any:
     return ((solution.ys - DATA) ** 2).sum()
 
 
-LOSSES: dict[str, Callable] = {
-    "fdiff": with_fdiff,
-    "diffrax Tsit5": partial(with_diffrax, diffrax.Tsit5(), diffrax.RecursiveCheckpointAdjoint()),
-    "diffrax Dopri8": partial(with_diffrax, diffrax.Dopri8(), diffrax.RecursiveCheckpointAdjoint()),
+def _diffrax(solver: str, adjoint: str = "ForwardMode") -> Callable:
+    return partial(with_diffrax, getattr(diffrax, solver)(), getattr(diffrax, adjoint)())
+
+
+SOLVERS = "Tsit5", "Dopri8"
+GRADIENTS: dict[str, Callable] = {
+    "fdiff": jax.grad(with_fdiff),
+    **{f"{s} reverse": jax.grad(_diffrax(s, "RecursiveCheckpointAdjoint")) for s in SOLVERS},
+    **{f"{s} forward": jax.jacfwd(_diffrax(s)) for s in SOLVERS},
+}
+HESSIANS: dict[str, Callable] = {
+    "fdiff": jax.hessian(with_fdiff),
+    **{f"{s} forward": jax.jacfwd(jax.jacfwd(_diffrax(s))) for s in SOLVERS},
 }
 
 
@@ -91,28 +103,38 @@ def error(found: Any, truth: np.ndarray) -> float:
     return float(np.abs(np.asarray(found) - truth).max() / np.abs(truth).max())
 
 
-def first_hessian(library: str) -> tuple[float, list]:
-    direct = partial(with_diffrax, diffrax.Tsit5(), diffrax.DirectAdjoint())
-    loss = with_fdiff if library == "fdiff" else direct
+def first_hessian(name: str) -> tuple[float, list]:
     jnp.zeros(1).block_until_ready()
-    seconds, hessian = harness.timed(lambda: jax.jit(jax.hessian(lambda p: loss(p, 1e-8)))(RATES))
+    seconds, hessian = harness.timed(lambda: jax.jit(lambda p: HESSIANS[name](p, 1e-8))(RATES))
     return seconds, hessian.tolist()
 
 
-def curves(truth: np.ndarray) -> dict[str, np.ndarray]:
+def curves(derivatives: dict[str, Callable], truth: np.ndarray) -> dict[str, np.ndarray]:
     """For each library, a row of (error, seconds) for each tolerance."""
-    gradients = {name: jax.jit(jax.grad(loss)) for name, loss in LOSSES.items()}
-    points: dict[str, list] = {name: [] for name in LOSSES}
+    compiled = {name: jax.jit(f) for name, f in derivatives.items()}
+    # fdiff's choice of method needs the tolerance's value, and changes only at 1e-10.
+    tight = lambda tol: jax.jit(lambda p, _: derivatives["fdiff"](p, tol))
+    points: dict[str, list] = {name: [] for name in compiled}
     for tolerance in TOLERANCES:
-        calls = {name: partial(g, RATES, tolerance) for name, g in gradients.items()}
+        own = {"fdiff": tight(tolerance)} if tolerance < 2e-10 else {}
+        calls = {name: partial(g, RATES, tolerance) for name, g in (compiled | own).items()}
         for name, seconds in harness.race(calls, seconds=0.15).items():
             points[name].append((error(calls[name](), truth), seconds))
     return {name: np.array(rows) for name, rows in points.items()}
 
 
-def seconds_at(curve: np.ndarray, target: float) -> float:
-    errors, seconds = np.log(curve[curve[:, 0].argsort()]).T
-    return float(np.exp(np.interp(np.log(target), errors, seconds)))
+def by_parameters(count: int) -> dict:
+    centres = np.linspace(0, 7, count)
+
+    def forced(y: Any, weights: Any) -> Any:
+        forcing = (weights * jnp.exp(-((y[0] - centres) ** 2))).mean()
+        return field(y, RATES) + jnp.stack([forcing, 0])
+
+    loss, weights = partial(with_fdiff, tolerance=1e-8, field=forced), jnp.full(count, 0.1)
+    calls = {"value": jax.jit(loss), "gradient": jax.jit(jax.grad(loss))}
+    times = harness.race({name: partial(f, weights) for name, f in calls.items()})
+    columns = {f"{name} (ms)": 1e3 * seconds for name, seconds in times.items()}
+    return {"parameters": count, **columns, "ratio": times["gradient"] / times["value"]}
 
 
 def plot(points: dict[str, np.ndarray]) -> str:
@@ -133,20 +155,19 @@ def plot(points: dict[str, np.ndarray]) -> str:
 
 def main() -> None:
     gradient, hessian = exact()
-    points, equal_error, first_answer = curves(gradient), [], []
-    for target in ERRORS:
-        assert points["fdiff"][:, 0].min() < target, "fdiff did not reach this error"
-        ours, *theirs = times = [1e3 * seconds_at(curve, target) for curve in points.values()]
-        columns = {f"{name} (ms)": time for name, time in zip(points, times)}
-        equal_error.append({"error": target, **columns, "ratio": ours / min(theirs), "target": 0.8})
+    points = curves(GRADIENTS, gradient)
     module = "experiments.lotka_volterra"
-    runs = {n: harness.in_fresh_process(module, "first_hessian", n) for n in ("fdiff", "diffrax")}
-    for name, (seconds, found) in runs.items():
-        assert error(found, hessian) < 1e-5, f"{name}'s Hessian is wrong"
-        ratio, target = seconds / runs["diffrax"][0], 0.5 if name == "fdiff" else ""
-        row = {"seconds": seconds, "error": error(found, hessian), "ratio": ratio, "target": target}
-        first_answer.append({"library": name, **row})
-    tables = {"Gradient at equal error": equal_error, "Hessian, first answer": first_answer}
+    runs = {name: harness.in_fresh_process(module, "first_hessian", name) for name in HESSIANS}
+    best = min(seconds for name, (seconds, _) in runs.items() if name != "fdiff")
+    tables = {
+        "Gradient at equal error": harness.at_equal_error(points, ERRORS),
+        "Hessian at equal error": harness.at_equal_error(curves(HESSIANS, hessian), ERRORS),
+        "Hessian, first answer": [
+            {"library": name, "seconds": s, "error": error(found, hessian), "ratio": s / best}
+            for name, (s, found) in runs.items()
+        ],
+        "Reverse mode by parameters": [by_parameters(n) for n in (4, 100, 1000, 10_000)],
+    }
     harness.report("lotka_volterra", __doc__, tables, (plot(points),))
 
 

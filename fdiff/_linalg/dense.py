@@ -51,6 +51,9 @@ class Dense(Operator):
     def row_sizes(self, columns: Vector) -> Vector:
         return columns.unravel((jnp.abs(self.matrix) * columns.ravel()).max(1))
 
+    def row_sums(self, columns: Vector) -> Vector:
+        return columns.unravel((jnp.abs(self.matrix) * columns.ravel()[None]).sum(1))
+
     def diagonal(self, like: Vector) -> Vector:
         return like.unravel(jnp.where(jnp.eye(like.size, dtype=bool), self.matrix, 0).sum(1))
 

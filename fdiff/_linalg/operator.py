@@ -103,6 +103,10 @@ class Operator:
         """The size of the largest term in each row of a product with `columns`."""
         raise NotImplementedError
 
+    def row_sums(self, columns: Vector) -> Vector:
+        """The sum of the sizes of those terms, or a lower estimate of it."""
+        return self.row_sizes(columns).at_least(abs(self(columns)))
+
     def diagonal(self, like: Vector) -> Vector:
         """Of an explicit operator."""
         raise NotImplementedError

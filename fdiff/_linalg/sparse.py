@@ -63,6 +63,9 @@ class Sparse(Operator):
         terms = jnp.abs(self.entries) * columns.ravel()[self._places[1]]
         return columns.unravel(jax.ops.segment_max(terms, self._places[0], columns.size))
 
+    def row_sums(self, columns: Vector) -> Vector:
+        return replace(self, entries=jnp.abs(self.entries))(columns)
+
     def diagonal(self, like: Vector) -> Vector:
         return like.unravel(self.entries[np.flatnonzero(np.equal(*self._places))])
 

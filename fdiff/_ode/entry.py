@@ -71,6 +71,12 @@ def odeint(
     values are traced. With `full_output` the result is `(ys, info)`, and only the rows that were
     not reached are NaN. Derivatives go up to order 6.
 
+    With `mass`, the equation is `mass · y' = f(y, t)`: a pytree like `y0` for a diagonal, or a
+    matrix over the ravelled state. A singular one makes a DAE of index 1, whose algebraic part of
+    `y0` is only a guess. `"stiff"` finds the `structure` of its matrices: `"dense"`, `"banded"`,
+    `"sparse"` or `"matrix-free"`. For the last, `precondition(y, t, gamma, r)` may give roughly
+    `(mass - gamma · ∂f/∂y)⁻¹ r`. Each of these three implies `"stiff"`.
+
     Where `f` switches, by a comparison, a rounding or a remainder, the crossing is located and its
     motion enters the derivatives; `switches="ignore"` differentiates each piece as JAX does.
     `jumps` lists the times of switches that cannot be seen, and `events` reset the state.

@@ -13,6 +13,9 @@ from fdiff._ode.steps import Equation, Method, Step, combined
 from fdiff._ode.tableaux import Tableau
 from fdiff._tracing.lanes import read
 
+# Hairer's weight for the rough estimate, by which the fine one is extrapolated to a higher order.
+_ROUGH_SHARE = 0.1
+
 
 class _Weights(NamedTuple):
     """A tableau as arrays. The first `estimated` stages give the result and its `errors`."""
@@ -60,7 +63,8 @@ def _step(w: _Weights, equation: Equation, z: Array, h: Array, slope: Array | No
     changes = slopes[1:] - slopes[0][None]
     error, *rough = (h * combined(row[1:count], changes) for row in w.errors)
     if rough:
-        error *= jnp.where(error == 0, 0, jnp.abs(error) / jnp.hypot(error, rough[0] / 10))
+        fine, coarse = (equation.excess(x, z, end) for x in (error, rough[0]))
+        error *= jnp.where(fine == 0, 0, fine / jnp.hypot(fine, _ROUGH_SHARE * coarse))
     if not equation.interpolated:
         return Step(end, None, error, None)
     return Step(end, slopes[w.last], error, h * combined(w.bend[:, 1:], changes))

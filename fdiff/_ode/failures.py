@@ -56,9 +56,7 @@ _STIFF = (
 # A step is held by stability if it is this share of the most that the fastest mode allows. So many
 # products with the Jacobian find that mode.
 _HELD, _POWERS = 0.4, 20
-_ALGEBRAIC = (
-    "\nThe algebraic equations may lose their solution there, or cease to determine it."
-)
+_ALGEBRAIC = "\nThe algebraic equations may lose their solution there, or cease to determine it."
 _RANK = " A change of mass that raises its rank has no derivative."
 _ROUNDING = (
     "\nThe cause may be precision: arithmetic in f rounds to {eps:.1e}, by a cast or in a matrix "

@@ -11,6 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._ode.decisions import continuity
 from fdiff._ode.failures import bad_times
+from fdiff._ode.freezing import Frozen
 from fdiff._ode.layout import Layout
 from fdiff._ode.march import METHODS
 from fdiff._ode.packing import pack, unpack
@@ -29,6 +30,9 @@ _TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
 # Where `f` rounds, the default atol is this share of rtol times the state's size. A smaller share
 # was measured to take more steps for the same error.
 _NEAR_ZERO = 0.03
+# Order 8 was measured to pay from this `rtol` down. It does not with more outputs than this, each
+# of which ends a step of the adjoint, nor where `f` has kinks or switches.
+_HIGH_ORDER_RTOL, _HIGH_ORDER_OUTPUTS = 1e-10, 100
 
 
 def settings(
@@ -123,13 +127,20 @@ def posed(
 
     settings = settings._replace(roundoff=roundoff([rates]))
     staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
+    tolerances = _tolerances(settings, rtol, atol, layout, y0)
     if settings.method == "explicit":
-        settings = settings._replace(method="tsit5")
-    rtol, atol = _tolerances(settings, rtol, atol, layout, y0)
+        settings = settings._replace(method=_explicit_method(staged, rtol, dtype, ts.size))
     ts, jumps = layout.sign * ts, jnp.sort(layout.sign * jumps) if jumps.size else jumps
     longest = None if max_step is None else _longest(who, max_step, dtype)
-    problem = Problem(staged, None, None, y0, ts, jumps, [], rtol, atol, layout.sign, longest)
+    problem = Problem(staged, None, None, y0, ts, jumps, [], *tolerances, layout.sign, longest)
     return problem, layout, settings._replace(continuous=continuity(staged))
+
+
+def _explicit_method(rate: Closure, rtol: Any, dtype: Any, outputs: int) -> str:
+    known = rtol is not None and is_concrete(rtol)
+    tight = known and dtype == np.float64 and float(rtol) <= _HIGH_ORDER_RTOL
+    pays = tight and outputs <= _HIGH_ORDER_OUTPUTS and not Frozen(rate, (), True, True).size
+    return "dop853" if pays else "tsit5"
 
 
 def _longest(who: str, max_step: Any, dtype: Any) -> Array:

@@ -45,11 +45,7 @@ class Pencil(NamedTuple):
 
     def sizes(self, y: Array) -> tuple[Array, Array]:
         """The size of each row's terms in the products of the mass and the Jacobian with `y`."""
-
-        def of(operator: Operator) -> Array:
-            v = Vector([jnp.abs(y)])
-            return operator.row_sizes(v).at_least(abs(operator(v))).leaves[0]
-
+        of = lambda operator: operator.row_sums(Vector([jnp.abs(y)])).leaves[0]
         return jnp.abs(y) if self.mass is None else of(self.mass), of(self.jacobian)
 
 

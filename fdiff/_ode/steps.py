@@ -9,9 +9,6 @@ from jax import Array, lax
 
 from fdiff._ode.pencil import Pencil
 
-# From this length on, a sum over rows is faster written out: XLA then works along each row.
-_LONG_ROW = 32
-
 
 class Equation(NamedTuple):
     """`charge(z') = rate(z, u)`, where `u` is the time since the start of the step, at `t`.
@@ -101,11 +98,16 @@ class Arc(NamedTuple):
 
 
 def combined(weights: Any, rows: Array) -> Array:
-    """`weights @ rows` for a handful of rows, at full precision on every device."""
-    weights = jnp.asarray(weights, rows.dtype)[..., None]
-    if rows.shape[-1] < _LONG_ROW:
-        return (weights * rows).sum(-2)
-    return reduce(jnp.add, (weights[..., i, :] * row for i, row in enumerate(rows)))
+    """`weights @ rows` for a handful of rows, at full precision on every device.
+
+    It is written out: under `vmap`, XLA takes five times as long over a sum along a short axis.
+    """
+    weights = jnp.asarray(weights, rows.dtype)
+    shape = *weights.shape[:-1], rows.shape[1]
+    over = lambda x, axes: lax.broadcast_in_dim(x, shape, axes)
+    pairs = zip(jnp.unstack(weights, axis=-1), jnp.unstack(rows))
+    terms = (over(w, range(w.ndim)) * over(row, [w.ndim]) for w, row in pairs)
+    return reduce(lax.add, terms)
 
 
 def shortest(t: Array) -> Array:

@@ -221,7 +221,8 @@ def _lower_for_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     args = call.in_tree.unflatten(ctx.avals_in)
     if not call.lanes and call.construct.is_nest(*args):
         return lower_as_kernel(run, ctx, *operands)
-    if call.construct.lanes_in_turn and call.construct.is_nest(*args):
+    some = 0 not in call.widths(aval.shape for aval in ctx.avals_in)
+    if call.construct.lanes_in_turn and some and call.construct.is_nest(*args):
         code = [closure.program.jaxpr for closure in closures_in(args)]
         in_turn = lambda *xs: call.run_in_turn(*xs)
         if (outs := lower_if_kernels(in_turn, code, ctx, *operands)) is not None:

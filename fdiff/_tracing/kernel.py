@@ -80,7 +80,7 @@ def lower_if_kernels(f: Callable, code: list[Jaxpr], ctx: Any, *operands: Any) -
     Only a lowering tells. XLA drops one that is not used, and a look at the code spares most.
     """
     alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
-    fixed = all(isinstance(n, int) and n for a in ctx.avals_in for n in a.shape[:1])
+    fixed = all(isinstance(n, int) for a in ctx.avals_in for n in a.shape)
     if not (kernel_marks(ctx) and alone and fixed and all(map(_may_fit, code))) or _inside.get():
         return None
     outs = mlir.lower_fun(f)(ctx, *operands)

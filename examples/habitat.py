@@ -40,7 +40,7 @@ def fit(counts, cells):
         seen = density(between_cells(logs, cells))[1:, :: cells // counts.shape[1]]
         return (seen - counts) / NOISE, jnp.diff(logs, 2) / ROUGHNESS
 
-    return fdiff.least_squares(residual, jnp.full(KNOTS, np.log(0.02)), rtol=1e-3)
+    return fdiff.least_squares(residual, jnp.full(KNOTS, np.log(0.02)), rtol=1e-2, max_steps=30)
 
 
 def main(plot="habitat.png", cells=400):

@@ -18,9 +18,9 @@ from fdiff._tracing.mesh import iterate
 
 # A row's terms may cancel in one random product. That they all but cancel in this many is rare.
 _SAMPLES = 4
-# Shifted solves are the inner part of an iteration, which a shorter time step also helps. So they
-# stop at this share of their residual, or after one Krylov space of this depth.
-_FORCING, _DEPTH = 1e-3, 40
+# Shifted solves are the inner part of an iteration, which a shorter time step also helps. They aim
+# to leave this much of a unit, within these shares of their residual, in one space of this depth.
+_NEGLIGIBLE, _FORCING, _DEPTH = 1e-3, (1e-6, 1e-3), 40
 
 
 @jax.tree_util.register_dataclass
@@ -71,14 +71,13 @@ class MatrixFree(Operator):
 
     def shifted(self, shifts: Shifts) -> ShiftedInverse:
         """GMRES on the real and imaginary parts. `|s|` in place of `s` makes a preconditioner."""
-        units, real = shifts.units(), shifts.step.dtype
+        units = shifts.units
         plain = lambda operator, x: operator(Vector([x])).leaves[0]
         mass = (lambda x: x) if shifts.mass is None else partial(plain, shifts.mass)
 
         def one(shift: Array, b: Array) -> tuple[Array, Array]:
             def solution(r: Vector) -> Array:
-                precondition = shifts.precondition or (lambda s, r: r)
-                return jax.vmap(lambda r: precondition(abs(shift), r * units))(r.leaves[0])
+                return jax.vmap(lambda r: shifts.precondition(abs(shift), r * units))(r.leaves[0])
 
             def matvec(r: Vector) -> Vector:
                 x = solution(r)
@@ -87,7 +86,7 @@ class MatrixFree(Operator):
                 return Vector([(charged - changed) / units[None]])
 
             right = Vector([_parts(b) / units[None]])
-            goal = jnp.asarray(_FORCING, real) * right.norm()
+            goal = jnp.clip(_NEGLIGIBLE, *(share * right.norm() for share in _FORCING))
             x, left = krylov.gmres(matvec, right, goal, _DEPTH + 1, _DEPTH, 0)
             return _whole(solution(x)), left.largest()
 

@@ -60,8 +60,8 @@ class Shifts(NamedTuple):
     values: np.ndarray
     mass: "Operator | None"
     step: Array
-    units: Callable[[], Array]
-    precondition: Callable[[Array, Array], Array] | None
+    units: Array
+    precondition: Callable[[Array, Array], Array]
 
     @property
     def dtype(self) -> Any:

@@ -221,8 +221,9 @@ class _Sweep:
         y, velocity = jax.jvp(arc.part_way, (theta,), (1 / length,))
         return y, t, velocity
 
-    def _rate(self, place: _Place, stride: Stride, z: Array, u: Any) -> Array:
+    def _rate(self, place: _Place, stride: Stride, z: Array, u: Any, nudge: Any = None) -> Array:
         system, (y, t, velocity) = self.system, self._solution(place, stride, u)
+        y = y if nudge is None else y + y * nudge[: y.size][::-1]
 
         def balance(y: Array, q: list[Any]) -> Array:
             rate = system.rate(y, t, stride.mode, q)

@@ -214,7 +214,7 @@ class March:
         h = jnp.maximum(h, shortest(at.t))
         t1 = jnp.where(at.t + 1.01 * h < stop, at.t + h, stop)
         equation = Equation(
-            lambda y, u: system.slope(y, jnp.minimum(at.t + u, t1), mode),
+            lambda y, u, *_: system.slope(y, jnp.minimum(at.t + u, t1), mode),
             lambda y: system.charge(y, problem.parameters),
             lambda: system.pencil(at.y, at.t, mode),
             at.t,

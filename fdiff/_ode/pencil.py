@@ -35,12 +35,9 @@ class Pencil(NamedTuple):
         return Pencil(flip(self.jacobian), flip(self.mass), self.precondition and backwards)
 
     def solver(self, shifts: np.ndarray, h: Array, tolerance: Array) -> ShiftedInverse:
-        def units() -> Array:
-            charge, rate = self.sizes(tolerance)
-            return nonzero(jnp.where(charge > 0, charge, jnp.abs(h) * rate))
-
-        rough = self.precondition
-        inverse = None if rough is None else lambda s, r: rough(h / s, r) / s
+        charge, rate = self.sizes(tolerance)
+        units, rough = nonzero(jnp.where(charge > 0, charge, jnp.abs(h) * rate)), self.precondition
+        inverse = lambda s, r: r / units * tolerance if rough is None else rough(h / s, r) / s
         return self.jacobian.shifted(Shifts(shifts, self.mass, h, units, inverse))
 
     def sizes(self, y: Array) -> tuple[Array, Array]:

@@ -15,13 +15,14 @@ class Equation(NamedTuple):
 
     The first `size` elements of `z` form `rows` blocks, each with the matrices of `pencil()` as its
     own. Any elements after them are integrals, which `rate` need not be given. `roundoff` is the
-    epsilon of any rounding inside `rate` that is coarser than `z`.
+    epsilon of any rounding inside `rate` that is coarser than `z`. A third argument of `rate`, like
+    `z`, has shares by which to nudge any other state that it reads.
 
     Some rows may be `algebraic`, and the errors of some elements `ignored`. A step that is not
     `interpolated` need not give a `bend`.
     """
 
-    rate: Callable[[Array, Any], Array]
+    rate: Callable[..., Array]
     charge: Callable[[Array], Array]
     pencil: Callable[[], Pencil]
     t: Array

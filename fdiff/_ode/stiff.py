@@ -20,11 +20,13 @@ _NODES[-1] = 1
 # Where the defect is taken, and the weights that make each an estimate of the largest error.
 _PROBES, _PROBE_WEIGHTS = np.array([0, 0.43]), (0.3, 1.3)
 _MAX_ITERATIONS = 12
-# This many times the iteration's last change counts as error. That must leave the step room to
-# grow, which sets the range of the share of the tolerance at which the iteration stops.
-_FURTHER, _SETTLED = 10, (0.003, 0.03)
-# The roundings of its terms by which an algebraic equation may be off.
-_ROUNDINGS = 4
+# The range of the share of the tolerance at which the iteration stops. If it is cut short, this
+# many times its last change counts as error.
+_SETTLED, _FURTHER = (0.003, 0.03), 10
+# The roundings by which the state, the time and the terms of an algebraic equation may be off.
+_ROUNDINGS = 8
+# Without algebraic equations, a rounding below this is too small to be worth measuring.
+_NEGLIGIBLE = 1e-12
 # What the algebraic equations miss at the start is the last step's error, which met another
 # tolerance. This share of it does not count again; the rest stops a start that is far off.
 _FORGIVEN = 0.999
@@ -60,30 +62,30 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
         x = jnp.concatenate([blocks.reshape(3, size), right[:, size:] / shifts], 1)
         return x, 0 if left is None else left * equation.tolerance(z, z)
 
-    def defects(increments: Array, thetas: np.ndarray, points: Array) -> Array:
-        defect = lambda at: h * equation.rate(z + at[0], at[1]) - equation.charge(at[2])
-        slopes = combined(_slopes_at(thetas), increments)
-        return lax.map(defect, (points, h * jnp.asarray(thetas, z.dtype), slopes))
+    def defects(points: Array, times: Array, slopes: Array, *nudges: Array) -> Array:
+        defect = lambda at: h * equation.rate(z + at[1], *at[2:]) - equation.charge(at[0])
+        return lax.map(defect, (slopes, points, times, *nudges))
 
     def correction(increments: Array) -> tuple[Array, Array]:
-        missing = defects(increments, _NODES, increments)
+        times = h * jnp.asarray(_NODES, z.dtype)
+        missing = defects(increments, times, combined(_slopes_at(_NODES), increments))
         parts = (combined(part(_TO_MODES), missing) for part in (np.real, np.imag))
         modes, left = solve(lax.complex(*parts))
         change = combined(_FROM_MODES.real, modes.real) - combined(_FROM_MODES.imag, modes.imag)
         return change, counted(jnp.abs(change).max(0) + left)
 
-    increments, unsettled = _iterate(equation, z, correction)
-    probed = defects(increments, _PROBES, combined(_values_at(_PROBES), increments))
+    increments, unsettled, cut_short = _iterate(equation, z, correction)
+    probed, rounding = _probed(equation, pencil, defects, z, h, increments)
     if equation.algebraic is not None:
         inherited = jnp.where(equation.algebraic, probed[0], 0)
         probed -= combined(_FORGIVEN * (1 - _values_at(_PROBES).sum(1))[:, None], inherited[None])
     # The shifts are of about one size, so each can damp something else.
-    rounding = _rounding(equation, pencil, z, h)
     damped, left = solve(jnp.concatenate([probed.astype(shifts.dtype), rounding[None]]))
     *errors, noise = jnp.abs(damped)
     error = counted(jnp.maximum(*map(jnp.multiply, errors, _PROBE_WEIGHTS)) + left)
     # An iteration that was cut short converges slowly, so it has further to go than it last went.
-    error = jnp.maximum(jnp.maximum(error - noise, 0), _FURTHER * (unsettled - noise))
+    unsettled *= jnp.where(cut_short, _FURTHER, 1).astype(z.dtype)
+    error = jnp.maximum(jnp.maximum(error, unsettled) - noise, 0)
     bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1][None])
     end = z + increments[-1]
     tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, width)
@@ -95,22 +97,38 @@ def _eps(equation: Equation) -> float:
     return max(float(jnp.finfo(equation.atol.dtype).eps), equation.roundoff)
 
 
-def _rounding(equation: Equation, pencil: Pencil, z: Array, h: Array) -> Array:
-    """Two samples of the defect that rounding gives the algebraic equations, as one complex one.
+def _probed(
+    equation: Equation, pencil: Pencil, defects: Callable, z: Array, h: Array, increments: Array
+) -> tuple[Array, Array]:
+    """The defects at the probes, and two samples of what rounding adds, as one complex number.
 
-    The error that it causes is the same however short the step.
+    In a stiff or algebraic row the error from rounding does not shrink with the step, and it can
+    exceed the tolerance of an element near zero. So it is measured, and not counted.
     """
-    if equation.algebraic is None:
-        return lax.complex(*jnp.zeros((2, z.size), z.dtype))
-    terms = jax.vmap(pencil.sizes)(z.reshape(equation.rows, -1))[1].ravel()
-    clock = jax.jvp(lambda u: equation.rate(z, u), (h / 2,), (jnp.abs(equation.t) + h,))[1]
-    terms += jnp.where(jnp.isfinite(clock), jnp.abs(clock), 0)
-    sizes = jnp.where(equation.algebraic, _ROUNDINGS * _eps(equation) * h * terms, 0)
-    return lax.complex(*(sizes * Vector([z]).scattered(seed).leaves[0] for seed in (0, 1)))
+    eps = _ROUNDINGS * _eps(equation)
+    sampled = equation.algebraic is not None or eps > _NEGLIGIBLE
+    # Each sample is taken on both sides, since a jump close by lies on one side only.
+    sides = np.array([0, 0, 1, -1, 1, -1] if sampled else [0, 0], z.dtype)
+    thetas = np.pad(_PROBES, (0, len(sides) - 2))
+    points, slopes = (combined(at(thetas), increments) for at in (_values_at, _slopes_at))
+    times, zeros = h * jnp.asarray(thetas, z.dtype), jnp.zeros_like(z)
+    if not sampled:
+        return defects(points, times, slopes), lax.complex(zeros, zeros)
+    signs = [Vector([z]).scattered(seed).leaves[0] for seed in range(3)]
+    nudges = eps * sides[:, None] * jnp.stack([zeros, zeros, *signs[:1] * 2, *signs[1:2] * 2])
+    times += eps * sides * jnp.abs(equation.t)
+    found = defects(points + nudges * z[None], times, slopes, nudges)
+    up, down = (jnp.stack([found[i] - found[0], found[i + 2] - found[0]]) for i in (2, 3))
+    moved = jnp.where(jnp.isfinite(up + down), jnp.where(abs(up) < abs(down), up, -down), 0)
+    if equation.algebraic is not None:
+        # The rounding of a long sum is more than that of its terms shows.
+        terms = jax.vmap(pencil.sizes)(z.reshape(equation.rows, -1))[1].ravel()
+        moved += jnp.where(equation.algebraic, eps * h * terms * signs[2], 0)[None]
+    return found[:2], lax.complex(*moved)
 
 
-def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array, Array]:
-    """The increments at the nodes by a simplified Newton iteration, and their last change."""
+def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array, ...]:
+    """Simplified Newton: the increments at the nodes, their last change, and if it gave up."""
     enough = jnp.clip(10 * _eps(equation) / equation.rtol, *_SETTLED)
     # A change takes one iteration to reach each further order of derivative, and the integrals.
     patience = equation.rows.bit_length() + 2
@@ -125,7 +143,9 @@ def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array,
         return count + 1, increments, size, excess, going
 
     zeros = jnp.zeros((5, z.size), z.dtype), jnp.zeros_like(z), jnp.zeros((), z.dtype)
-    return lax.while_loop(lambda c: c[4], iterate, (jnp.int32(0), *zeros, jnp.bool(True)))[1:3]
+    start = jnp.int32(0), *zeros, jnp.bool(True)
+    count, increments, size, _, _ = lax.while_loop(lambda carry: carry[4], iterate, start)
+    return increments, size, count == _MAX_ITERATIONS
 
 
 STIFF = Method(_step, order=6, stability=np.inf)

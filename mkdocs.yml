@@ -19,6 +19,7 @@ nav:
       - Games: games.md
       - Loops: loops.md
       - ODEs: odes.md
+      - Stiff systems and DAEs: stiff.md
       - Integrals: integrals.md
       - Kinks: kinks.md
       - Black boxes: black-boxes.md

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+from scipy.optimize import least_squares
 
 import fdiff
 
@@ -38,17 +39,17 @@ def between_cells(logs, cells):
 def fit(counts, cells):
     def residual(logs):
         seen = density(between_cells(logs, cells))[1:, :: cells // counts.shape[1]]
-        return (seen - counts) / NOISE, jnp.diff(logs, 2) / ROUGHNESS
+        return jnp.append((seen - counts) / NOISE, jnp.diff(logs, 2) / ROUGHNESS)
 
-    return fdiff.least_squares(residual, jnp.full(KNOTS, np.log(0.02)), rtol=1e-2, max_steps=30)
+    start, slopes = np.full(KNOTS, np.log(0.02)), jax.jit(fdiff.jacobian(residual))
+    return least_squares(jax.jit(residual), start, slopes, ftol=1e-4).x
 
 
 def main(plot="habitat.png", cells=400):
     faces = np.arange(1, cells) / cells
-    exact = density(truth(faces))
-    clean = exact[1:, :: cells // 40]
+    clean = density(truth(faces))[1:, :: cells // 40]
     counts = clean + NOISE * np.random.default_rng(0).normal(size=clean.shape)
-    found = between_cells(jax.jit(fit, static_argnums=1)(counts, cells), cells)
+    found = between_cells(fit(counts, cells), cells)
     error = float(np.median(np.abs(found / truth(faces) - 1)))
     print(f"median error of the diffusivity: {error:.1%}")
     figure, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")

@@ -1,9 +1,9 @@
 """Reaction and diffusion
 
-Hairer's Brusselator with `α = 1/50` on [0, 10], in float64. fdiff is told only `method="stiff"`.
-SciPy's Radau is given `jac_sparsity` and a NumPy right-hand side. Both run at `rtol = atol` from 1e-3
-to 1e-9, and errors are the largest in the final state, against SciPy at 1e-11. The gradient is that
-of the mean of `u` in the three parameters, with the value, at 1e-6.
+Hairer's Brusselator with a diffusivity of 1/50 on [0, 10], in float64. fdiff is told only
+`method="stiff"`. SciPy's Radau is given `jac_sparsity` and a NumPy right-hand side. Both run at
+`rtol = atol` from 1e-3 to 1e-9, and errors are the largest in the final state, against SciPy at
+1e-11. The gradient is that of the mean of `u` in the three parameters, with the value, at 1e-6.
 
 In two dimensions the cells are a square with the same boundary values, up to `t = 2` at 1e-4, in a
 process of its own, whose peak memory includes JAX, compilation and SuperLU.

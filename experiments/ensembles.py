@@ -1,10 +1,11 @@
 """Ensembles
 
-The value and the gradient of the first state at the end, in each lane's three parameters, for 10,000
-lanes under `jit(vmap(...))` in float64: Lorenz's equations to `t = 2`, and Robertson's to 1,000.
-diffrax runs Tsit5 and Dopri8 for the first and Kvaerno5 for the second, with its checkpointed adjoint
-and with `ForwardMode`. Each takes the loosest `rtol`, in half powers of ten, at which the gradients
-of 20 lanes are within 1e-5 of SciPy's sensitivity equations; `atol` is a hundredth of it.
+The value and the gradient of the first state at the end, in each lane's three parameters, for
+10,000 lanes under `jit(vmap(...))` in float64: Lorenz's equations to `t = 2`, and Robertson's to
+1,000. diffrax runs Tsit5 and Dopri8 for the first and Kvaerno5 for the second, with its
+checkpointed adjoint and with `ForwardMode`. Each takes the loosest `rtol`, in half powers of ten,
+at which the gradients of 20 lanes are within 1e-5 of SciPy's sensitivity equations; `atol` is a
+hundredth of it.
 
 On a CPU fdiff runs such small problems one lane after another, as one kernel. "Side by side" turns
 that off, and is the code that an accelerator gets. Ratios are against diffrax's fastest row.

@@ -6,9 +6,10 @@ equations, integrated by SciPy's DOP853 at a tolerance of 1e-13. An error is the
 from those, divided by the largest entry.
 
 Each library runs at `rtol = atol` from 1e-4 to 1e-11. fdiff takes `jax.grad` and its default
-method. diffrax runs Tsit5 and Dopri8, each with its checkpointed adjoint and with `ForwardMode` under
-`jax.jacfwd`. Times at equal error are interpolated on logarithmic axes, and the ratio is against the
-fastest of those four. The Hessian is `jax.hessian` for fdiff, and forward over forward for diffrax.
+method. diffrax runs Tsit5 and Dopri8, each with its checkpointed adjoint and with `ForwardMode`
+under `jax.jacfwd`. Times at equal error are interpolated on logarithmic axes, and the ratio is
+against the fastest of those four. The Hessian is `jax.hessian` for fdiff, and forward over forward
+for diffrax.
 
 A first answer is the Hessian at a tolerance of 1e-8, in a new process each, timed from the call
 until the answer, without imports.

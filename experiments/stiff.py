@@ -6,8 +6,8 @@ published solution, over that solution's largest element. The derivative is that
 of the final state, along one direction in the logarithms of all parameters. Its relative difference
 is from the forward sensitivities of SUNDIALS (CVODES or IDAS, through CasADi) at 1e-11.
 
-The other tables time the DAEs' whole gradients from `rtol` 1e-3 to 1e-10, under `jit`, beside IDAS in
-both of its modes, with the equations compiled to C. Errors are against IDAS at 1e-12.
+The other tables time the DAEs' whole gradients from `rtol` 1e-3 to 1e-10, under `jit`, beside IDAS
+in both of its modes, with the equations compiled to C. Errors are against IDAS at 1e-12.
 """
 
 from contextlib import chdir, suppress

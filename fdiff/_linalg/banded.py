@@ -79,7 +79,8 @@ class Banded(Sparse):
         constants = np.tile(np.array([0, 1], shifts.dtype), (len(shifts.values), 1))
         entries = jnp.concatenate([self.shifted_entries(shifts), constants], 1)
         blocks = jnp.moveaxis(entries[:, np.moveaxis(sources, 0, 2)], 0, 2)
-        solve = chain_solver(*jnp.split(blocks, 3, 1), length)  # type: ignore[call-arg]
+        lower, diagonal, upper = jnp.split(blocks, 3, 1)
+        solve = chain_solver(lower, diagonal, upper, length)
 
         def inverse(b: Array) -> tuple[Array, None]:
             padded = jnp.pad(b, ((0, 0), (0, 0), (0, 1)))

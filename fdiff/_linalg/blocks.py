@@ -94,7 +94,8 @@ def _by_elimination(lower: Array, diagonal: Array, upper: Array) -> Callable[[Ar
         beside = times(inverse, row[2])
         return beside, (inverse, beside)
 
-    inverses, besides = lax.scan(eliminate, diagonal[0] * 0, (lower, diagonal, upper))[1]
+    factors: tuple = lax.scan(eliminate, diagonal[0] * 0, (lower, diagonal, upper))[1]
+    inverses, besides = factors
 
     def solve(b: Array) -> Array:
         down = lambda y, row: (times(row[0], row[2] - times(row[1], y)),) * 2

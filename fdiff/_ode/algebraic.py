@@ -91,7 +91,7 @@ class Divided(_Local):
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Array, Array]:
         x, change = self(*args), tangents[2]
         if jax.tree.leaves(tangents[:2]):
-            moved = push(lambda *at: self._product(*at, x), args[:2], tangents[:2])[1]
+            moved = push(lambda instant, y: self._product(instant, y, x), args[:2], tangents[:2])[1]
             change = -moved if change is None else change - moved
         return x, self(*args[:2], change)
 

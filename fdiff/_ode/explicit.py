@@ -37,7 +37,7 @@ def explicit(tableau: Tableau) -> Method:
     terms = [unit[0] - stages[last], 2 * stages[last] - unit[0] - unit[last], *table(tableau.dense)]
     factor, bend = Polynomial([1]), np.zeros((len(terms), count))
     for i, term in enumerate(terms):
-        bend[: i + 1] += np.outer(factor.coef, term)
+        bend[: i + 1] += np.outer(factor.coef.astype(float), term)
         factor *= Polynomial([1, -1] if i % 2 else [0, 1])
     estimated = max(len(tableau.error), last)
     weights = _Weights(last, estimated, np.array(tableau.nodes), stages, errors, bend)

@@ -86,7 +86,7 @@ class Instant:
         return Pencil(self._operator(rows, y), self._mass(y), self.precondition and rough)
 
     def _mass(self, y: Array) -> Operator | None:
-        return self.charge and self._operator(self.charge, y)
+        return None if self.charge is None else self._operator(self.charge, y)
 
     def _operator(self, f: Callable, y: Array) -> Operator:
         linear = jax.linearize(f, y)[1]

@@ -25,6 +25,8 @@ _MAX_ITERATIONS = 12
 _SETTLED, _FURTHER = (0.003, 0.03), 10
 # The roundings by which the state, the time and the terms of an algebraic equation may be off.
 _ROUNDINGS = 8
+# Among many elements, the samples of some fall short by this factor.
+_BY_CHANCE = 10
 # Without algebraic equations, a rounding below this is too small to be worth measuring.
 _NEGLIGIBLE = 1e-12
 # What the algebraic equations miss at the start is the last step's error, which met another
@@ -82,12 +84,13 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
     # The shifts are of about one size, so each can damp something else.
     damped, left = solve(jnp.concatenate([probed.astype(shifts.dtype), rounding[None]]))
     *errors, noise = jnp.abs(damped)
+    worst = equation.excess(counted(noise), z, end := z + increments[-1])
+    noise = jnp.minimum(_BY_CHANCE * noise, worst * equation.tolerance(z, end))
     error = counted(jnp.maximum(*map(jnp.multiply, errors, _PROBE_WEIGHTS)) + left)
     # An iteration that was cut short converges slowly, so it has further to go than it last went.
     unsettled *= jnp.where(cut_short, _FURTHER, 1).astype(z.dtype)
     error = jnp.maximum(jnp.maximum(error, unsettled) - noise, 0)
     bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1][None])
-    end = z + increments[-1]
     tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, width)
     charge, rate = jax.vmap(pencil.sizes)(tolerance)
     return Step(end, None, error, bend, (charge + h * rate).ravel())

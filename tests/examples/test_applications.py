@@ -17,7 +17,18 @@ from scipy.optimize import brentq, curve_fit, minimize, minimize_scalar
 from scipy.special import expit
 from scipy.stats import weibull_min
 
-from examples import agents, batched, control, design, dosing, likelihood, market, network, ridge
+from examples import (
+    agents,
+    batched,
+    control,
+    design,
+    dosing,
+    habitat,
+    likelihood,
+    market,
+    network,
+    ridge,
+)
 
 
 @pytest.fixture
@@ -158,3 +169,7 @@ def test_the_population_fit_is_that_of_the_closed_form(plot, float32):
     model = lambda _, *parameters: np.log(dosing.closed_form(parameters, weights)).ravel()
     expected, covariance = curve_fit(model, None, np.log(levels).ravel(), dosing.TRUTH)
     assert_allclose([parameters, errors], [expected, np.diag(covariance) ** 0.5], rtol=2e-3)
+
+
+def test_the_habitat_has_its_barrier(float32, tmp_path):
+    assert habitat.main(tmp_path / "habitat.png", cells=80) < 0.1

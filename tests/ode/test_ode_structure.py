@@ -60,7 +60,9 @@ def test_a_preconditioned_dae_whose_rows_are_mixed(modes):
 
     def end(c):
         rough = lambda y, t, gamma, r: jnp.linalg.solve(mass - 1.3 * gamma * a, r)
-        return odeint(lambda y, t: c * a @ y, jnp.array([4.0, 0]), [0, 1], mass=mass, precondition=rough)[-1, 1]
+        return odeint(
+            lambda y, t: c * a @ y, jnp.array([4.0, 0]), [0, 1], mass=mass, precondition=rough
+        )[-1, 1]
 
     # Twice the first row less the second gives y₀ = 3 y₁, and so 4 y₁' = -3 c y₁ from 1.
     assert compiled(derivative(end, modes))(1.0) == pytest.approx(-0.75 * np.exp(-0.75), rel=1e-6)
@@ -76,7 +78,10 @@ def test_rounding_in_a_fine_grid_costs_a_derivative_few_steps(float32):
         return ys[-1] @ np.cos(np.pi * x) * 2 / n
 
     rate = 4 * (2 * n * np.sin(np.pi / (2 * n))) ** 2
-    along = compiled(derivative(end, "f"))(0.02), compiled(jax.grad(end))(jnp.full(n - 1, 0.02)).sum()
+    along = (
+        compiled(derivative(end, "f"))(0.02),
+        compiled(jax.grad(end))(jnp.full(n - 1, 0.02)).sum(),
+    )
     np.testing.assert_allclose(along, -rate * np.exp(-0.02 * rate), rtol=1e-3)
 
 

@@ -208,7 +208,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     return [ct if lin else None for ct, lin in zip(results, linear)]
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[list, list]:
+def _batch(
+    _: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call
+) -> tuple[list, list]:
+    if all(axis is None for axis in axes):
+        return construct_p.bind(*operands, call=call), [None] * len(call.shapes)
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
     lanes = (*call.lanes, tuple(axis is not None for axis in axes))
     call = Call(call.construct, call.in_tree, call.out_tree, call.shapes, lanes)
@@ -236,4 +240,4 @@ mlir.register_lowering(construct_p, mlir.lower_fun(lambda *xs, call: call.run(*x
 mlir.register_lowering(construct_p, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[construct_p] = _jvp
 ad.primitive_transposes[construct_p] = _transpose
-batching.primitive_batchers[construct_p] = _batch
+batching.fancy_primitive_batchers[construct_p] = _batch

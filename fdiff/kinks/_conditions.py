@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fdiff._tracing.trees import is_inexact
+from fdiff.kinks import _matrices as matrices
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._extrema import winners
 from fdiff.kinks._flow import Mask, anywhere, both, spelled, union
@@ -120,6 +121,16 @@ def _angle(step: Step) -> Mask:
     return union(_pole(lambda y, x: (x == 0) & (y == 0), step), cut)
 
 
+def _repeated(step: Step) -> Mask:
+    return both(anywhere(step.read), matrices.ties(step.eqn, values(step.outs)))
+
+
+def _singular(step: Step) -> Mask:
+    if not matrices.is_det(step.eqn):
+        return None
+    return both(step.read[0], matrices.is_singular(step.ins[0].value))
+
+
 _ZERO = partial(_at, lambda x: x == 0)
 _EDGE = partial(_pole, lambda x: abs(x) >= 1)
 _NOT_POSITIVE = partial(_pole, lambda x: x <= 0)
@@ -154,6 +165,8 @@ CONDITIONS: dict[str, tuple[str, Callable[[Step], Mask]]] = {
     "atanh": ("atanh", partial(_pole, lambda x: abs(x) == 1)),
     "acosh": ("acosh", partial(_pole, lambda x: x <= 1)),
     "atan2": ("atan2", _angle),
+    "det": ("det", _singular),
+    **{name: (name, _repeated) for name in matrices.FACTORISATIONS},
     **{name: (name, _staircase) for name in programs.STEPS},
     **{name: ("comparison", _tie) for name in programs.COMPARISONS},
     **{name: (name[-3:], _pool) for name in programs.POOLS},

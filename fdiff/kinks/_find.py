@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from fdiff._matrix.local import Local
 from fdiff._tracing.closures import Closure, closures_in, pruned
 from fdiff._tracing.construct import construct_p
 from fdiff._tracing.refusals import restated
@@ -18,6 +19,7 @@ from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._conditions import CONDITIONS
 from fdiff.kinks._flow import Mask
+from fdiff.kinks._matrices import INSTEAD
 from fdiff.kinks._nearby import is_probe
 from fdiff.kinks._tape import Counts, Node, Step, Sweep, values
 
@@ -29,6 +31,7 @@ _IGNORED = "fdiff.kinks.ignore"
 # Their code is hidden, and may be the user's.
 _OPAQUE = frozenset({"call_hi_primitive", "shard_map", "reduce", "reduce_window"})
 _NAMES = {"remainder": "mod", "relu6": "relu"}
+_FACTORED = {"eigvalsh": "eigh", "eigvals": "eig", "svdvals": "svd"}
 
 
 class Kink(NamedTuple):
@@ -40,7 +43,9 @@ class Kink(NamedTuple):
     count: int  # type: ignore[assignment]
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.operation} ({self.count})"
+        kind = _FACTORED.get(self.operation, self.operation)
+        advice = f"; use {INSTEAD[kind]}" if kind in INSTEAD else ""
+        return f"{self.file}:{self.line}: {self.operation} ({self.count}){advice}"
 
 
 class _Kinks(list[Kink]):
@@ -190,7 +195,8 @@ class _Finding(Sweep):
             return self._construct(step)
         if name in _OPAQUE:
             return _unexamined(step, name)
-        if name not in CONDITIONS or not (name == "abs" or all(map(programs.is_real, moving))):
+        applies = name == "abs" or name in INSTEAD or all(map(programs.is_real, moving))
+        if name not in CONDITIONS or not applies:
             return {}
         operation, test = CONDITIONS[name]
         marked = test(step)
@@ -254,3 +260,12 @@ def _total(marked: Any) -> Any:
 
 def _unexamined(step: Step, name: str) -> Counts:
     return {_key(step.stack, f"unexamined {name}"): _total(flow.anywhere(step.read))}
+
+
+def _at_eigenvalues(visit: Visitor, local: Local, args: tuple, outs: Any) -> Counts:
+    spectrum, moves = args[0].factors, flow.anywhere([args[0].matrix.moves])
+    x = Node(spectrum.values.value, None if moves is None else True)
+    return visit(spectrum.g, x, args[0].parameters)
+
+
+VISITING[Local] = _at_eigenvalues

@@ -93,7 +93,8 @@ class Flaw(Construct):
     def error(self, args: tuple, outs: Any) -> Exception:
         return NotDifferentiableError(
             f"kinks, called at {self.site}, found no derivative: the function jumps there, or sits "
-            "on a tie or a square root's zero that two derivatives cannot decide.\nkinks.find "
+            "on repeated eigenvalues, or on a tie or a square root's zero that two derivatives "
+            "cannot decide.\nkinks.find "
             'lists the points. Choose a slope for them with max=, abs=, sqrt= or where="selected" '
             "in kinks.resolve."
         )

@@ -73,7 +73,7 @@ def is_smooth_call(eqn: JaxprEqn) -> bool:
 
 def is_atomic(eqn: JaxprEqn) -> bool:
     """Whether the ties inside this call say nothing about the function that it computes."""
-    return is_smooth_call(eqn) or library_name(eqn) == "hypot"
+    return is_smooth_call(eqn) or library_name(eqn) in ("hypot", "det")
 
 
 def is_real(x: Any) -> bool:

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from fdiff._matrix.singular import det
 from fdiff._tracing.closures import Closure, closures_in, is_closure, pruned, stage, struct
 from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
 from fdiff._tracing.walker import Walker, While, contains
-from fdiff.kinks import _extrema, _steps
+from fdiff.kinks import _extrema, _matrices, _steps
 from fdiff.kinks._markers import Graft, Heading, differentiated, flaw, graft
 from fdiff.kinks._masking import masked
 from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, is_probe, scattered
@@ -22,6 +23,7 @@ from fdiff.kinks._programs import frozen, library_name
 PROBING: dict[type, Callable[..., PyTree]] = {}
 # How far along the ray the far values lie, relative to the point. No simple fraction.
 REACH = 0.0613548
+_FACTORED = dict.fromkeys(_matrices.FACTORISATIONS, _matrices.doubted)
 
 
 def seeded(x: Any, index: int) -> Probe:
@@ -104,8 +106,8 @@ class Quiet(Walker):
 class Resolving(Nearby):
     """The whole pass."""
 
-    rules: ClassVar[dict[str, Callable]] = _extrema.RULES | _steps.RULES
-    deciding = frozenset(_extrema.RULES) | _steps.DECIDING | {"call_hi_primitive"}
+    rules: ClassVar[dict[str, Callable]] = _extrema.RULES | _steps.RULES | _FACTORED
+    deciding = frozenset(_extrema.RULES | _FACTORED) | _steps.DECIDING | {"call_hi_primitive"}
 
     def loop(self, eqn: JaxprEqn, loop: While, while_loop: Callable = jax.lax.while_loop) -> list:
         # A test such as `x != previous` may never end a loop at the nearby point.
@@ -158,6 +160,8 @@ class Resolving(Nearby):
         dtypes = {struct(var.aval).dtype for var in (*eqn.invars, *eqn.outvars)}
         if library_name(eqn) == "hypot" and len(dtypes) == 1 and any(p.moves for p in values):
             return [_steps.norm(self, jnp.hypot, *values)]
+        if _matrices.is_det(eqn) and values[0].moves:
+            return self.smooth(lambda a: [det(a, self.site)], *values)
         return self.run(body, values)
 
     def opaque(self, construct: Callable, *args: PyTree, resolve: Callable | None = None) -> PyTree:

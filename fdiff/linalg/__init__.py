@@ -1,5 +1,6 @@
 """Linear algebra that is checked, with derivatives to any order."""
 
+from fdiff.linalg._functions import det, funm, polar, projector
 from fdiff.linalg._solve import solve
 
-__all__ = ["solve"]
+__all__ = ["det", "funm", "polar", "projector", "solve"]

@@ -1,0 +1,1 @@
+"""Functions of a matrix whose derivatives hold where its factors have none."""

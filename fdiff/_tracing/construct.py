@@ -25,6 +25,7 @@ from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
 construct_p.multiple_results = True
+_MANY_LANES = 1000
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,10 @@ class Call:
 
     def run(self, *operands: Any) -> list[Any]:
         with mesh_of(operands):
-            construct = self.construct.for_lanes(math.prod(self.widths(map(jnp.shape, operands))))
+            # A symbolic number of lanes is taken for many.
+            widths = self.widths(map(jnp.shape, operands))
+            count = math.prod(n if isinstance(n, int) else _MANY_LANES for n in widths)
+            construct = self.construct.for_lanes(count)
             run = lambda leaves: construct.run(*self.in_tree.unflatten(leaves))
             return jax.tree.leaves(self.per_lane(run, placed(operands)))
 
@@ -225,7 +229,7 @@ def _lower_for_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     args = call.in_tree.unflatten(ctx.avals_in)
     if not call.lanes and call.construct.is_nest(*args):
         return lower_as_kernel(run, ctx, *operands)
-    some = 0 not in call.widths(aval.shape for aval in ctx.avals_in)
+    some = all(isinstance(n, int) and n for n in call.widths(a.shape for a in ctx.avals_in))
     if call.construct.lanes_in_turn and some and call.construct.is_nest(*args):
         code = [closure.program.jaxpr for closure in closures_in(args)]
         in_turn = lambda *xs: call.run_in_turn(*xs)

@@ -83,11 +83,14 @@ def lower_if_kernels(f: Callable, code: list[Jaxpr], ctx: Any, *operands: Any) -
     fixed = all(isinstance(n, int) for a in ctx.avals_in for n in a.shape)
     if not (kernel_marks(ctx) and alone and fixed and all(map(_may_fit, code))) or _inside.get():
         return None
-    outs = mlir.lower_fun(f)(ctx, *operands)
+    outs = mlir.lower_fun(f)(trial := ctx.replace(), *operands)
     made = (out.owner.operation for out in outs if isinstance(out, ir.OpResult))
     reached = (op for root in made for op in _operations(root, ctx.module_context.symbol_table))
     marked = lambda op: op.name == "func.call" and "mhlo.frontend_attributes" in op.attributes
-    return outs if any(map(marked, reached)) else None
+    if not any(map(marked, reached)):
+        return None
+    ctx.set_tokens_out(trial.tokens_out)
+    return outs
 
 
 def _may_fit(jaxpr: Jaxpr) -> bool:

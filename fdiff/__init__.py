@@ -4,6 +4,7 @@ Names are imported on first use, so that `fdiff.reference` works without JAX.
 """
 
 from importlib import import_module as _import_module
+from threading import RLock as _RLock
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from fdiff._errors import (
@@ -13,6 +14,11 @@ from fdiff._errors import (
     NumericalFallbackWarning,
     Status,
 )
+from fdiff._loading import load_context as _load_context
+
+_load_context()
+# Threads that import packages at once can each be handed a module that the other has half loaded.
+_importing = _RLock()
 
 _SUBMODULES = ("kinks", "linalg", "math", "numerical", "reference", "testing")
 _NAMES = {
@@ -56,11 +62,11 @@ if _TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in _SUBMODULES:
-            return _import_module(f"fdiff.{name}")
-        if name not in _HOME:
+        if name not in _HOME and name not in _SUBMODULES:
             raise AttributeError(f"module 'fdiff' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(f"fdiff.{_HOME[name]}"), name)
+        with _importing:
+            module = _import_module(f"fdiff.{_HOME.get(name, name)}")
+        value = globals()[name] = getattr(module, name) if name in _HOME else module
         return value
 
     def __dir__() -> list[str]:

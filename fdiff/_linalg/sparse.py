@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.superlu import HostSolver
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
+from fdiff._tracing.callbacks import callback
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.mesh import vary, varying
 
 
 def _shifted(f: Callable[[Vector], Vector], like: Vector) -> Closure:
@@ -94,21 +94,5 @@ class Sparse(Operator):
         return lambda b: (jnp.stack(list(each(b))), None)
 
     def _on_host(self, entries: Array, definite: bool) -> Callable[[Array], Array]:
-        matrix = _words(entries)
-        host = HostSolver(self.plans[0].pattern, self.flipped, definite, entries.dtype)
-
-        def solve(b: Array) -> Array:
-            vector, real = _words(b), b.real.dtype
-            like = jax.ShapeDtypeStruct(vector.shape, vector.dtype)
-            words = jax.pure_callback(host, like, matrix, vector, vmap_method="expand_dims")
-            words = words if real.itemsize == 4 else words.reshape(-1, 2)
-            x = lax.bitcast_convert_type(vary(words, varying((matrix, b))), real)
-            return lax.complex(x[::2], x[1::2]) if jnp.iscomplexobj(b) else x
-
-        return solve
-
-
-def _words(x: Array) -> Array:
-    """Floats travel as their bits: a callback's thread does not see `with jax.enable_x64()`."""
-    x = jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
-    return lax.bitcast_convert_type(x, np.uint32).ravel()
+        host = HostSolver(self.plans[0].pattern, self.flipped, definite)
+        return lambda b: callback(host, [jax.ShapeDtypeStruct(b.shape, b.dtype)], entries, b)[0]

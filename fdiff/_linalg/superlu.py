@@ -14,21 +14,21 @@ _KEPT_ENTRIES = 2**20
 
 
 class HostSolver:
-    """`(entries, b) -> x` on any number of lanes, as 32-bit words; NaN where there is no `x`.
+    """`(entries, b) -> [x]` on any number of lanes; NaN where there is no `x`.
 
     It keeps the factors of its last call, for further right-hand sides.
     """
 
-    def __init__(self, pattern: csr_array, flipped: bool, definite: bool, dtype: Any) -> None:
-        self.pattern, self.flipped, self.definite, self.dtype = pattern, flipped, definite, dtype
+    def __init__(self, pattern: csr_array, flipped: bool, definite: bool) -> None:
+        self.pattern, self.flipped, self.definite = pattern, flipped, definite
         self.last: dict[int, tuple] = {}
 
-    def __call__(self, *words: Any) -> np.ndarray:
-        double = np.result_type(self.dtype, np.float64)
-        entries, bs = (np.ascontiguousarray(w).view(self.dtype).astype(double) for w in words)
+    def __call__(self, matrix: Any, b: Any) -> list[np.ndarray]:
+        dtype = b.dtype
+        entries, bs = (np.array(x, np.result_type(dtype, np.float64)) for x in (matrix, b))
         lanes = np.broadcast_shapes(entries.shape[:-1], bs.shape[:-1])
         bs = np.broadcast_to(bs, (*lanes, bs.shape[-1]))
-        xs = np.full(bs.shape, np.nan, self.dtype)
+        xs = np.full(bs.shape, np.nan, dtype)
         # Lanes that share a matrix share its factors.
         matrices = entries.reshape(-1, self.pattern.nnz)
         owners = np.arange(len(matrices)).reshape(entries.shape[:-1])
@@ -41,7 +41,7 @@ class HostSolver:
                     x = factors.solve(b)
                     # This wins back the digits that preferring the diagonal may have cost.
                     xs[owners == owner] = (x + factors.solve(b - matrix @ x)).T
-        return xs.view(np.uint32)
+        return [xs]
 
     def _factored(self, lane: int, entries: np.ndarray) -> tuple:
         if not np.array_equal((found := self.last.get(lane, (None,)))[0], entries):

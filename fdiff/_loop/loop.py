@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fdiff._loop.counted import next_count, pushed
+from fdiff._tracing import checks
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.mesh import vary, varying
@@ -38,7 +39,9 @@ def while_loop(cond: Callable[[State], Any], body: Callable[[State], State], ini
     with restated("while_loop"):
         going, step, carry = _staged(cond, body, carry, frame)
     _check_types(carry, step.result, frame)
-    return frame.fill(Loop(site=call_site())(going, step, carry))
+    loop = Loop(site=call_site())
+    checks.show(loop.run, going, step, carry)
+    return frame.fill(loop(*checks.unchecked((going, step)), carry))
 
 
 @dataclass(frozen=True)

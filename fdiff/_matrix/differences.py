@@ -18,7 +18,7 @@ from fdiff._taylor import taylor
 # A series has this many terms beyond the order, and this many more for each order. The worst
 # error, where both ways are equally good, is then about eps ** (3/4).
 _TERMS, _TERMS_PER_ORDER = 4, 3
-# Two points lie on one smooth piece if a series leads from one to the other within this power of eps.
+# Two points are on one piece if a series leads from one to the other to this power of eps.
 _SAME_PIECE = 0.4
 
 

@@ -123,8 +123,7 @@ def unitary(a: Array, site: str) -> Array:
 def _unitary(need: Need, change: Array, _: list, factors: tuple) -> Array:
     """Newton's method with the Jacobian at the point, which gains one order in each round.
 
-    In the right singular vectors' basis, `r` is to be orthonormal and to give the matrix a Hermitian
-    factor.
+    In the right singular vectors' basis, `r` is to be orthonormal and to leave a Hermitian factor.
     """
     u, s, vh = factors
     if not need.degree:

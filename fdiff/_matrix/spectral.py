@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._errors import NotDifferentiableError
 from fdiff._matrix.differences import tables
 from fdiff._matrix.local import Local, Need, Point, adjoint, resolution
+from fdiff._taylor.nested import OrderError
 from fdiff._tracing.closures import Closure, stage
 
 # A derivative of order k from the second on holds n ** (k + 1) numbers, and may hold this many.
@@ -21,7 +21,7 @@ _NUDGE = 0.1
 
 _NO_GAP = (
     "linalg.projector at {site} has no derivative: the last eigenvalue that it keeps equals the "
-    "next, to within rounding.\nChoose a k with a gap after it, or use linalg.funm with a smooth step."
+    "next, to within rounding.\nChoose a k with a gap after it, or use funm with a smooth step."
 )
 
 
@@ -47,7 +47,7 @@ def function(g: Closure, a: Array, site: str) -> Array:
 
 
 def _function(need: Need, change: Array, parameters: list[Any], spectrum: Spectrum) -> Array:
-    """Daleckii and Krein's: term `k` sums divided differences of order `k` over paths of changes."""
+    """Daleckii and Krein's: term `k` sums divided differences over paths of `k` changes."""
     x, q, g = spectrum
     assert g is not None
     own: Callable = lambda x: g(x, parameters)
@@ -55,9 +55,10 @@ def _function(need: Need, change: Array, parameters: list[Any], spectrum: Spectr
     if not need.degree or not len(x):
         return value
     if need.degree > 1 and len(x) ** (need.degree + 1) > MAX_ENTRIES:
-        raise NotDifferentiableError(
+        raise OrderError(
             f"linalg.funm: a derivative of order {need.degree} of a matrix of size {len(x)} needs "
-            f"{len(x)} ** {need.degree + 1} numbers, more than {MAX_ENTRIES:,}.\nAsk for a lower order."
+            f"{len(x)} ** {need.degree + 1} numbers, more than {MAX_ENTRIES:,}.\n"
+            "Ask for a lower order."
         )
     moved = [_nudged(p) if i in need.moving else p for i, p in enumerate(parameters)]
     twin = (lambda x: g(x, lax.stop_gradient(moved))) if need.moving else None

@@ -25,7 +25,9 @@ from fdiff._ode.failures import explained
 from fdiff._ode.problem import Problem, Report, Settings, is_small
 from fdiff._ode.refinement import unit
 from fdiff._ode.sensitivity import Direction
-from fdiff._tracing.closures import pruned
+from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads, leaves
+from fdiff._taylor.nested import OrderError, nested
+from fdiff._tracing.closures import pruned, stage
 from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_finite, perturbed
@@ -62,12 +64,15 @@ class Integration(Construct):
     def sibling(self, kind: type, higher: int = 0, **fields: Any) -> Any:
         return kind(self.settings, self.order + higher, site=self.site, **fields)
 
-    def tangent(self, problem: Problem, direction: Direction, ys: Array) -> Array:
-        """The tangent of the solution `ys`."""
-        if problem.order >= MAX_ORDER:
-            raise NotDifferentiableError(
+    def require(self, order: int) -> None:
+        if order > MAX_ORDER:
+            raise OrderError(
                 f"{self.settings.who} at {self.site}: derivatives stop at order {MAX_ORDER}"
             )
+
+    def tangent(self, problem: Problem, direction: Direction, ys: Array) -> Array:
+        """The tangent of the solution `ys`."""
+        self.require(problem.order + 1)
         along, dts = sensitivity.at_fixed_times(problem, self.settings, direction), direction[1]
         moves = any(d is not None for d in along)
         dys = self.sibling(Tangent)(problem, along) if moves else jnp.zeros_like(ys)
@@ -123,6 +128,11 @@ class Flow(Integration):
 
     def failed(self, args: tuple, outs: tuple) -> Any:
         return not self.lenient and outs[1].status != Status.CONVERGED
+
+    def witness(self, args: tuple, outs: tuple) -> Array:
+        problem, rate = args[0], args[0].rate
+        at = lambda y, t: rate(y[: problem.atol.size], t, problem.p[: len(rate.parameters[2])])
+        return jax.lax.map(lambda point: at(*point), (outs[0], problem.ts))
 
     def error(self, args: tuple, outs: tuple) -> Exception:
         return explained(self.settings, self.site, args[0], outs[1], args[0].order)
@@ -236,3 +246,14 @@ class Curvature(_Linear):
 def _shapes(values: list[Any], wanted: tuple[bool, ...]) -> Direction:
     like = lambda x: ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
     return [like(x) if w else None for x, w in zip(values, wanted)]
+
+
+def _series(walker: Expansion, flow: Flow, problem: Problem) -> Any:
+    """Nested derivatives, as for any construct without a series; but too many are refused first."""
+    flow.require(problem.order + walker.order)
+    staged = stage(flow, heads(problem))
+    (eqn,), given = staged.program.jaxpr.eqns, leaves(problem)
+    return staged.program.out_tree.unflatten(nested(walker, eqn, given))
+
+
+CONSTRUCTS[Flow] = _series

@@ -57,6 +57,11 @@ _STIFF = (
 # products with the Jacobian find that mode.
 _HELD, _POWERS = 0.4, 20
 _ALGEBRAIC = "\nThe algebraic equations may lose their solution there, or cease to determine it."
+_COARSE_TIME = (
+    "\nIn float32 no step at that time can be shorter than {h:.0e}. If the solution changes faster "
+    "than that, use float64 (jax_enable_x64)."
+)
+_KRYLOV = "\nThe linear solves are matrix-free, and may be what holds it back: see precondition."
 _RANK = " A change of mass that raises its rank has no derivative."
 _ROUNDING = (
     "\nThe cause may be precision: arithmetic in f rounds to {eps:.1e}, by a cast or in a matrix "
@@ -105,6 +110,10 @@ def explained(
     )
     if status == Status.MAX_STEPS and _is_stiff(problem, settings, report):
         message = _STIFF.format(max_steps=settings.max_steps, h=float(report.h))
+    if status == Status.STALLED and report.t.dtype == np.float32 and report.t:
+        message += _COARSE_TIME.format(h=float(shortest(report.t)))
+    if status in (Status.MAX_STEPS, Status.STALLED) and not settings.form.explicit:
+        message += _KRYLOV
     if status in (Status.STALLED, Status.NON_FINITE) and problem.algebraic is not None:
         message += _ALGEBRAIC + _RANK * bool(order)
     if status == Status.NON_FINITE and order:

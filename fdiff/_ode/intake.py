@@ -114,7 +114,7 @@ def posed(
             f"{who} does not support values that vary over a shard_map. Pass check_vma=False to "
             "shard_map, or use jax.vmap on arrays placed with jax.sharding instead."
         )
-    dtype = jnp.result_type(jnp.float32, time, *(jnp.finfo(x.dtype).dtype for x in like))
+    dtype = np.result_type(np.float32, time, *(jnp.finfo(x.dtype).dtype for x in like))
     _check_resolved(who, ts, time)
     ts, jumps = jnp.asarray(ts, dtype), jnp.asarray(jumps, dtype)
     layout = Layout(frame, like, time, jnp.where(ts[-1] < ts[0], -1, 1).astype(dtype))
@@ -184,7 +184,7 @@ def _traced(
             if jnp.iscomplexobj(rate) and not jnp.issubdtype(dtype, jnp.complexfloating):
                 raise TypeError(f"{who}: f returns a complex rate for a real leaf; make y0 complex")
             like.append(ShapeDtypeStruct(x.shape, dtype))
-        real = jnp.result_type(jnp.float32, *(jnp.finfo(x.dtype).dtype for x in like))
+        real = np.result_type(np.float32, *(jnp.finfo(x.dtype).dtype for x in like))
         time = ts.dtype if stated else real
         dtypes = lambda tree: [x.dtype for x in jax.tree.leaves(tree)]
         if dtypes(closure.parameters) != [*dtypes(like), time]:

@@ -61,15 +61,15 @@ class Crossing(NamedTuple):
 class System:
     """The user's own equation. Methods take `q`, a list like the problem's `parameters`.
 
-    The kinks that follow the state are located only if the derivative's `order` needs them. That
-    is from the second on, or from the first in algebraic equations, whose solutions it makes jump.
+    The kinks that follow the state are located only if the derivative's `order` needs them, or if
+    there are algebraic equations: however short the step, those need the right side's Jacobian.
     """
 
     def __init__(self, problem: Problem, settings: Settings, order: int) -> None:
         self.problem, self.settings, self.base = problem, settings, self
         self.width, self.size, self.rows = problem.atol.size, problem.atol.size, 1
         self.events = len(settings.directions)
-        kinks = order > (problem.algebraic is None)
+        kinks = order > 1 or problem.algebraic is not None
         self.field = Frozen(problem.rate, settings.continuous, settings.locates, kinks)
         self.when = problem.when and Frozen(problem.when, (), settings.locates, order > 1)
         self.levels = self.events + self.field.size + (self.when.size if self.when else 0)

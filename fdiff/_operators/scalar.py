@@ -10,7 +10,7 @@ from fdiff._errors import NotDifferentiableError
 from fdiff._operators import modes
 from fdiff._operators.arguments import as_number, check, describe, is_index, like, select
 from fdiff._taylor.entry import checked_order, derivatives, staged
-from fdiff._taylor.nested import MAX_NESTED_ORDER
+from fdiff._taylor.nested import MAX_NESTED_ORDER, OrderError
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_inexact, split
 
@@ -98,6 +98,8 @@ def _by_series(g: Callable, x: Any, order: int) -> tuple[list[Any], Frame] | Non
 
 
 def _raise_unless_nestable(order: int, cause: Exception) -> None:
+    if isinstance(cause, OrderError):
+        raise cause
     if order > MAX_NESTED_ORDER:
         cause.add_note(f"D needs Taylor mode for orders above {MAX_NESTED_ORDER}.")
         raise cause

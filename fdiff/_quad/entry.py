@@ -162,7 +162,7 @@ def _traced(f: Callable, limits: list[Array]) -> tuple[Closure, PyTree]:
         typed = [
             jnp.finfo(x.dtype).dtype for x in jax.tree.leaves(closure.result) if not x.weak_type
         ]
-        dtype = jnp.result_type(jnp.float32, *(stated + typed or [jnp.result_type(float)]))
+        dtype = np.result_type(np.float32, *(stated + typed or [jnp.result_type(float)]))
         x = ShapeDtypeStruct((), dtype)
         if closure.parameters[0].dtype != dtype:
             closure = stage(floating, x)

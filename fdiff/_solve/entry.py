@@ -22,7 +22,7 @@ from fdiff._solve.solution import SolveInfo, Tools
 from fdiff._solve.solve import Solve
 from fdiff._solve.value import attached, optimal_value
 from fdiff._solve.verdict import Tolerance
-from fdiff._tracing import precision
+from fdiff._tracing import checks, precision
 from fdiff._tracing.lanes import choose
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
@@ -199,6 +199,7 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
     with restated(name), precision.products(products):
         value = (lambda x: _pair(name, f(x))[0]) if get("has_aux") else f
         problem, start, eps = pose(layout, value, extras, get("bounds"))
+        posed, problem = problem, checks.unchecked(problem)
         _check_problem(name, problem, start, options)
         if not is_concrete(problem.box):
             start = choose(is_ordered(problem.box), start, start.full(jnp.nan))
@@ -227,6 +228,7 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
                 found = attached(solve)(problem, found, tools)
         else:
             found = solve(problem, start, tools)
+        checks.show(Problem.values, posed, found.z)
         x = layout.unpack(problem.answer(found.z, found.side))
         prices = [multipliers_of(solve, layout, problem, found)] if get("multipliers") else []
 

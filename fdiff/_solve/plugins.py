@@ -14,6 +14,7 @@ from fdiff._solve.posing import MAXIMA, Layout
 from fdiff._solve.problem import Problem, free, masked
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
+from fdiff._tracing.trees import is_concrete
 
 
 def stage_precondition(
@@ -62,6 +63,8 @@ def call_method(layout: Layout, method: Callable, problem: Problem, start: Vecto
         with restated(name):
             return lax.stop_gradient(answer(*args))
     except UntraceableError:
+        if is_concrete(args):
+            return answer(*args)
         shapes = start.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
         return jax.pure_callback(answer, shapes, *args, vmap_method="sequential")
 

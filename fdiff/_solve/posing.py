@@ -10,6 +10,7 @@ import numpy as np
 
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Box, Problem
+from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.mesh import vary, varying
 from fdiff._tracing.precision import roundoff
@@ -264,8 +265,10 @@ def _sharded_like(x: Any, other: Any) -> Any:
 
 def _modes(closures: list[Closure]) -> str:
     outside_rules = lambda eqn: not has_custom_rule(eqn)
-    found = {e.primitive.name for c in closures for e in equations(c.program.jaxpr, outside_rules)}
-    return "reverse" if "custom_vjp_call" in found else "forward" if "while" in found else "both"
+    found = [e for c in closures for e in equations(c.program.jaxpr, outside_rules)]
+    if any(map(compat.is_reverse_only, found)):
+        return "reverse"
+    return "forward" if any(eqn.primitive.name == "while" for eqn in found) else "both"
 
 
 def _box(layout: Layout, bounds: Any) -> Box:

@@ -138,6 +138,10 @@ class Problem:
     def functions(self) -> list[Closure]:
         return [f for f in (self.f, self.eq, self.ineq, self.prox) if f is not None]
 
+    def values(self, z: Vector) -> tuple:
+        """Of the user's functions."""
+        return self.f(x := self.unknowns(z)), self.constraints(x)
+
     def constraints(self, x: Vector) -> Vector:
         """`eq`, then `ineq`. An infinite limit makes one that is merely slack."""
         limited = lambda c: jnp.where(c == -jnp.inf, -1, c)

@@ -140,5 +140,8 @@ class Solve(Settings):
     def failed(self, args: tuple, outs: Solution) -> Any:
         return not self.full_output and ~outs.usable
 
+    def witness(self, args: tuple, outs: Solution) -> tuple:  # type: ignore[override]
+        return args[0].values(outs.z)
+
     def error(self, args: tuple, outs: Solution) -> Exception:
         return messages.failure(self, args[0], args[2], outs)

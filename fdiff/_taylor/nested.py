@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 MAX_NESTED_ORDER = 20
 
 
+class OrderError(NotDifferentiableError):
+    """The order is past a limit that holds in every mode."""
+
+
 def nested(walker: "Expansion", eqn: JaxprEqn, values: list[Value]) -> list[Value]:
     if walker.order > MAX_NESTED_ORDER:
         raise NotDifferentiableError(

@@ -11,10 +11,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.backend import register_backend_cache
 from jax.extend.core import Literal
 
+from fdiff._context import CHECKING
+from fdiff._tracing.alarms import sounded
 from fdiff._tracing.construct import Call, construct_p
 from fdiff._tracing.fingerprint import Fingerprint
+from fdiff._tracing.lowering import within
 from fdiff._tracing.mesh import mesh_of, placed
 from fdiff._tracing.walker import Rewriter, Value
 
@@ -89,10 +93,19 @@ def _cached(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Any]:
 
 def _evaluate(*operands: Any, call: Call) -> list[Any]:
     if call.construct.compiled or call.lanes:
-        outs, failed = _cached(call, operands)
+        # Its code makes NaN on purpose, and only compiled is it fit to run.
+        with (
+            within(call, operands),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            outs, failed = _cached(call, operands)
     else:
         outs = call.run(*operands)
         failed = call.construct.failed(*call.unflatten(operands, outs))
+    if CHECKING.value and call.construct.can_fail and (failed is None or failed):
+        sounded(call, list(operands), outs)
     if (
         call.construct.raises
         and failed
@@ -103,3 +116,5 @@ def _evaluate(*operands: Any, call: Call) -> list[Any]:
 
 
 construct_p.def_impl(_evaluate)
+# So `jax.clear_caches()` empties it.
+register_backend_cache(_compiled, "fdiff")

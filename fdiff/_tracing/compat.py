@@ -1,7 +1,7 @@
 """Everything that differs between the supported JAX releases (0.10.2 and later)."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -54,3 +54,23 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     same_rank = lambda outer, inner: sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner))
     carried = same_rank(eqn.outvars, body.outvars)
     return same_rank(eqn.invars, body.invars) - carried, carried
+
+
+def context_of(eqn: JaxprEqn) -> Hashable:
+    """The settings under which an equation was traced. From 0.12, equal ones are one object."""
+    return repr(eqn.ctx) if jax.__version_info__ < (0, 12) else eqn.ctx
+
+
+def hidden_body(eqn: JaxprEqn) -> Any:
+    """The code of a checkpoint, or of a function with a custom rule, in JAX's newer form."""
+    hidden = eqn.params.get("_prim")
+    if type(hidden).__name__ == "RematTraced":
+        return hidden.jaxpr  # type: ignore[union-attr]
+    body = getattr(getattr(hidden, "traced", None), "jaxpr", None)
+    return body if body is not None and len(body.in_avals) == len(eqn.invars) else None
+
+
+def is_reverse_only(eqn: JaxprEqn) -> bool:
+    """Whether this applies a `custom_vjp` function."""
+    newer = type(eqn.params.get("_prim")).__name__ == "CustomVJPTraced"
+    return newer or eqn.primitive.name == "custom_vjp_call"

@@ -5,7 +5,8 @@ by a rule of its own, and JAX 0.10 drops it inside `scan` at second order.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -13,14 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from fdiff._errors import FdiffError
 from fdiff._tracing.closures import closures_in, stage
-from fdiff._tracing.kernel import lower_as_kernel, lower_if_kernels
 from fdiff._tracing.lanes import read
 from fdiff._tracing.matmul import Matmul
-from fdiff._tracing.mesh import mesh_of, placed, vmap_axes
+from fdiff._tracing.mesh import has_effect, mesh_of, placed, vmap_axes
 from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
@@ -81,12 +81,35 @@ class Construct:
         """Whether the outputs were made NaN to signal a failure, as a traceable boolean."""
         return False
 
+    @property
+    def can_fail(self) -> bool:
+        return type(self).failed is not Construct.failed
+
+    def witness(self, args: tuple, outs: PyTree) -> PyTree:
+        """Its closures' values at the points that determine the outputs, as against mere trials."""
+        return None
+
     def error(self, args: tuple, outs: PyTree) -> Exception | None:
         """What to raise for a failure, from concrete values; `None` if it proves to be none."""
         raise NotImplementedError
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """JAX's settings while its code is traced. The user's functions had the user's."""
+        with (
+            self.matmul.held(),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            yield
+
     def __call__(self, *args: Any) -> PyTree:
         for closure in closures_in(args):
+            if has_effect(closure.program.jaxpr, "ErrorEffect"):
+                raise FdiffError(
+                    f"the function given at {self.site} has a checkify.check, which works only in "
+                    "solves and loops.\nCheck the result instead."
+                )
             if names := vmap_axes(closure.program.jaxpr):
                 raise FdiffError(
                     f"the function given at {self.site} has a collective over the vmap axis "
@@ -94,7 +117,7 @@ class Construct:
                     "before the call and close over its result, or treat the lanes as one problem."
                 )
         leaves, in_tree = flatten(args)
-        with self.matmul.held():
+        with self.held():
             outs, out_tree = flatten(self.result(*args))
         shapes = tuple((tuple(out.shape), out.dtype) for out in outs)
         call = Call(self, in_tree, out_tree, shapes)
@@ -121,7 +144,7 @@ class Call:
         for batched in self.lanes:
             axes = [0 if b else None for b in batched]
             f = jax.vmap(f, in_axes=(axes,) * len(operands) + (0,) * len(outs))
-        with self.construct.matmul.held():
+        with self.construct.held():
             return f(*map(list, operands), *outs)
 
     def widths(self, shapes: Iterable[tuple]) -> list[int]:
@@ -150,6 +173,15 @@ class Call:
         indices = jnp.arange(self.widths(map(jnp.shape, operands))[0], dtype=jnp.int32)
         return lax.map(lambda i: inner.run_in_turn(*lane(i)), indices)
 
+    def failed(self, operands: Sequence[Any], outs: Sequence[Any]) -> Any:
+        """For each lane."""
+        test = lambda xs, ys: jnp.asarray(self.construct.failed(*self.unflatten(xs, ys)))
+        return self.per_lane(test, operands, outs=(list(outs),))
+
+    def witness(self, operands: Sequence[Any], outs: Sequence[Any]) -> list[Any]:
+        seen = lambda xs, ys: jax.tree.leaves(self.construct.witness(*self.unflatten(xs, ys)))
+        return self.per_lane(seen, operands, outs=(list(outs),))
+
     def unflatten(self, operands: Sequence[Any], outs: Sequence[Any]) -> tuple[tuple, PyTree]:
         return self.in_tree.unflatten(operands), self.out_tree.unflatten(outs)
 
@@ -162,7 +194,17 @@ def is_construct(eqn: JaxprEqn, kinds: Any) -> bool:
     return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, kinds)
 
 
+def _refuse_references(avals: Iterable[Any], call: Call) -> None:
+    if any(isinstance(aval, jax.ref.AbstractRef) for aval in avals):
+        raise FdiffError(
+            f"the function given at {call.construct.site} uses a mutable reference (jax.new_ref) "
+            "from outside, but may be run any number of times.\nRead the reference before the call "
+            "and close over its value; to write, return the value in the result."
+        )
+
+
 def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
+    _refuse_references(avals, call)
     closures = closures_in(call.in_tree.unflatten(avals))
     effects = frozenset().union(*(closure.program.jaxpr.effects for closure in closures))
     if any(not aval.sharding.mesh.empty for aval in avals):
@@ -177,6 +219,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tup
         pair = call.construct.jvp(*map(call.in_tree.unflatten, (leaves, directions)))
         return list(map(call.out_tree.flatten_up_to, pair))
 
+    _refuse_references(map(jax.typeof, operands), call)
     absent = lambda t: type(t) is ad.Zero or jax.typeof(t).dtype == jax.dtypes.float0
     given = [None if absent(t) else t for t in tangents]
     if all(t is None for t in given):
@@ -207,7 +250,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
     known = [ad.zeros_like_aval(x.aval) if lin else x for x, lin in zip(operands, linear)]
     zero = (lambda _: None) if call.construct.takes_none else ad.instantiate_zeros
     given = [zero(ct) if type(ct) is ad.Zero else ct for ct in cotangents]
-    with call.construct.matmul.held():
+    with call.construct.held():
         results = [None] * first + over_lanes(known, given)
     return [ct if lin else None for ct, lin in zip(results, linear)]
 
@@ -224,24 +267,8 @@ def _batch(
     return outs, [0] * len(outs)
 
 
-def _lower_for_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
-    run = lambda *xs: call.run(*xs)
-    args = call.in_tree.unflatten(ctx.avals_in)
-    if not call.lanes and call.construct.is_nest(*args):
-        return lower_as_kernel(run, ctx, *operands)
-    some = all(isinstance(n, int) and n for n in call.widths(a.shape for a in ctx.avals_in))
-    if call.construct.lanes_in_turn and some and call.construct.is_nest(*args):
-        code = [closure.program.jaxpr for closure in closures_in(args)]
-        in_turn = lambda *xs: call.run_in_turn(*xs)
-        if (outs := lower_if_kernels(in_turn, code, ctx, *operands)) is not None:
-            return outs
-    return mlir.lower_fun(run)(ctx, *operands)
-
-
-# Eager evaluation is registered by `cache`, which walks jaxprs and so lies above this module.
+# Evaluation and lowering are registered by `cache` and `lowering`, which lie above this module.
 construct_p.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(construct_p, mlir.lower_fun(lambda *xs, call: call.run(*xs)))
-mlir.register_lowering(construct_p, _lower_for_cpu, platform="cpu")
 ad.primitive_jvps[construct_p] = _jvp
 ad.primitive_transposes[construct_p] = _transpose
 batching.fancy_primitive_batchers[construct_p] = _batch

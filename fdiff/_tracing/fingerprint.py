@@ -47,7 +47,7 @@ class Fingerprint:
 
     def call(self, call: Call, depth: float, hoist: bool) -> Hashable:
         depth += call.construct.differentiates
-        with call.construct.matmul.held():  # JAX keeps the first trace of a custom rule.
+        with call.construct.held():  # JAX keeps the first trace of a custom rule.
             tree = self._tree(call.in_tree, depth, hoist)
         return call.construct, tree, call.out_tree, call.shapes, call.lanes
 
@@ -83,23 +83,27 @@ class Fingerprint:
         """The key of an equation without its operands."""
         hoist = hoist and is_entered(eqn)
         custom = has_custom_rule(eqn)
+        if (body := compat.hidden_body(eqn)) is not None:
+            rule = self._rule(eqn, depth) if depth else None
+            return self._jaxpr(body, depth, False), rule, compat.context_of(eqn)
         params = tuple(
             (name, self._param(value, depth, hoist))
             for name, value in eqn.params.items()
             if not (custom and name in _RULES)
         )
-        return eqn.primitive, params, self._rule(eqn, depth) if custom and depth else None
+        rule = self._rule(eqn, depth) if custom and depth else None
+        return eqn.primitive, params, rule, compat.context_of(eqn)
 
     def _rule(self, eqn: JaxprEqn, depth: float) -> Hashable:
         if depth == math.inf:
             return object()
         avals = [struct(x.aval) for x in eqn.invars]
-        fixed = eqn.params["num_consts"]
+        fixed = eqn.params.get("num_consts", 0)
 
         def derivative(*operands: Any) -> Any:
             xs, frame = split(operands[fixed:])
             f = lambda *xs: split(bind(eqn, [*operands[:fixed], *frame.fill(xs)]))[0]
-            if eqn.primitive.name == "custom_jvp_call":
+            if not compat.is_reverse_only(eqn):
                 return jax.jvp(f, xs, xs)
             ys, backward = jax.vjp(f, *xs)
             return ys, backward(ys)

@@ -91,6 +91,8 @@ def inner_jaxprs(eqn: JaxprEqn) -> list[Jaxpr]:
     if eqn.primitive is construct_p:
         args = eqn.params["call"].in_tree.unflatten(eqn.invars)
         return [closure.program.jaxpr for closure in closures_in(args)]
+    if (body := compat.hidden_body(eqn)) is not None:
+        return [compat.opened(body)[0]]
     return list(jaxprs_in_params(eqn.params))
 
 
@@ -192,6 +194,8 @@ class Walker:
             return self.cond(eqn, params["branches"], values[0], values[1:])
         if eqn.primitive is construct_p:
             return self.construct(eqn, params["call"], values)
+        if (body := compat.hidden_body(eqn)) is not None:
+            return self.hidden(eqn, body, values)
         return self.default(eqn, values)
 
     def call(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
@@ -200,6 +204,10 @@ class Walker:
 
     def custom(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
         """A function with a custom derivative stays whole. `self.call` would drop its rule."""
+        return self.default(eqn, values)
+
+    def hidden(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
+        """So does one in JAX's newer form, and a checkpoint in that form."""
         return self.default(eqn, values)
 
     def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
@@ -260,6 +268,38 @@ class Walker:
             return state, choose_by_lane(going, outs, carry[1])
 
         return lambda carry: cond(carry).any(), step
+
+
+class Flags(Walker):
+    """A pass that runs nothing. Its values are booleans, which spread by the rule in `default`."""
+
+    def lift(self, constant: Any) -> bool:
+        return False
+
+    def remat(self, eqn: JaxprEqn, body: Any, values: list[bool]) -> list[bool]:
+        return self.run(body, values)
+
+    def scan(self, eqn: JaxprEqn, loop: Scan) -> list[bool]:
+        return self.repeated(loop.body, loop.consts, loop.carry, loop.xs)
+
+    def loop(self, eqn: JaxprEqn, loop: While, while_loop: Any = None) -> list[bool]:
+        return self.repeated(loop.body, loop.body_consts, loop.carry)
+
+    def cond(
+        self, eqn: JaxprEqn, branches: Sequence[Any], index: bool, values: list[bool]
+    ) -> list[bool]:
+        return [any(outs) for outs in zip(*(self.run(branch, values) for branch in branches))]
+
+    def repeated(
+        self, body: Any, consts: Sequence[bool], carry: list[bool], xs: Sequence[bool] = ()
+    ) -> list[bool]:
+        """The outputs of a loop's body, with each carried value that moves at any step."""
+        while True:
+            outs = self.run(body, [*consts, *carry, *xs])
+            reached = [old or new for old, new in zip(carry, outs)]
+            if reached == carry:
+                return carry + outs[len(carry) :]
+            carry = reached
 
 
 class Rewriter(Walker):

@@ -79,7 +79,7 @@ def blackbox(
             if outs is not None and is_concrete(operands):
                 return known.tree.unflatten(map(jnp.asarray, outs))
         outs = Value(replace(call, layout=known), site=call_site())(None, operands)
-        return known.tree.unflatten(outs)
+        return known.tree.unflatten(outs[:-1])
 
     return box
 

@@ -6,8 +6,6 @@ axis at once. Differentiating adds a slot with a tangent, and transposing opens 
 The first argument of each, `doubt`, is `None` except under `propagate`.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +15,8 @@ import numpy as np
 
 from fdiff._errors import NotDifferentiableError
 from fdiff._tracing.construct import Construct
-from fdiff._tracing.trees import is_concrete, is_inexact
+from fdiff._tracing.trees import is_inexact
+from fdiff.numerical._callback import on_host, raised_by
 from fdiff.numerical._host import Box, Slot
 
 MAX_ORDER = 6
@@ -25,16 +24,16 @@ MAX_ORDER = 6
 
 @dataclass(frozen=True)
 class Value(Construct):
-    """`(doubt, operands) -> outputs`."""
+    """`(doubt, operands) -> outputs`, and after them whether the function raised."""
 
     box: Box
     compiled = False
 
     def result(self, doubt: Any, operands: list[Any]) -> list[Any]:
-        return self.box.layout.structs
+        return [*self.box.layout.structs, jax.ShapeDtypeStruct((), bool)]
 
     def run(self, doubt: Any, operands: list[Any]) -> list[Any]:
-        return _on_host(self._evaluate, self.box.layout.structs, operands)
+        return on_host(self._evaluate, self.box.layout.structs, operands, self.box)
 
     def _evaluate(self, lanes: list[list[Any]]) -> list[list[np.ndarray]]:
         return self.box.values(lanes)
@@ -51,6 +50,12 @@ class Value(Construct):
         shaped = lambda out: next(pieces).reshape(out.shape).astype(out.dtype)
         return outs, [shaped(out) if is_inexact(out) else None for out in outs]
 
+    def failed(self, args: tuple, outs: list[Any]) -> Any:
+        return outs[-1]
+
+    def error(self, args: tuple, outs: list[Any]) -> Exception:
+        return raised_by(self.box, self.site)
+
 
 @dataclass(frozen=True)
 class Derivative(Construct):
@@ -58,7 +63,8 @@ class Derivative(Construct):
 
     Tangents are flat. The results have an axis for each open slot, then one for the outputs. The
     value comes as a block for each leaf of the box's result, so that reverse mode can leave out a
-    leaf that nothing reads: a solver's diagnostics are seldom smooth.
+    leaf that nothing reads: a solver's diagnostics are seldom smooth. An error of minus infinity
+    says that the function raised.
     """
 
     box: Box
@@ -75,8 +81,8 @@ class Derivative(Construct):
     def run(self, doubt: Any, operands: list[Any], earlier: list[Any], last: Any) -> tuple:
         _, table = self.result(doubt, operands, earlier, last)
         arrays = [*operands, *_listed(earlier, last)]
-        value, error = _on_host(self._evaluate, [table, table], arrays)
-        return self._blocks(value), error
+        value, error, raised = on_host(self._evaluate, [table, table], arrays, self.box)
+        return self._blocks(value), jnp.where(raised, -jnp.inf, error)
 
     def _blocks(self, table: Any) -> list[Any]:
         return jnp.split(table, np.cumsum(list(self.box.widths.values()))[:-1], -1)
@@ -140,6 +146,8 @@ class Derivative(Construct):
         return jnp.isinf(outs[1]).any()
 
     def error(self, args: tuple, outs: tuple) -> Exception:
+        if np.isneginf(outs[1]).any():
+            return raised_by(self.box, self.site)
         which, advice = "", "Look at it with fdiff.numerical.D, or pass jacobian= or step=."
         lost = np.isinf(np.asarray(outs[1])).reshape(-1, self.box.outputs).any(0)
         if not lost.all():
@@ -187,32 +195,3 @@ def _no_complex(box: Box) -> Exception:
         f"the black box {box.name} has a complex input or output, which finite differences do not "
         "support.\nPass and return the real and imaginary parts."
     )
-
-
-def _on_host(evaluate: Callable, structs: Sequence[Any], arrays: list[Any]) -> list[Any]:
-    """Apply `evaluate`, which maps a list of lanes to a list of outputs for each."""
-    ranks = [jnp.ndim(x) for x in arrays]
-
-    def batch(*arrays: Any) -> list[np.ndarray]:
-        shapes = [x.shape[: x.ndim - rank] for x, rank in zip(arrays, ranks)]
-        lanes = np.broadcast_shapes(*shapes)
-        columns = [list(_lanes(x, shape, lanes)) for x, shape in zip(arrays, shapes)]
-        rows = evaluate([[column[k] for column in columns] for k in range(math.prod(lanes))])
-        with np.errstate(over="ignore"):
-            return [
-                np.array([row[k] for row in rows], s.dtype).reshape((*lanes, *s.shape))
-                for k, s in enumerate(structs)
-            ]
-
-    if arrays and is_concrete(arrays):
-        return [jnp.asarray(out) for out in batch(*map(jnp.asarray, arrays))]
-    return jax.pure_callback(batch, list(structs), *arrays, vmap_method="expand_dims")
-
-
-def _lanes(x: Any, shape: tuple[int, ...], lanes: tuple[int, ...]) -> Iterator[Any]:
-    """One array for each lane: the same object for lanes that share it."""
-    if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        x = np.asarray(x)
-    distinct = [x[index] for index in np.ndindex(shape)]
-    places = np.broadcast_to(np.arange(len(distinct)).reshape(shape), lanes)
-    return (distinct[k] for k in places.flat)

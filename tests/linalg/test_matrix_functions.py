@@ -75,7 +75,7 @@ def test_the_derivatives_at_a_tie(turn):
             lambda modes=modes: jax.jit(derivative(at(lambda a: projector(a, 1)), modes))(0.0)
         )
     with pytest.raises(
-        fdiff.NotDifferentiableError, match="test_matrix_functions.py.*no derivative"
+        fdiff.NotDifferentiableError, match=r"test_matrix_functions.py.*no derivative"
     ):
         jax.grad(lambda s: at(lambda a: projector(a, 1))(s)[0, 1])(0.0)
 

@@ -186,3 +186,13 @@ def test_raising_the_rank_gives_the_slow_solution_or_nan():
 def test_bad_options_are_named(options, error, match):
     with pytest.raises(error, match=match):
         decay(1.0, **options)
+
+
+@pytest.mark.parametrize("off", [2, 1e4])
+def test_a_kink_in_an_algebraic_variable_in_float32(float32, off):
+    def charge(off):
+        f = lambda y, t: (y[1], jnp.where(y[1] > 0, y[1], off * y[1]) - jnp.sin(t))
+        return odeint(f, (0.0, 1.0), [0, 6 * np.pi], mass=(1, 0))[0][-1]
+
+    found = compiled(jax.value_and_grad(charge))(float(off))
+    np.testing.assert_allclose(found, [6 - 6 / off, 6 / off**2], rtol=1e-4)

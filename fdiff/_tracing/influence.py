@@ -1,0 +1,66 @@
+"""Whether a program could turn a failure's NaN into a finite number, read without running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from fdiff._tracing.closures import Closure, closures_in
+from fdiff._tracing.construct import Call
+from fdiff._tracing.trees import is_inexact
+from fdiff._tracing.walker import CALLBACKS, Flags, While, inner_jaxprs
+
+# With floating results that may be finite because of a NaN.
+_ORDERING = {"sort", "top_k", "reduce_max", "reduce_min", "pow", *CALLBACKS}
+
+
+def tests_for_nan(eqn: JaxprEqn) -> bool:
+    """Whoever asks whether a value is NaN has seen the failure."""
+    name = eqn.primitive.name
+    return name == "is_finite" or (name in ("eq", "ne") and eqn.invars[0] is eqn.invars[1])
+
+
+def decides(eqn: JaxprEqn) -> bool:
+    discrete = not all(is_inexact(out.aval) for out in eqn.outvars)
+    return eqn.primitive.name in _ORDERING or (discrete and not tests_for_nan(eqn))
+
+
+class _Reached(Flags):
+    """Its values say whether they may hold a failure's NaN; for a boolean, a test for that."""
+
+    found = False
+
+    def default(self, eqn: JaxprEqn, values: list[bool]) -> list[bool]:
+        floats = any(v and is_inexact(x.aval) for v, x in zip(values, eqn.invars))
+        self.found |= floats and (decides(eqn) or bool(inner_jaxprs(eqn)))
+        masks = eqn.primitive.name == "select_n" and values[0]
+        return [floats and not masks if is_inexact(x.aval) else any(values) for x in eqn.outvars]
+
+    def custom(self, eqn: JaxprEqn, body: Any, values: list[bool]) -> list[bool]:
+        return self.run(body, values)
+
+    hidden = custom
+
+    def loop(self, eqn: JaxprEqn, loop: While, while_loop: Any = None) -> list[bool]:
+        carry = super().loop(eqn, loop)
+        self.run(loop.cond, [*loop.cond_consts, *carry])
+        return carry
+
+    def construct(self, eqn: JaxprEqn, call: Call, values: list[bool]) -> list[bool]:
+        reached = any(values) or call.construct.can_fail
+        for f in closures_in(call.in_tree.unflatten(values)):
+            reached |= any(self.through(f, f.consts, any(values)))
+        # Its own arguments may hold what its closures return.
+        for f in closures_in(call.in_tree.unflatten(values)) if not call.construct.can_fail else ():
+            self.through(f, f.consts, reached)
+        return [reached and is_inexact(out.aval) for out in eqn.outvars]
+
+    def through(self, f: Closure, consts: Sequence[bool], arguments: bool) -> list[bool]:
+        jaxpr = f.program.jaxpr
+        return self.run(jaxpr, [*consts, *[arguments] * (len(jaxpr.invars) - len(consts))])
+
+
+def may_hide_failure(f: Closure) -> bool:
+    walker = _Reached()
+    walker.through(f, [False] * len(f.consts), False)
+    return walker.found

@@ -1,0 +1,60 @@
+"""A construct becomes its `run`: as one kernel where that pays, and with an alarm if checked."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from jax.interpreters import mlir
+
+from fdiff._context import CHECKING
+from fdiff._tracing.alarms import sounded
+from fdiff._tracing.closures import closures_in
+from fdiff._tracing.construct import Call, Construct, construct_p
+from fdiff._tracing.influence import may_hide_failure
+from fdiff._tracing.kernel import lower_as_kernel, lower_if_kernels
+
+
+def within(call: Call, operands: Sequence[Any]) -> AbstractContextManager:
+    """The context for its code. One that reports its own failure silences those inside it.
+
+    That is unless its result may rest on a comparison with one of them.
+    """
+    if not CHECKING.value or not call.construct.can_fail:
+        return CHECKING(CHECKING.value)
+    has_witness = type(call.construct).witness is not Construct.witness
+    closures = closures_in(call.in_tree.unflatten(operands))
+    return CHECKING(has_witness and any(map(may_hide_failure, closures)))
+
+
+def _lower(plain: Callable, ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+    if not CHECKING.value or not call.construct.can_fail:
+        return plain(ctx, *operands, call=call)
+    with within(call, ctx.avals_in):
+        outs = plain(ctx, *operands, call=call)
+    alarm = lambda *xs: sounded(call, list(xs[: len(operands)]), list(xs[len(operands) :]))
+    both = ctx.replace(avals_in=[*ctx.avals_in, *ctx.avals_out], tokens_out=None)
+    with CHECKING(False):
+        return mlir.lower_fun(alarm)(both, *operands, *outs)
+
+
+def _anywhere(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+    return mlir.lower_fun(lambda *xs: call.run(*xs))(ctx, *operands)
+
+
+def _on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+    run = lambda *xs: call.run(*xs)
+    args = call.in_tree.unflatten(ctx.avals_in)
+    if not call.lanes and call.construct.is_nest(*args):
+        return lower_as_kernel(run, ctx, *operands)
+    some = all(isinstance(n, int) and n for n in call.widths(a.shape for a in ctx.avals_in))
+    if call.construct.lanes_in_turn and some and call.construct.is_nest(*args):
+        code = [closure.program.jaxpr for closure in closures_in(args)]
+        in_turn = lambda *xs: call.run_in_turn(*xs)
+        if (outs := lower_if_kernels(in_turn, code, ctx, *operands)) is not None:
+            return outs
+    return _anywhere(ctx, *operands, call=call)
+
+
+mlir.register_lowering(construct_p, partial(_lower, _anywhere))
+mlir.register_lowering(construct_p, partial(_lower, _on_cpu), platform="cpu")

@@ -23,6 +23,7 @@ def functions(problem, weights, tolerance, **options):
     if rank < n:
         dae, given = dae | {"z": u[rank:], "alg": f[rank:]}, given | {"z0": start[rank:]}
     options |= {"reltol": tolerance, "abstol": tolerance * problem.atol, "max_num_steps": 10**8}
+    options["show_eval_warnings"] = False
     solve = casadi.integrator(
         "solve", "idas" if rank < n else "cvodes", dae, 0, problem.end, options
     )

@@ -108,7 +108,7 @@ def _between(
     # Marks are chosen by index, and the last index stands for a place that is not special.
     spare, other = inner_point(lower, upper), len(fixed)
     chosen = lambda index: read(jnp.append(marks(), spare), index)
-    low, high = jnp.where(void, other, backwards * 1), jnp.where(void, other, ~backwards * 1)
+    low, high = (jnp.where(void, other, jnp.where(b, 1, 0)) for b in (backwards, ~backwards))
     inside = (fixed[2:] > lower) & (fixed[2:] < upper)
     points = jnp.where(inside, jnp.arange(2, other), other)
     if other > 3:

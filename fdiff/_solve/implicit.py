@@ -24,7 +24,7 @@ from fdiff._tracing.closures import stage
 from fdiff._tracing.lanes import choose, constant_unless
 from fdiff._tracing.mesh import total, varying
 from fdiff._tracing.simplify import simplified
-from fdiff._tracing.trees import perturbed
+from fdiff._tracing.trees import is_concrete, perturbed
 
 
 def is_lifted(problem: Problem, form: Operator | None) -> bool:
@@ -87,6 +87,8 @@ def tangent(
     solve: Settings, problem: Problem, tools: Tools, found: Solution, dproblem: Problem
 ) -> Vector:
     """The change of the solution for a change `dproblem` of the closed-over values and bounds."""
+    if is_concrete((problem, tools, found)):  # No later call could use its trace.
+        return simplified(partial(_tangent, solve), problem, tools, found, dproblem)
     return _traced_once(solve, solve.site, problem, tools, found, dproblem)
 
 

@@ -31,12 +31,13 @@ def _from_words(words: Array, dtype: Any) -> Array:
 
 def callback(f: Callable, results: Sequence[Any], *arrays: Any) -> list[Array]:
     """`f(*arrays)`, a list like `results`. Under `vmap`, arrays gain leading axes, maybe of 1."""
-    arrays = tuple(map(jnp.asarray, arrays))
+    arrays, x64 = tuple(map(jnp.asarray, arrays)), jax.enable_x64.value
     wide = [x.dtype if _is_wide(x) else None for x in arrays]
 
     def host(*given: Any) -> list[np.ndarray]:
         read = lambda x, dtype: x if dtype is None else np.ascontiguousarray(x).view(dtype)[..., 0]
-        outs = zip(f(*map(read, given, wide)), results)
+        with jax.enable_x64(x64):
+            outs = zip(f(*map(read, given, wide)), results)
         words = lambda x, dtype: np.array(x, dtype, order="C")[..., None].view(np.uint32)
         return [words(x, like.dtype) if _is_wide(like) else x for x, like in outs]
 

@@ -11,7 +11,8 @@ from experiments.harness import RESULTS, ROOT, markdown
 
 BENCHMARKS = """leader_chain hypergradients batches bratu solver_scaling robustness nist planted
     hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra stiff
-    diffusion ensembles switching quadrature kinks finite_differences sparse taylor audit demo"""
+    diffusion ensembles switching quadrature matrices kinks
+    finite_differences sparse taylor audit demo"""
 
 HEADER = """# Figures
 

@@ -7,8 +7,8 @@ of the final state, along one direction in the logarithms of all parameters. Its
 is from the forward sensitivities of SUNDIALS (CVODES or IDAS, through CasADi) at 1e-10.
 
 The other tables time the DAEs' whole gradients from `rtol` 1e-3 to 1e-9, under `jit`, beside IDAS
-in both of its modes, with the equations compiled to C. Errors are against IDAS at 1e-12, or as tight as it
-manages.
+in both of its modes, with the equations compiled to C. Errors are against IDAS at 1e-12, or as
+tight as it manages.
 """
 
 from contextlib import chdir, suppress

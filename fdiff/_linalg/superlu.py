@@ -1,5 +1,6 @@
 """The host's half of a sparse solve, by SuperLU in double precision."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from scipy.sparse.linalg import SuperLU, splu
 _DIAGONAL_SHARE = 0.01
 # Factors are kept for the first lane, and for further ones up to this many entries of matrices.
 _KEPT_ENTRIES = 2**20
+# SciPy frees factors only in the thread that made them, and XLA calls from any of its own.
+_worker = ThreadPoolExecutor(1, "fdiff-superlu")
 
 
 class HostSolver:
@@ -24,6 +27,9 @@ class HostSolver:
         self.last: dict[int, tuple] = {}
 
     def __call__(self, matrix: Any, b: Any) -> list[np.ndarray]:
+        return _worker.submit(self._solved, np.asarray(matrix), np.asarray(b)).result()
+
+    def _solved(self, matrix: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
         dtype = b.dtype
         entries, bs = (np.array(x, np.result_type(dtype, np.float64)) for x in (matrix, b))
         lanes = np.broadcast_shapes(entries.shape[:-1], bs.shape[:-1])

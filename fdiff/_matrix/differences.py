@@ -6,7 +6,8 @@ Both come with an estimate of their error, and each entry takes the better.
 
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,6 +21,9 @@ from fdiff._taylor import taylor
 _TERMS, _TERMS_PER_ORDER = 4, 3
 # Two points are on one piece if a series leads from one to the other to this power of eps.
 _SAME_PIECE = 0.4
+
+# Lists, not stacks: XLA then makes one loop over the entries.
+Terms = list[Any]
 
 
 class _Sets(NamedTuple):
@@ -52,7 +56,7 @@ def _sets(n: int, order: int) -> _Sets:
     return _Sets(rows[0], rows[-1], *ends, pair, places)
 
 
-def _take(x: Array, places: np.ndarray) -> Array:
+def _take(x: Any, places: np.ndarray) -> Array:
     return x.at[..., places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -63,46 +67,50 @@ def tables(g: Callable, twin: Callable | None, x: Array, order: int) -> Iterator
     Where `g` itself is a polynomial, its derivatives in those need not be.
     """
     degree, eps = order + _TERMS + _TERMS_PER_ORDER * order, jnp.finfo(x.dtype).eps
-    series = lambda f, step: jnp.stack(taylor(f, degree)(x, step))
+    series = lambda f, step: taylor(f, degree)(x, step)
     # The longer step keeps small coefficients from underflow, unless large ones overflow.
     long, short = jnp.maximum(abs(x), 1), jnp.where(x == 0, 1, jnp.minimum(abs(x), 1))
-    fits = (abs(lax.stop_gradient(series(g, long))) < jnp.finfo(x.dtype).max * eps).all(0)
-    step = jnp.where(fits, long, short)
+    largest = reduce(jnp.add, map(abs, lax.stop_gradient(series(g, long))))
+    step = jnp.where(largest < jnp.finfo(x.dtype).max * eps, long, short)
     own = series(g, step)
-    both = lax.stop_gradient(jnp.stack([own, series(twin, step)]) if twin else own[None])
-    worst = lambda a: jnp.fmax(a[0], a[-1])
-    same = _same_piece(both[0], x, step, order)
-    values, fixed = own[0], both[0, 0]
-    error, smooth = eps * worst(abs(both[:, 0])), jnp.ones(len(x), bool)
+    fixed: Terms = lax.stop_gradient(own)
+    sizes = list(map(abs, fixed))
+    if twin:
+        sizes = [jnp.fmax(a, abs(b)) for a, b in zip(sizes, series(twin, step))]
+    same = _same_piece(fixed, x, step, order)
+    values, known, error, smooth = own[0], fixed[0], eps * sizes[0], None
     # The complete symmetric polynomials of the distances from the first point, in its steps.
-    sums = jnp.broadcast_to(jnp.eye(degree + 1, 1, dtype=x.dtype), own.shape)
+    sums: Terms = []
     for k in range(1, order + 1):
         sets = _sets(len(x), k)
+        first = lambda terms, s=sets: [_take(c, s.first) for c in terms]
         spread, unit = _take(x, sets.last) - _take(x, sets.first), _take(step, sets.first)
-        sums = _extended(_take(sums[:-1], sets.without_last), spread / unit)
+        earlier = [_take(h, sets.without_last) for h in sums[1:-1]] or [0] * (degree - 1)
+        sums = _extended(earlier, spread / unit)
         apart = jnp.where(spread > 0, spread, 1)
-        quotient = lambda v, s=sets, d=apart: _difference(v, s) / d.astype(v.dtype)
         bound = (_take(error, sets.without_first) + _take(error, sets.without_last)) / apart
-        last = _take(worst(abs(both[:, -2:])), sets.first)
-        tail = _per(jnp.where(last == 0, 0, last * sums[-2:]).sum(0), unit, k)
-        by_series = lambda c, h, s=sets, u=unit, k=k: _per(_dot(_take(c[k:], s.first), h), u, k)
-        summed = by_series(both[0], sums)
-        smooth = _take(smooth, sets.without_last) & _take(same, sets.pair)
+        tail = _per(_dot(sums[-2:], first(sizes[-2:])), unit, k)
+        summed = _per(_dot(first(fixed[k:]), sums), unit, k)
+        smooth = same if k == 1 else _take(smooth, sets.without_last) & _take(same, sets.pair)
         near = smooth & (tail <= jnp.maximum(bound, eps * abs(summed))) & jnp.isfinite(summed)
         near |= spread == 0
-        values = jnp.where(near, by_series(own, jnp.where(near[None], sums, 0)), quotient(values))
-        fixed = jnp.where(near, summed, quotient(fixed))
-        error = jnp.where(near, tail, bound) + eps * abs(fixed)
+        known = jnp.where(near, summed, _quotient(known, sets, apart))
+        if twin:
+            summed = _per(_dot(first(own[k:]), [jnp.where(near, h, 0) for h in sums]), unit, k)
+        values = jnp.where(near, summed, _quotient(values, sets, apart)) if twin else known
+        error = jnp.where(near, tail, bound) + eps * abs(known)
         yield _take(values, sets.places)
 
 
-def _difference(values: Array, sets: _Sets) -> Array:
-    return _take(values, sets.without_first) - _take(values, sets.without_last)
+def _quotient(values: Array, sets: _Sets, spread: Array) -> Array:
+    rise = _take(values, sets.without_first) - _take(values, sets.without_last)
+    return rise / spread.astype(rise.dtype)
 
 
-def _dot(coefficients: Array, powers: Array) -> Array:
-    """A coefficient that is not finite does no harm beside a power of zero."""
-    return jnp.where(powers == 0, 0, coefficients * powers.astype(coefficients.dtype)).sum(0)
+def _dot(terms: Terms, weights: Terms) -> Array:
+    """A term that is not finite does no harm beside a weight of zero."""
+    products = (jnp.where(w == 0, 0, x * w.astype(x.dtype)) for x, w in zip(terms, weights))
+    return reduce(lax.add, products)
 
 
 def _per(value: Array, unit: Array, power: int) -> Array:
@@ -112,29 +120,21 @@ def _per(value: Array, unit: Array, power: int) -> Array:
     return value
 
 
-def _extended(sums: Array, distance: Array) -> Array:
-    """With one more variable."""
-    step: Any = lambda lower, own: (own + distance * lower,) * 2
-    return jnp.concatenate([sums[:1], lax.scan(step, sums[0], sums[1:], unroll=8)[1]])
+def _extended(sums: Terms, distance: Array) -> Terms:
+    """From those of degree 1 and up, all with one more variable."""
+    step = lambda lower, own: own + distance * lower
+    return list(accumulate(sums, step, initial=jnp.ones_like(distance)))
 
 
-def _same_piece(series: Array, x: Array, step: Array, order: int) -> Array:
+def _same_piece(series: Terms, x: Array, step: Array, order: int) -> Array:
     """For each pair, whether the series at the first gives the derivatives at the second."""
-    sets, degree = _sets(len(x), 1), len(series) - 1
-    here, there = _take(series, sets.first), _take(series, sets.last)
-    unit = _take(step, sets.first)
-    distance, ratio = (
-        (_take(x, sets.last) - _take(x, sets.first)) / unit,
-        unit / _take(step, sets.last),
-    )
-    powers = _extended(
-        jnp.broadcast_to(jnp.eye(degree + 1, 1, dtype=x.dtype), here.shape), distance
-    )
-    same = jnp.ones(distance.shape, bool)
+    sets, same = _sets(len(x), 1), np.True_
+    here, unit = [_take(c, sets.first) for c in series], _take(step, sets.first)
+    distance = (_take(x, sets.last) - _take(x, sets.first)) / unit
+    ratio, slack = unit / _take(step, sets.last), jnp.finfo(x.dtype).eps ** _SAME_PIECE
     for m in range(order + 1):
-        counts = np.array([[math.comb(j, m)] for j in range(m, degree + 1)], x.dtype)
-        weights = counts * powers[: degree + 1 - m]
-        miss = _dot(here[m:], weights) - there[m] * (ratio**m).astype(series.dtype)
-        size = _dot(abs(here[m:]), weights) + abs(here[m + 1])
-        same &= abs(miss) <= jnp.finfo(x.dtype).eps ** _SAME_PIECE * size
+        terms = [float(math.comb(j, m)) * here[j] for j in reversed(range(m, len(series)))]
+        horner = lambda terms: reduce(lambda a, c: c + a * distance.astype(c.dtype), terms)
+        miss = horner(terms) - _take(series[m], sets.last) * (ratio**m).astype(here[0].dtype)
+        same &= abs(miss) <= slack * (horner(map(abs, terms)) + abs(here[m + 1]))
     return same

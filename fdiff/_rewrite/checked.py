@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.export import Exported
 
 from fdiff._errors import FdiffError
@@ -14,6 +15,10 @@ from fdiff._tracing.blame import OPAQUE, cause_in, traced
 from fdiff._tracing.influence import may_hide_failure
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import PyTree, is_concrete, split
+
+# So many numbers are fetched sooner than a look at them is dispatched.
+_ON_HOST = 4096
+_any_nan = jax.jit(lambda x: jnp.isnan(x).any())
 
 
 def checked(f: Callable) -> Callable:
@@ -48,7 +53,7 @@ def checked(f: Callable) -> Callable:
                 raise TypeError(
                     "checked cannot raise from traced code; put it outermost: checked(jit(grad(f)))"
                 )
-            spoiled = any(bool(_has_nan(leaf)) for leaf in split(result)[0])
+            spoiled = any(map(_has_nan, split(result)[0]))
             jax.block_until_ready(result)
         if spoiled and sealed:
             raise FdiffError(OPAQUE)
@@ -59,9 +64,8 @@ def checked(f: Callable) -> Callable:
     return guarded
 
 
-@jax.jit
-def _has_nan(x: Any) -> Any:
-    return jnp.isnan(x).any()
+def _has_nan(x: Any) -> bool:
+    return bool(np.isnan(np.asarray(x)).any() if np.size(x) <= _ON_HOST else _any_nan(x))
 
 
 def _error(f: Callable, given: tuple, spoiled: bool, heard: list[Failure]) -> Exception | None:

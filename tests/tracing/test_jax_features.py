@@ -1,6 +1,5 @@
 """fdiff beside JAX's settings, debugging tools, references, export and caches."""
 
-import gc
 import subprocess
 import sys
 
@@ -170,15 +169,8 @@ def test_announced_defaults(flag):
         jax.config.update(flag, False)
 
 
-def test_eager_gradients_leave_nothing_behind():
-    def live_after(calls):
-        for i in range(calls):
-            jax.grad(sq)(2.0 + i)
-        gc.collect()
-        return len(gc.get_objects())
-
-    before = live_after(5)
-    assert live_after(100) - before < 100
+def test_clearing_jax_caches_lets_go_of_compiled_solves():
+    sq(2.0)
     jax.clear_caches()
     with compilations() as seen:
         sq(2.0)

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import subprocess
 
 import jax
 import pytest
@@ -39,12 +40,25 @@ def _release_executables():
 
 def pytest_addoption(parser):
     parser.addoption("--matrix", action="store_true", help="run all of the composition matrix")
+    content = subprocess.getoutput("git log -1 --format=%t").partition("\n")[0]
+    parser.addoption("--slice", default=content, help="the seed of a slice of it; by the commit")
     parser.addoption("--one-case", action="store_true", help="run one seeded case of each test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "every_case: --one-case keeps all of its cases")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.write_line(f"composition matrix: --slice {config.getoption('slice')}")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("one_case"):
         cases = {}
         for item in items:
-            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+            whole = item.get_closest_marker("every_case")
+            cases.setdefault(item.nodeid if whole else item.nodeid.partition("[")[0], []).append(
+                item
+            )
         items[:] = [random.Random(test).choice(group) for test, group in cases.items()]

@@ -20,6 +20,7 @@ nav:
       - Loops: loops.md
       - ODEs: odes.md
       - Stiff systems and DAEs: stiff.md
+      - Matrices: matrices.md
       - Integrals: integrals.md
       - Kinks: kinks.md
       - Black boxes: black-boxes.md

@@ -12,7 +12,7 @@ from experiments.harness import RESULTS, ROOT, markdown
 BENCHMARKS = """leader_chain hypergradients batches bratu solver_scaling robustness nist planted
     hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra stiff
     diffusion ensembles switching quadrature matrices kinks
-    finite_differences sparse taylor audit demo"""
+    finite_differences sparse taylor nested_programs audit demo"""
 
 HEADER = """# Figures
 

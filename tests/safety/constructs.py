@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import mpmath
+import numpy as np
 
 import fdiff
 
@@ -148,6 +149,38 @@ def tied_anywhere(g, a):
     return fdiff.kinks.resolve(lambda z: g(hinged(z, jax.lax.stop_gradient(z))))(a)
 
 
+def inside(a):
+    """Between 0 and 1, whatever `a` is."""
+    return goal(a) / (1 + goal(a))
+
+
+def until_inside(g, a):
+    return lambda x: jnp.where(x < inside(a), g(x), 0)
+
+
+def algebraic(g, a, mass=(1, 0)):
+    f = lambda y, t: (a, balance(g, y[0])(y[1]))
+    return fdiff.odeint(f, (0.0, 1.0), [0, 1], mass=mass)[1][-1]
+
+
+def recorded(g, a):
+    note = fdiff.Event(lambda y, t: y[0] - inside(a), lambda y, t: (y[0], g(y[0])))
+    return fdiff.odeint(lambda y, t: (1.0, 0.0), (0.0, 0.0), [0, 1], events=[note])[1][-1]
+
+
+def tied(g, a):
+    """`g(a)`, by way of a repeated eigenvalue, a repeated singular value and a zero pivot."""
+    value = g(a)
+    logarithm = fdiff.linalg.funm(jnp.log, jnp.exp(value) * jnp.eye(2))
+    return logarithm[0, 0] + fdiff.linalg.det(jnp.diag(jnp.array([0 * a, 1, value, 2])))
+
+
+def turned(g, a):
+    """`g(a)`, as the tangent of a polar factor's angle."""
+    u, _ = fdiff.linalg.polar(jnp.eye(2) + g(a) * jnp.array([[0, -1], [1, 0]]))
+    return u[1, 0] / u[0, 0]
+
+
 CONSTRUCTS = {
     "root": solver(fdiff.root, balance, lambda r, gap: jnp.array([r + gap, gap]), zero),
     "fixed_point": alike(
@@ -175,6 +208,37 @@ CONSTRUCTS = {
         Form(travel_time, lambda g, a: integral(lambda y: 1 / (1 + g(y) ** 2), goal(a)), 1e-6),
         Form(crossing, lambda g, a: zero(balance(g, a)), 1e-6),
     ],
+    "events": [
+        Form(recorded, lambda g, a: g(inside(a)), 1e-6),
+        Form(
+            lambda g, a: fdiff.odeint(lambda y, t: until_inside(g, a)(t), 0.0, [0, 1])[-1],
+            lambda g, a: integral(g, inside(a)),
+            1e-6,
+        ),
+    ],
+    "mass": alike(
+        lambda g, a: zero(balance(g, a)),
+        algebraic,
+        lambda g, a: algebraic(g, a, np.diag([1, 0])),
+        tolerance=1e-6,
+    ),
+    "quad": alike(
+        lambda g, a: integral(g, inside(a)),
+        lambda g, a: fdiff.quad(g, 0, inside(a)),
+        lambda g, a: fdiff.quad(until_inside(g, a), 0, 1),
+        tolerance=1e-6,
+    ),
+    "min_value": alike(
+        lambda g, a: bowl(g, a)(level(bowl(g, a))),
+        lambda g, a: fdiff.min_value(bowl(g, a), 1.0),
+        lambda g, a: -fdiff.max_value(lambda z: -bowl(g, a)(z), 1.0),
+    ),
+    "constraints": alike(
+        lambda g, a: zero(balance(g, a)),
+        lambda g, a: fdiff.argmin(lambda z: (z - 9) ** 2, 0.0, ineq=balance(g, a)),
+        lambda g, a: fdiff.complementarity(balance(g, a), 1.0, bounds=(-9, None)),
+    ),
+    "matrices": alike(lambda g, a: g(a), tied, turned),
     "blackbox": alike(
         lambda g, a: g(a), boxed(), boxed(result=jax.ShapeDtypeStruct((), float)), tolerance=1e-6
     ),

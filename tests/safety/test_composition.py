@@ -1,6 +1,6 @@
 """Each construct inside each other one, in each pair of modes, under `jit`, `vmap` and `scan`.
 
-A seeded sample runs by default, and every cell with `--matrix`.
+A few cells run by default, others for each commit, and every cell with `--matrix`.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from tests.safety.constructs import CONSTRUCTS, HINGE, differences, hinged, mp
 from tests.support import mode_mixes
 
 LANES = (1.0, 0.75)
+SLICE = 3
 
 
 class Cell(NamedTuple):
@@ -40,17 +41,11 @@ def cells_of(outer, inner):
     ]
 
 
-def sample(seed):
-    """Cells in which each construct appears once."""
-    rng = random.Random(seed)
-    names = rng.sample(list(CONSTRUCTS), len(CONSTRUCTS))
-    return [rng.choice(cells_of(*pair)) for pair in zip(names[::2], names[1::2])]
-
-
 def pytest_generate_tests(metafunc):
     pairs = itertools.product(CONSTRUCTS, repeat=2)
-    everything = [cell for pair in pairs for cell in cells_of(*pair)]
-    cells = everything if metafunc.config.getoption("matrix") else sample(7)
+    cells = [cell for pair in pairs for cell in cells_of(*pair)]
+    if not metafunc.config.getoption("matrix"):
+        cells = random.Random(metafunc.config.getoption("slice")).sample(cells, SLICE)
     metafunc.parametrize("cell", cells, ids=str)
 
 
@@ -118,6 +113,7 @@ def tolerance(cell):
     return max(CONSTRUCTS[name][form].tolerance for name, form in zip(cell, cell.forms))
 
 
+@pytest.mark.every_case
 def test_cell(cell):
     got = jax.jit(derivatives(transformed(cell), cell.modes))(HINGE)
     assert got == pytest.approx(expected(cell), rel=tolerance(cell), abs=tolerance(cell) / 10)

@@ -85,7 +85,7 @@ def tables(g: Callable, twin: Callable | None, x: Array, order: int) -> Iterator
         sets = _sets(len(x), k)
         first = lambda terms, s=sets: [_take(c, s.first) for c in terms]
         spread, unit = _take(x, sets.last) - _take(x, sets.first), _take(step, sets.first)
-        earlier = [_take(h, sets.without_last) for h in sums[1:-1]] or [0] * (degree - 1)
+        earlier: Terms = [_take(h, sets.without_last) for h in sums[1:-1]] or [0] * (degree - 1)
         sums = _extended(earlier, spread / unit)
         apart = jnp.where(spread > 0, spread, 1)
         bound = (_take(error, sets.without_first) + _take(error, sets.without_last)) / apart
@@ -128,7 +128,8 @@ def _extended(sums: Terms, distance: Array) -> Terms:
 
 def _same_piece(series: Terms, x: Array, step: Array, order: int) -> Array:
     """For each pair, whether the series at the first gives the derivatives at the second."""
-    sets, same = _sets(len(x), 1), np.True_
+    sets = _sets(len(x), 1)
+    same = jnp.ones(len(sets.first), bool)
     here, unit = [_take(c, sets.first) for c in series], _take(step, sets.first)
     distance = (_take(x, sets.last) - _take(x, sets.first)) / unit
     ratio, slack = unit / _take(step, sets.last), jnp.finfo(x.dtype).eps ** _SAME_PIECE

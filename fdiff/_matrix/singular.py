@@ -106,7 +106,8 @@ def _det_change(a: Array, change: Array, degree: int) -> Array:
     traces, terms, power = [], [jnp.ones(count + 1, wide)], x
     for k in range(1, count + 1):
         traces.append(jnp.trace(power, axis1=1, axis2=2))
-        terms.append(sum((-1) ** i * terms[k - 1 - i] * traces[i] for i in range(k)) / k)
+        products = [(-1) ** i * terms[k - 1 - i] * traces[i] for i in range(k)]
+        terms.append(jnp.stack(products).mean(0))
         power = power @ x
     mean = (moved.prod(1) * sum(terms[1:])).mean() * phase.astype(wide)
     size = _product(jnp.append(large, jnp.full(count, unit)), total).astype(a.dtype)

@@ -62,7 +62,7 @@ def _function(need: Need, change: Array, parameters: list[Any], spectrum: Spectr
         )
     moved = [_nudged(p) if i in need.moving else p for i, p in enumerate(parameters)]
     twin = (lambda x: g(x, lax.stop_gradient(moved))) if need.moving else None
-    change, total = adjoint(q) @ change @ q, 0
+    change, total = adjoint(q) @ change @ q, jnp.zeros_like(change)
     for table in tables(own, twin, x, need.degree):
         paths = table * jnp.expand_dims(change, range(2, table.ndim))
         while paths.ndim > 2:

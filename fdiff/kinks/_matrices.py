@@ -8,6 +8,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._matrix.local import resolution
 from fdiff._matrix.singular import WRITTEN_OUT
+from fdiff._tracing.closures import struct
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._nearby import Nearby, Probe
 
@@ -23,7 +24,9 @@ FACTORISATIONS = frozenset(INSTEAD) - {"det"}
 
 def is_det(eqn: JaxprEqn) -> bool:
     """Whether this is JAX's determinant of a matrix that it factors."""
-    return programs.library_name(eqn) == "det" and eqn.invars[0].aval.shape[-1] > WRITTEN_OUT
+    return (
+        programs.library_name(eqn) == "det" and struct(eqn.invars[0].aval).shape[-1] > WRITTEN_OUT
+    )
 
 
 def is_singular(a: Array) -> Array:

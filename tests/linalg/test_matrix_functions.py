@@ -91,7 +91,7 @@ def test_funm_at_every_distance_from_a_tie(dtype, rtol):
 
 @pytest.mark.parametrize("scale", [1e-8, 1e8])
 def test_funm_in_any_units_in_float32(float32, scale):
-    f = lambda s: weighed(funm(jnp.sqrt, scale * (near_tie(1e-4) + s * S))) / scale**0.5
+    f = lambda s: weighed(funm(jnp.sqrt, scale * (near_tie(1e-4) + s * jnp.array(S)))) / scale**0.5
     exact = series(by_spectrum(lambda i, x: mp.sqrt(x)), near_tie(1e-4), S, 2)
     assert_allclose([derivative(f, "r")(0.0), derivative(f, "fr")(0.0) / 2], exact[1:], rtol=1e-4)
 

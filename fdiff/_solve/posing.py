@@ -10,7 +10,7 @@ import numpy as np
 
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Box, Problem
-from fdiff._tracing import compat
+from fdiff._tracing import checks, compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.mesh import vary, varying
 from fdiff._tracing.precision import roundoff
@@ -268,7 +268,8 @@ def _modes(closures: list[Closure]) -> str:
     found = [e for c in closures for e in equations(c.program.jaxpr, outside_rules)]
     if any(map(compat.is_reverse_only, found)):
         return "reverse"
-    return "forward" if any(eqn.primitive.name == "while" for eqn in found) else "both"
+    loops = (eqn for eqn in found if eqn.primitive.name == "while" and not checks.is_shown(eqn))
+    return "forward" if any(loops) else "both"
 
 
 def _box(layout: Layout, bounds: Any) -> Box:

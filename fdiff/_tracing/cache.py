@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 
 from fdiff._context import CHECKING
 from fdiff._tracing.alarms import sounded
-from fdiff._tracing.construct import Call, construct_p
+from fdiff._tracing.construct import Call, construct_p, is_reference
 from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.lowering import within
 from fdiff._tracing.mesh import mesh_of, placed
@@ -73,7 +73,8 @@ def _compiled(entry: _Entry) -> Callable:
         def lane(leaves: list[Any]) -> tuple[list, Any]:
             args = substitution.arguments(call, leaves)
             # Its lowering knows the number of lanes, and may make a kernel.
-            outs = construct(*args) if construct.lanes_in_turn else construct.run(*args)
+            bound = construct.lanes_in_turn and not any(map(is_reference, leaves))
+            outs = construct(*args) if bound else construct.run(*args)
             return jax.tree.leaves(outs), None if call.lanes else construct.failed(args, outs)
 
         with mesh_of(operands):

@@ -5,12 +5,15 @@ from typing import Any, ClassVar
 
 import jax
 from jax import lax
+from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._tracing.closures import Closure, closures_in, is_closure
-from fdiff._tracing.trees import PyTree, is_concrete
-from fdiff._tracing.walker import Rewriter, contains
+from fdiff._tracing.construct import construct_p
+from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
+from fdiff._tracing.walker import Rewriter, contains, equations
 
 _INDEXING = {"dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
+_SHOWN = "fdiff.shown"
 
 
 class _Unchecked(Rewriter):
@@ -27,11 +30,24 @@ def unchecked(tree: PyTree) -> PyTree:
     return jax.tree.map(strip, tree, is_leaf=is_closure)
 
 
+def _may_miss(eqn: JaxprEqn) -> bool:
+    """Whether it indexes by something other than a literal."""
+    indices = (x for x in eqn.invars[1:] if not is_inexact(x.aval))
+    return eqn.primitive.name in _INDEXING and not all(isinstance(x, Literal) for x in indices)
+
+
 def show(run: Callable, *args: PyTree) -> None:
     """`run(*args)` for nothing but its checks and indices. Without `checkify`, XLA drops it."""
     closures: list[Closure] = closures_in(args)
-    pure = not any(f.program.jaxpr.effects for f in closures)
-    indexes = pure and any(contains(f.program.jaxpr, _INDEXING) for f in closures)
+    code = [eqn for f in closures for eqn in equations(f.program.jaxpr)]
+    # An effect must not happen twice, and a nest would be lowered twice at each level.
+    plain = not any(eqn.effects or eqn.primitive is construct_p for eqn in code)
     # Where a constant is concrete, nothing is being staged.
-    if any(map(_has_check, closures)) or (indexes and not is_concrete(lax.neg(1))):
-        run(*lax.stop_gradient(args))
+    indexes = plain and any(map(_may_miss, code)) and not is_concrete(lax.neg(1))
+    if indexes or any(map(_has_check, closures)):
+        with jax.named_scope(_SHOWN):
+            run(*lax.stop_gradient(args))
+
+
+def is_shown(eqn: JaxprEqn) -> bool:
+    return _SHOWN in str(eqn.source_info.name_stack)

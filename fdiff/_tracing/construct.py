@@ -15,12 +15,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
+from jax.ref import AbstractRef
 
 from fdiff._errors import FdiffError
 from fdiff._tracing.closures import closures_in, stage
 from fdiff._tracing.lanes import read
 from fdiff._tracing.matmul import Matmul
-from fdiff._tracing.mesh import has_effect, mesh_of, placed, vmap_axes
+from fdiff._tracing.mesh import mesh_of, placed, vmap_axes
 from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
@@ -105,11 +106,6 @@ class Construct:
 
     def __call__(self, *args: Any) -> PyTree:
         for closure in closures_in(args):
-            if has_effect(closure.program.jaxpr, "ErrorEffect"):
-                raise FdiffError(
-                    f"the function given at {self.site} has a checkify.check, which works only in "
-                    "solves and loops.\nCheck the result instead."
-                )
             if names := vmap_axes(closure.program.jaxpr):
                 raise FdiffError(
                     f"the function given at {self.site} has a collective over the vmap axis "
@@ -194,8 +190,12 @@ def is_construct(eqn: JaxprEqn, kinds: Any) -> bool:
     return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, kinds)
 
 
-def _refuse_references(avals: Iterable[Any], call: Call) -> None:
-    if any(isinstance(aval, jax.ref.AbstractRef) for aval in avals):
+def is_reference(x: Any) -> bool:
+    return isinstance(x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x), AbstractRef)
+
+
+def _refuse_references(operands: Iterable[Any], call: Call) -> None:
+    if any(map(is_reference, operands)):
         raise FdiffError(
             f"the function given at {call.construct.site} uses a mutable reference (jax.new_ref) "
             "from outside, but may be run any number of times.\nRead the reference before the call "
@@ -219,7 +219,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tup
         pair = call.construct.jvp(*map(call.in_tree.unflatten, (leaves, directions)))
         return list(map(call.out_tree.flatten_up_to, pair))
 
-    _refuse_references(map(jax.typeof, operands), call)
+    _refuse_references(operands, call)
     absent = lambda t: type(t) is ad.Zero or jax.typeof(t).dtype == jax.dtypes.float0
     given = [None if absent(t) else t for t in tangents]
     if all(t is None for t in given):

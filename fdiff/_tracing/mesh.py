@@ -36,11 +36,6 @@ def total(leaves: list[jax.Array], axes: frozenset) -> jax.Array:
     return lax.psum(summed, across) if across else summed
 
 
-def has_effect(jaxpr: Jaxpr, name: str) -> bool:
-    """JAX does not export the classes of its effects."""
-    return any(type(effect).__name__ == name for effect in jaxpr.effects)
-
-
 def vmap_axes(jaxpr: Jaxpr) -> set:
     """The names of the enclosing `vmap`s over which it has a collective."""
     effects: Any = jaxpr.effects  # JAX does not export the class of these.

@@ -267,7 +267,7 @@ class Sweep:
 
         def accumulate(state: tuple) -> tuple:
             carry, going, counts = body(*state[:2])
-            return carry, going, added(state[2], counts)
+            return settle(carry), going, added(state[2], counts)
 
         total = lax.while_loop(lambda state: jnp.any(state[1]), accumulate, (start, going, zeros))
         return added(first, total[2])

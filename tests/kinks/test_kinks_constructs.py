@@ -143,3 +143,10 @@ def test_the_sign_of_a_zero_is_a_jump():
         ("atan2", 1),
         ("copysign", 1),
     ]
+
+
+def test_find_in_a_loop_whose_state_comes_to_move_as_a_whole():
+    table = jnp.arange(1.0, 5)
+    step = lambda p: lambda s: (s[0] + 1, s[1] * jnp.abs(p) * table[s[0]])
+    product = lambda p: fdiff.while_loop(lambda s: s[0] < 3, step(p), (0, 1.0))[1]
+    assert not kinks.find(product)(1.0)

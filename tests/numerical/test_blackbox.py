@@ -164,8 +164,10 @@ def test_an_exception_keeps_its_message_unless_it_stands_for_nan():
 
     with pytest.raises(KeyError, match="the mesh folded"):
         jax.grad(blackbox(fragile))(2.0)
-    with pytest.raises(Exception, match="the mesh folded"):
-        jax.jit(blackbox(fragile))(2.0).block_until_ready()
+    with pytest.raises(KeyError, match="the mesh folded"):
+        fdiff.checked(jax.jit(blackbox(fragile)))(2.0)
+    with pytest.raises(fdiff.ConvergenceError, match="the mesh folded"):
+        fdiff.root(lambda x: blackbox(fragile)(x) - 9, 2.0)
     box = blackbox(fragile, nan_on=KeyError)
     assert np.isnan(box(2.0))
     found = jax.vmap(jax.value_and_grad(box))(np.array([0.5, 1.0, 2.0]))

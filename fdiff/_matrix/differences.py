@@ -21,6 +21,8 @@ from fdiff._taylor import taylor
 _TERMS, _TERMS_PER_ORDER = 4, 3
 # Two points are on one piece if a series leads from one to the other to this power of eps.
 _SAME_PIECE = 0.4
+# Up to this many roundings, the miss says nothing about noise in the derivatives.
+_ROUNDINGS = 16
 
 # Lists, not stacks: XLA then makes one loop over the entries.
 Terms = list[Any]
@@ -77,8 +79,8 @@ def tables(g: Callable, twin: Callable | None, x: Array, order: int) -> Iterator
     sizes = list(map(abs, fixed))
     if twin:
         sizes = [jnp.fmax(a, abs(b)) for a, b in zip(sizes, series(twin, step))]
-    same = _same_piece(fixed, x, step, order)
-    values, known, error, smooth = own[0], fixed[0], eps * sizes[0], None
+    noise, jumps = _misses(fixed, x, step, order)
+    values, known, error, torn = own[0], fixed[0], eps * sizes[0], jnp.zeros_like(x)
     # The complete symmetric polynomials of the distances from the first point, in its steps.
     sums: Terms = []
     for k in range(1, order + 1):
@@ -91,14 +93,16 @@ def tables(g: Callable, twin: Callable | None, x: Array, order: int) -> Iterator
         bound = (_take(error, sets.without_first) + _take(error, sets.without_last)) / apart
         tail = _per(_dot(sums[-2:], first(sizes[-2:])), unit, k)
         summed = _per(_dot(first(fixed[k:]), sums), unit, k)
-        smooth = same if k == 1 else _take(smooth, sets.without_last) & _take(same, sets.pair)
-        near = smooth & (tail <= jnp.maximum(bound, eps * abs(summed))) & jnp.isfinite(summed)
+        torn = _take(torn, sets.without_last) / apart
+        torn += sum(_per(_take(jumps[m], sets.pair), apart, k - m) for m in range(k))
+        doubt = tail + torn + _take(noise[k], sets.pair)
+        near = (doubt <= jnp.maximum(bound, eps * abs(summed))) & jnp.isfinite(summed)
         near |= spread == 0
         known = jnp.where(near, summed, _quotient(known, sets, apart))
         if twin:
             summed = _per(_dot(first(own[k:]), [jnp.where(near, h, 0) for h in sums]), unit, k)
         values = jnp.where(near, summed, _quotient(values, sets, apart)) if twin else known
-        error = jnp.where(near, tail, bound) + eps * abs(known)
+        error = jnp.where(near, doubt, bound) + eps * abs(known)
         yield _take(values, sets.places)
 
 
@@ -126,16 +130,21 @@ def _extended(sums: Terms, distance: Array) -> Terms:
     return list(accumulate(sums, step, initial=jnp.ones_like(distance)))
 
 
-def _same_piece(series: Terms, x: Array, step: Array, order: int) -> Array:
-    """For each pair, whether the series at the first gives the derivatives at the second."""
-    sets = _sets(len(x), 1)
-    same = jnp.ones(len(sets.first), bool)
+def _misses(series: Terms, x: Array, step: Array, order: int) -> tuple[Terms, Terms]:
+    """For each pair and order, how far the series at the first misses the derivative at the second.
+
+    What is more than rounding shows the noise of `g`, and what is far more a jump between them.
+    """
+    sets, eps, noise, jumps = _sets(len(x), 1), jnp.finfo(x.dtype).eps, Terms(), Terms()
     here, unit = [_take(c, sets.first) for c in series], _take(step, sets.first)
     distance = (_take(x, sets.last) - _take(x, sets.first)) / unit
-    ratio, slack = unit / _take(step, sets.last), jnp.finfo(x.dtype).eps ** _SAME_PIECE
+    ratio = unit / _take(step, sets.last)
     for m in range(order + 1):
         terms = [float(math.comb(j, m)) * here[j] for j in reversed(range(m, len(series)))]
         horner = lambda terms: reduce(lambda a, c: c + a * distance.astype(c.dtype), terms)
-        miss = horner(terms) - _take(series[m], sets.last) * (ratio**m).astype(here[0].dtype)
-        same &= abs(miss) <= slack * (horner(map(abs, terms)) + abs(here[m + 1]))
-    return same
+        there = _take(series[m], sets.last) * (ratio**m).astype(here[0].dtype)
+        miss, size = abs(horner(terms) - there), horner(map(abs, terms))
+        slacks = _ROUNDINGS * eps * size, eps**_SAME_PIECE * (size + abs(here[m + 1]))
+        for found, slack in zip((noise, jumps), slacks):
+            found.append(_per(jnp.where(miss <= slack, 0, miss), unit, m))
+    return noise, jumps

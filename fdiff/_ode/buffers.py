@@ -13,6 +13,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 
 from fdiff._tracing.closures import stage
+from fdiff._tracing.construct import is_reference
 from fdiff._tracing.lanes import choose, in_any_lane
 from fdiff._tracing.trees import PyTree
 
@@ -45,7 +46,7 @@ def repeat(going: Callable, body: Callable, state: PyTree, buffers: PyTree) -> t
         return choose(live, state, carry[0]), buffers
 
     staged = stage(step, (state, buffers))
-    start = _in_every_lane((state, buffers), staged.consts)
+    start = _in_every_lane((state, buffers), [c for c in staged.consts if not is_reference(c)])
     return lax.while_loop(lambda carry: in_any_lane(going(carry[0])), staged, start)
 
 

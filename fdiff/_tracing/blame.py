@@ -97,6 +97,8 @@ def _move(walker: "_Blame", eqn: JaxprEqn, *values: _Blamed) -> list[_Blamed]:
     params = eqn.params | ({"fill_value": 0.0} if "fill_value" in eqn.params else {})
     steering = [v.ticket for i, v in enumerate(values) if i not in moved and v.ticket is not None]
     tickets = bind(eqn.replace(params=params), stand_ins)
+    if eqn.primitive.name == "select_n":  # One NaN may be put for another, as before sorting.
+        steering += [jnp.where(_is_nan(outs[0]), v.tickets - v.lasting, 0) for v in values[1:]]
     return [_Blamed(out, _joined(eqn, out, [t, *steering])) for out, t in zip(outs, tickets)]
 
 

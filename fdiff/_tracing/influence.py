@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._tracing.closures import Closure, closures_in
 from fdiff._tracing.construct import Call
@@ -30,10 +31,13 @@ class _Reached(Flags):
 
     found = False
 
+    def literal(self, literal: Literal) -> bool:
+        return bool(is_inexact(literal.aval) and np.isnan(literal.val).any())
+
     def default(self, eqn: JaxprEqn, values: list[bool]) -> list[bool]:
         floats = any(v and is_inexact(x.aval) for v, x in zip(values, eqn.invars))
         self.found |= floats and (decides(eqn) or bool(inner_jaxprs(eqn)))
-        masks = eqn.primitive.name == "select_n" and values[0]
+        masks = eqn.primitive.name == "select_n" and values[0] and not all(values)
         return [floats and not masks if is_inexact(x.aval) else any(values) for x in eqn.outvars]
 
     def custom(self, eqn: JaxprEqn, body: Any, values: list[bool]) -> list[bool]:

@@ -149,4 +149,4 @@ def test_find_in_a_loop_whose_state_comes_to_move_as_a_whole():
     table = jnp.arange(1.0, 5)
     step = lambda p: lambda s: (s[0] + 1, s[1] * jnp.abs(p) * table[s[0]])
     product = lambda p: fdiff.while_loop(lambda s: s[0] < 3, step(p), (0, 1.0))[1]
-    assert not kinks.find(product)(1.0)
+    assert not find(product)(1.0)

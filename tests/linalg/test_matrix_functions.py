@@ -207,3 +207,11 @@ def test_batches_bad_input_and_limits():
         fdiff.taylor(lambda a: funm(jnp.exp, a), 4)(np.eye(100), np.eye(100))
     each = lambda a: funm(jnp.exp, a) + polar(a)[1] + projector(a, 1) + det(a)
     assert_lowers_for_accelerators(lambda a: each(a).sum(), np.eye(5))
+
+
+def test_a_function_whose_own_derivatives_are_noisy(float32):
+    a, g = np.diag([0.01, 0.011, 0.5]), lambda x: jnp.expm1(x) / x
+    exact = series(by_spectrum(lambda i, x: mp.expm1(x) / x), a, S, 2)
+    found = fdiff.taylor(lambda a: weighed(funm(g, a)), 2)(jnp.array(a), jnp.array(S))
+    # JAX's own second derivative of `g` has two digits here.
+    assert_allclose(found, exact, rtol=0.05)

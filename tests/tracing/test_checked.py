@@ -34,6 +34,7 @@ INFLUENCED = {
     "fdiff's loop": lambda p: fdiff.while_loop(lambda x: x < sq(p), lambda x: x + 1, 0.0),
     "sort": lambda p: jnp.sort(jnp.array([sq(p), 3, 4]))[0],
     "index": lambda p: jnp.arange(3.0)[jnp.argmax(jnp.array([sq(p), 3, 4]))],
+    "bin": lambda p: jnp.digitize(sq(p), jnp.arange(5.0)),
     "inside a solve": lambda p: fdiff.root(lambda x: x - chosen(p + 0 * x), 0.0),
     "inside an ODE": lambda p: fdiff.odeint(lambda y, t: chosen(p), 0.0, [0, 1])[-1],
     "before a solve": lambda p: sq(chosen(p)),

@@ -4,11 +4,12 @@ Six problems of the Bari test set, and Robertson's as a DAE, in float64 with `me
 nothing declared. The first table is at `rtol = 1e-7`. The value's error is the largest against the
 published solution, over that solution's largest element. The derivative is that of a weighted sum
 of the final state, along one direction in the logarithms of all parameters. Its relative difference
-is from the forward sensitivities of SUNDIALS (CVODES or IDAS, through CasADi) at 1e-10.
+is from the forward sensitivities of SUNDIALS (CVODES or IDAS, through CasADi) at 1e-10, and
+includes their own error.
 
-The other tables time the DAEs' whole gradients from `rtol` 1e-3 to 1e-9, under `jit`, beside IDAS
-in both of its modes, with the equations compiled to C. Errors are against IDAS at 1e-12, or as
-tight as it manages.
+The other tables time the DAEs' whole gradients from `rtol` 1e-3 to 1e-8, under `jit`, beside IDAS
+in both of its modes, with the equations compiled to C. Errors are against its forward mode at
+1e-10. An infinite time means that no run reached that error.
 """
 
 from contextlib import chdir, suppress
@@ -43,20 +44,14 @@ def weights_of(problem):
     return weights
 
 
-def tightest(problem, weights, name, tolerance):
-    """One of SUNDIALS's results, at this tolerance or the first looser one that it can meet."""
-    try:
-        return sundials.functions(problem, weights, tolerance)[name](np.zeros(len(problem.p)))
-    except RuntimeError:
-        if tolerance > 1e-9:
-            raise
-        return tightest(problem, weights, name, tolerance * 10**0.5)
+def by_sundials(problem, weights, name):
+    return sundials.functions(problem, weights, 1e-10)[name](np.zeros(len(problem.p)))
 
 
 def checked(name):
     problem, weights = PROBLEMS[name], weights_of(PROBLEMS[name])
     logs, along = np.zeros(len(problem.p)), sundials.direction(problem)
-    expected = float(tightest(problem, weights, "along", 1e-10))
+    expected = float(by_sundials(problem, weights, "along"))
     total = lambda logs: weights @ final_state(problem, logs, 1e-7)
     published = np.array(list(problem.solution.values()))
     found = np.asarray(final_state(problem, logs, 1e-7))[list(problem.solution)]
@@ -71,12 +66,12 @@ def checked(name):
 
 def gradients(problem):
     weights, logs = weights_of(problem), np.zeros(len(problem.p))
-    exact = np.ravel(tightest(problem, weights, "forward", 1e-12))
+    exact = np.ravel(by_sundials(problem, weights, "forward"))
     ours = jax.jit(
         jax.grad(lambda logs, tolerance: weights @ final_state(problem, logs, tolerance))
     )
     curves = {"fdiff": [], "IDAS forward": [], "IDAS reverse": []}
-    for tolerance in 10.0 ** -np.arange(3, 10):
+    for tolerance in 10.0 ** -np.arange(3, 9):
         idas = sundials.functions(problem, weights, tolerance, **COMPILED)
         calls = {"fdiff": partial(ours, logs, tolerance)}
         for mode in ("forward", "reverse"):

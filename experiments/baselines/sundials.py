@@ -22,7 +22,9 @@ def functions(problem, weights, tolerance, **options):
     given = {"x0": start[:rank]}
     if rank < n:
         dae, given = dae | {"z": u[rank:], "alg": f[rank:]}, given | {"z0": start[rank:]}
-    options |= {"reltol": tolerance, "abstol": tolerance * problem.atol, "max_num_steps": 10**8}
+    # IDAS needs a few thousand steps on these, and where it fails would go on for minutes.
+    steps = 10**5 if rank < n else 10**8
+    options |= {"reltol": tolerance, "abstol": tolerance * problem.atol, "max_num_steps": steps}
     options["show_eval_warnings"] = False
     solve = casadi.integrator(
         "solve", "idas" if rank < n else "cvodes", dae, 0, problem.end, options

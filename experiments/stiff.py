@@ -44,8 +44,14 @@ def weights_of(problem):
     return weights
 
 
-def by_sundials(problem, weights, name):
-    return sundials.functions(problem, weights, 1e-10)[name](np.zeros(len(problem.p)))
+def by_sundials(problem, weights, name, tolerance=1e-10):
+    """IDAS gives up on the amplifier at some tolerances, and then takes the next looser one."""
+    try:
+        return sundials.functions(problem, weights, tolerance)[name](np.zeros(len(problem.p)))
+    except RuntimeError:
+        if tolerance > 1e-8:
+            raise
+        return by_sundials(problem, weights, name, 2 * tolerance)
 
 
 def checked(name):
@@ -85,11 +91,11 @@ def gradients(problem):
 
 
 def main():
-    tables = {"Errors": [checked(name) for name in PROBLEMS]}
     daes = {name: problem for name, problem in PROBLEMS.items() if problem.mass is not None}
     with TemporaryDirectory() as folder, chdir(folder):
         rows = [{"problem": name} | row for name, dae in daes.items() for row in gradients(dae)]
-    harness.report("stiff", __doc__, tables | {"Gradients of DAEs at equal error": rows})
+    errors = [checked(name) for name in PROBLEMS]
+    harness.report("stiff", __doc__, {"Errors": errors, "Gradients of DAEs at equal error": rows})
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from jax import Array, lax
 
 from fdiff._taylor import taylor
 
-# A series has this many terms beyond the order, and this many more for each order. The worst
-# error, where both ways are equally good, is then about eps ** (3/4).
-_TERMS, _TERMS_PER_ORDER = 4, 3
+# Bits of a float -> the terms that a series has beyond the order, and how many more for each order.
+# The worst error, where both ways are equally good, then loses a quarter to a third of the digits.
+_TERMS = {32: (2, 2), 64: (4, 3)}
 # Two points are on one piece if a series leads from one to the other to this power of eps.
 _SAME_PIECE = 0.4
 # Up to this many roundings, the miss says nothing about noise in the derivatives.
@@ -68,7 +68,8 @@ def tables(g: Callable, twin: Callable | None, x: Array, order: int) -> Iterator
     The choice of ways also suits the `twin`: `g` with its differentiated parameters moved a little.
     Where `g` itself is a polynomial, its derivatives in those need not be.
     """
-    degree, eps = order + _TERMS + _TERMS_PER_ORDER * order, jnp.finfo(x.dtype).eps
+    (least, more), eps = _TERMS[jnp.finfo(x.dtype).bits], jnp.finfo(x.dtype).eps
+    degree = order + least + more * order
     series = lambda f, step: taylor(f, degree)(x, step)
     # The longer step keeps small coefficients from underflow, unless large ones overflow.
     long, short = jnp.maximum(abs(x), 1), jnp.where(x == 0, 1, jnp.minimum(abs(x), 1))

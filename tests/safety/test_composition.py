@@ -16,7 +16,9 @@ from tests.safety.constructs import CONSTRUCTS, HINGE, differences, hinged, mp
 from tests.support import mode_mixes
 
 LANES = (1.0, 0.75)
-SLICE = 3
+SLICE = 2
+# A cell of two of these takes minutes to compile, and is in no slice.
+SLOW = {"odeint", "odeint_until", "events", "mass", "quad", "constraints"}
 
 
 class Cell(NamedTuple):
@@ -45,7 +47,8 @@ def pytest_generate_tests(metafunc):
     pairs = itertools.product(CONSTRUCTS, repeat=2)
     cells = [cell for pair in pairs for cell in cells_of(*pair)]
     if not metafunc.config.getoption("matrix"):
-        cells = random.Random(metafunc.config.getoption("slice")).sample(cells, SLICE)
+        quick = [cell for cell in cells if not {cell.outer, cell.inner} <= SLOW]
+        cells = random.Random(metafunc.config.getoption("slice")).sample(quick, SLICE)
     metafunc.parametrize("cell", cells, ids=str)
 
 

@@ -152,14 +152,14 @@ def test_announced_defaults(flag):
         double.defvjp(lambda x: (2 * x, None), lambda _, d: (2 * d,))
         triple = jax.custom_jvp(lambda x: 3 * x)
         triple.defjvp(lambda x, d: (3 * x[0], 3 * d[0]))
-        f = lambda p: fdiff.root(
-            lambda x: jax.checkpoint(jnp.square)(x) + double(x) + triple(x) - p, 2.0
-        )
-        assert jax.grad(f)(6.0) == pytest.approx(1 / 7)
-        f(6.0)
-        with compilations() as seen:
-            assert f(14.0) == pytest.approx(2)
-        assert not seen
+        saved = jax.checkpoint(lambda x: 2 * x)
+        for twice in (double, saved):
+            f = lambda p, g=twice: fdiff.root(lambda x: x * x + g(x) + triple(x) - p, 2.0)
+            assert jax.grad(f)(6.0) == pytest.approx(1 / 7)
+            f(6.0)
+            with compilations() as seen:
+                assert f(14.0) == pytest.approx(2)
+            assert not seen
         ruled = jax.custom_jvp(lambda p: sq(p))
         ruled.defjvp(lambda p, d: (sq(*p), d[0]))
         for hidden in (jax.checkpoint(sq), ruled):

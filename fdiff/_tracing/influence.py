@@ -16,9 +16,11 @@ _ORDERING = {"sort", "top_k", "reduce_max", "reduce_min", "pow", *CALLBACKS}
 
 
 def tests_for_nan(eqn: JaxprEqn) -> bool:
-    """Whoever asks whether a value is NaN has seen the failure."""
-    name = eqn.primitive.name
-    return name == "is_finite" or (name in ("eq", "ne") and eqn.invars[0] is eqn.invars[1])
+    """Whoever asks whether a value is NaN, or infinite, has thought of the failure."""
+    if eqn.primitive.name not in ("eq", "ne"):
+        return eqn.primitive.name == "is_finite"
+    infinite = lambda x: isinstance(x, Literal) and is_inexact(x.aval) and np.isinf(x.val).all()
+    return eqn.invars[0] is eqn.invars[1] or any(map(infinite, eqn.invars))
 
 
 def decides(eqn: JaxprEqn) -> bool:

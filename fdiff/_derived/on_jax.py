@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._compile import Construct
+from fdiff._device.lanes import constant_unless
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve import argmax, argmin, root, stationary
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.info import Info
-from fdiff._tracing.lanes import constant_unless
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, split
 

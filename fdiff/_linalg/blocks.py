@@ -6,7 +6,7 @@ from functools import reduce
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._tracing.lanes import read
+from fdiff._device.lanes import read
 
 # A chain of up to this many blocks is eliminated from end to end.
 _SHORT = 24

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._linalg.lanes import Lanes
 from fdiff._linalg.operator import Goal, Solved
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 _HIGHEST = lax.Precision.HIGHEST
 # Exact arithmetic needs no more iterations than unknowns; rounding can take several times as many.

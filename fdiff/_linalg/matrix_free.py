@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.mesh import iterate
 from fdiff._linalg import krylov
 from fdiff._linalg.lanes import Lanes
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import stage
-from fdiff._tracing.mesh import iterate
 
 # A row's terms may cancel in one random product. That they all but cancel in this many is rare.
 _SAMPLES = 4

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
+from fdiff._device.mesh import iterate
 from fdiff._linalg.operator import Goal, Inverse, Scaling
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.mesh import iterate
 
 # Corrections that no longer shrink are samples of the rounding, and one may be small by chance.
 _SAMPLES = 3

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._linalg.operator import Goal, Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 # How near the radius a step's length must come. The model is no more accurate than that.
 _SLACK = 0.1

@@ -8,10 +8,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose
+from fdiff._device.mesh import iterate
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.mesh import iterate
 
 # Sizes within this factor of the typical one are left alone. Estimated sizes scatter about as
 # much, and following that scatter would worsen an operator that is already well scaled.

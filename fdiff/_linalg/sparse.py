@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fdiff._device.callbacks import callback
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.superlu import HostSolver
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
-from fdiff._tracing.callbacks import callback
 from fdiff._tracing.closures import Closure, stage
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from fdiff._device.lanes import read
+from fdiff._device.mesh import varying
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.lanes import read
-from fdiff._tracing.mesh import varying
 
 # The stack is filled before each sweep, however short, so it is small unless the state is tiny.
 STACK_BYTES, MOST_SLOTS = 2**20, 512

@@ -21,12 +21,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._compile import Construct
 from fdiff._errors import NotDifferentiableError
 from fdiff._loop.checkpoints import sweep
 from fdiff._loop.custom import forward_half, has_reverse_rule, is_linear
 from fdiff._loop.zeros import filled, flat, only, pull, support
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import PyTree, perturbed, push
 
 _MOST_STEPS = 2**31 - 1

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
+from fdiff._jaxpr.walker import contains, equations, has_custom_rule
 from fdiff._loop.zeros import only
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import perturbed, push
-from fdiff._tracing.walker import contains, equations, has_custom_rule
 
 
 def has_reverse_rule(f: Closure) -> bool:

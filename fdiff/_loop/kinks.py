@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fdiff._jaxpr.walker import While
 from fdiff._loop.loop import Loop
 from fdiff._tracing.closures import Closure, pruned, stage
-from fdiff._tracing.walker import While
 from fdiff.kinks._find import VISITING, Visitor
 from fdiff.kinks._masking import masked
 from fdiff.kinks._nearby import Probe, is_probe

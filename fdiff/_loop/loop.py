@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._compile import Construct
+from fdiff._device.mesh import vary, varying
+from fdiff._jaxpr import checks
 from fdiff._loop.counted import next_count, pushed
-from fdiff._tracing import checks
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
-from fdiff._tracing.mesh import vary, varying
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import Frame, PyTree, is_array, split

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._device.lanes import choose_by_lane
+from fdiff._jaxpr.walker import Rewriter, Value, While
 from fdiff._loop.loop import while_loop
 from fdiff._tracing import compat
 from fdiff._tracing.closures import struct
-from fdiff._tracing.lanes import choose_by_lane
-from fdiff._tracing.walker import Rewriter, Value, While
 
 
 class ReversibleRewriter(Rewriter):

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
+from fdiff._device.mesh import placed
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.mesh import placed
 from fdiff._tracing.trees import PyTree, is_inexact, perturbed
 
 

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._compile import Construct
 from fdiff._errors import NotDifferentiableError
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
 from fdiff._taylor.series import Series, moves
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import PyTree, flatten, push
 
 # Eigenvalues or singular values are the same if they are within this many roundings of the largest.

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from fdiff._device.lanes import when
 from fdiff._matrix.local import Local, Need, Point, adjoint, resolution
-from fdiff._tracing.lanes import when
 
 # Up to this size, JAX's determinant is a sum of products, whose derivatives are right everywhere.
 WRITTEN_OUT = 3

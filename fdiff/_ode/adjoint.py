@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, read, when
 from fdiff._errors import Status
 from fdiff._ode import forward
 from fdiff._ode.march import METHODS, March, Stride, first_of
@@ -27,7 +28,6 @@ from fdiff._ode.refinement import Tally, refined, row_peaks, unit
 from fdiff._ode.replay import backwards
 from fdiff._ode.steps import Equation, shortest
 from fdiff._ode.system import System, past_the_start, system_of
-from fdiff._tracing.lanes import choose, read, when
 from fdiff._tracing.trees import perturbed
 
 

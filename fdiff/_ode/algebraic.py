@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from fdiff._compile import Construct
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector
 from fdiff._ode.pencil import Instant, Pencil
 from fdiff._ode.problem import is_small
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import is_inexact, push
 
 # Refinement ends when a correction is this share of the solution, after at most so many rounds. If

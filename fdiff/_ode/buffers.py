@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from fdiff._device.lanes import choose, in_any_lane
+from fdiff._jaxpr.construct import is_reference
 from fdiff._tracing.closures import stage
-from fdiff._tracing.construct import is_reference
-from fdiff._tracing.lanes import choose, in_any_lane
 from fdiff._tracing.trees import PyTree
 
 # Outside `vmap` a body runs only while its loop is going, and a constant lets XLA drop the masks.

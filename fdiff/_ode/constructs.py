@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from fdiff._compile import Construct
 from fdiff._errors import FdiffError, NotDifferentiableError, Status
 from fdiff._ode import forward, sensitivity
 from fdiff._ode.adjoint import pull_back
@@ -28,7 +29,6 @@ from fdiff._ode.sensitivity import Direction
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads, leaves
 from fdiff._taylor.nested import OrderError, nested
 from fdiff._tracing.closures import pruned, stage
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_finite, perturbed
 

@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.walker import Scan, Walker, While, equations
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
-from fdiff._tracing.walker import Scan, Walker, While, equations
 from fdiff.kinks._programs import hidden_search
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}

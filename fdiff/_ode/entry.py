@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from fdiff._errors import Status
+from fdiff._jaxpr.precision import products
 from fdiff._ode import intake
 from fdiff._ode.constructs import Flow
 from fdiff._ode.events import Event, halting, with_events
@@ -17,7 +18,6 @@ from fdiff._ode.layout import Layout
 from fdiff._ode.problem import Report
 from fdiff._ode.structure import prepared
 from fdiff._tracing.info import Info
-from fdiff._tracing.precision import products
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree
 

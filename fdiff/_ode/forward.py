@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._ode.buffers import repeat, write
 from fdiff._ode.march import March
@@ -12,7 +13,6 @@ from fdiff._ode.packing import overlaid
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import Tally, refined, row_peaks
 from fdiff._ode.system import Lifted, system_of
-from fdiff._tracing.lanes import read
 
 
 def trajectory(problem: Problem, settings: Settings) -> tuple[Array, Report]:

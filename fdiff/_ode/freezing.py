@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.walker import Scan, bind
 from fdiff._ode.decisions import COMPARISONS, Decision, Path, Tracking, decisions
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.walker import Scan, bind
 
 
 class Reading(NamedTuple):

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from fdiff._device.mesh import varying
+from fdiff._jaxpr.precision import check, roundoff
 from fdiff._ode.decisions import continuity
 from fdiff._ode.failures import bad_times
 from fdiff._ode.freezing import Frozen
@@ -17,8 +19,6 @@ from fdiff._ode.march import METHODS
 from fdiff._ode.packing import pack, unpack
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.mesh import varying
-from fdiff._tracing.precision import check, roundoff
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._ode import forward
 from fdiff._ode.constructs import Flow
@@ -16,7 +17,6 @@ from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Settings
 from fdiff._ode.system import Crossing, Mode, System, natural_slope
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import push
 from fdiff.kinks._find import VISITING, Visitor
 from fdiff.kinks._nearby import Probe, difference, is_probe

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, read, when
 from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
 from fdiff._ode.explicit import explicit
@@ -17,7 +18,6 @@ from fdiff._ode.stiff import STIFF
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._ode.tableaux import DOP853, TSIT5
 from fdiff._ode.watch import is_torn, watch_for
-from fdiff._tracing.lanes import choose, read, when
 
 METHODS = {"tsit5": explicit(TSIT5), "dop853": explicit(DOP853), "stiff": STIFF}
 # Steps that end on a crossing do not count towards `max_steps`, and may be at least this many.

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import read
 from fdiff._linalg.dense import WRITTEN_OUT, Dense
 from fdiff._linalg.operator import Operator
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.lanes import read
 
 # Statuses beside those of `Status`. They never reach a user's `info`.
 RUNNING, MOVING_JUMP, GRAZING = -1, -2, -3

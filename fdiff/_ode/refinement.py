@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
 from fdiff._errors import Status
 from fdiff._ode.buffers import repeat
 from fdiff._ode.problem import Report
-from fdiff._tracing.lanes import choose
 
 _PASSES = 3
 # A step's error may be this many times `rtol` of a derivative's size before a pass is repeated.

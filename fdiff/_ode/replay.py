@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._ode.buffers import buffer, repeat, write
 from fdiff._ode.march import MAX_CROSSINGS, Cursor, March, Stride
 from fdiff._ode.problem import Report
 from fdiff._ode.refinement import Tally
 from fdiff._tracing.closures import stage
-from fdiff._tracing.lanes import read
 
 # The rings of all lanes together hold about this many numbers, within these numbers of steps.
 _RING_ELEMENTS, _RING_STEPS = 2**24, (16, 512)

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
+from fdiff._jaxpr.walker import at_each
 from fdiff._ode.buffers import repeat
 from fdiff._ode.freezing import Reading
 from fdiff._ode.steps import Arc
 from fdiff._ode.system import Mode, System
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.walker import at_each
 
 # The levels are sampled at the ends of this many parts of each step.
 PARTS = 8

@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._ode.algebraic import Consistent, Divided
 from fdiff._ode.freezing import Frozen, Reading
 from fdiff._ode.pencil import Instant, Pencil
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import Closure, pruned, stage
-from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import push
 
 # After a crossing, an element within this many tolerances of its consistent value stays as it is.

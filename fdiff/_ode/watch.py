@@ -14,14 +14,14 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.walker import Value, Walker, While, bind, equations
 from fdiff._loop import Loop
 from fdiff._ode.refinement import row_peaks
 from fdiff._ode.steps import Arc
 from fdiff._ode.system import Mode, System
 from fdiff._tracing.closures import Closure, pruned, stage
-from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact, push
-from fdiff._tracing.walker import Value, Walker, While, bind, equations
 
 # Primitive -> the discrete part of what it does, from its operands and its outputs.
 _OUTCOMES: dict[str, Callable] = {

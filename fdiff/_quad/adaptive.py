@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
+from fdiff._jaxpr.walker import at_each
 from fdiff._ode.buffers import repeat, write
 from fdiff._quad.kronrod import GAP, NODES, Sums, sums
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.lanes import choose, read
-from fdiff._tracing.walker import at_each
 
 # An integral that cancels is measured against this share of the sizes of its parts.
 _CANCELLED = 0.01

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
+from fdiff._compile import Construct
 from fdiff._errors import ConvergenceError, Status
 from fdiff._ode.packing import pack, unpack
 from fdiff._quad.adaptive import Outcome, Sample, Task, integrate
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_finite, perturbed, push
 

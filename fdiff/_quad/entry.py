@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from fdiff._device.lanes import constant_unless, read
 from fdiff._errors import Status
+from fdiff._jaxpr.precision import check, products, roundoff
 from fdiff._ode.intake import check_tolerances, listed, times
 from fdiff._ode.packing import pack, unpack
 from fdiff._quad.adaptive import Outcome, Task
@@ -19,8 +21,6 @@ from fdiff._quad.segments import by_segments, has_switches
 from fdiff._quad.substitution import inner_point, sampler
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.info import Info
-from fdiff._tracing.lanes import constant_unless, read
-from fdiff._tracing.precision import check, products, roundoff
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._compile import Construct
+from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._loop import while_loop
 from fdiff._ode.freezing import Frozen, Reading
@@ -22,8 +24,6 @@ from fdiff._ode.system import Crossing, Mode, System
 from fdiff._quad.adaptive import Outcome
 from fdiff._quad.substitution import inner_point, reach
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
-from fdiff._tracing.lanes import read
 from fdiff._tracing.trees import is_inexact
 
 # On an infinite range, switches are sought up to this many times its scale, from a first step of

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.export import Exported
 
+from fdiff._blame.alarms import Failure, listening
+from fdiff._blame.blame import OPAQUE, cause_in, traced
+from fdiff._blame.influence import may_hide_failure
 from fdiff._errors import FdiffError
-from fdiff._tracing.alarms import Failure, listening
-from fdiff._tracing.blame import OPAQUE, cause_in, traced
-from fdiff._tracing.influence import may_hide_failure
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import PyTree, is_concrete, split
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import FdiffError
+from fdiff._jaxpr.walker import Value, equations, inner_jaxprs, is_entered
 from fdiff._loop.reversible import ReversibleRewriter
 from fdiff._rewrite.fallback import Fallback, is_callback
 from fdiff._tracing.closures import Closure, stage_part
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, split
-from fdiff._tracing.walker import Value, equations, inner_jaxprs, is_entered
 
 
 def differentiable(f: Callable, *, numerical: bool = True) -> Callable:

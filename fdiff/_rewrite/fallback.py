@@ -9,10 +9,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError, NumericalFallbackWarning
+from fdiff._jaxpr.walker import CALLBACKS, bind
 from fdiff._tracing.closures import struct
 from fdiff._tracing.sites import error_site
 from fdiff._tracing.trees import PyTree, is_inexact
-from fdiff._tracing.walker import CALLBACKS, bind
 from fdiff.numerical._blackbox import blackbox
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fdiff._jaxpr.walker import equations
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._linalg.operator import Operator
@@ -12,7 +13,6 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Tools
 from fdiff._tracing.trees import is_concrete
-from fdiff._tracing.walker import equations
 
 _NEWTON = ("newton", "newton-krylov", "newton-sparse")
 _MINIMA = (*_NEWTON, "lbfgs", "gradient-descent", "optax")

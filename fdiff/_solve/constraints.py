@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fdiff._device.lanes import constant_unless
 from fdiff._linalg.vector import Vector
 from fdiff._solve.linear import Arbitrary
 from fdiff._solve.posing import Layout
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Settings, Solution
-from fdiff._tracing.lanes import constant_unless
 from fdiff._tracing.trees import PyTree
 
 

@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from fdiff._device.lanes import choose
 from fdiff._errors import Status
+from fdiff._jaxpr import checks, precision
 from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._linalg.vector import Vector
 from fdiff._solve import choice, complexes, plugins
@@ -22,8 +24,6 @@ from fdiff._solve.solution import SolveInfo, Tools
 from fdiff._solve.solve import Solve
 from fdiff._solve.value import attached, optimal_value
 from fdiff._solve.verdict import Tolerance
-from fdiff._tracing import checks, precision
-from fdiff._tracing.lanes import choose
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_concrete

@@ -14,6 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._device.lanes import choose, constant_unless
+from fdiff._device.mesh import total, varying
+from fdiff._jaxpr.simplify import simplified
 from fdiff._linalg.dense import Augmented, Dense
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector
@@ -21,9 +24,6 @@ from fdiff._solve.linear import LinearSolve, System, Undefined
 from fdiff._solve.problem import Problem, free, masked
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._tracing.closures import stage
-from fdiff._tracing.lanes import choose, constant_unless
-from fdiff._tracing.mesh import total, varying
-from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import is_concrete, perturbed
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._compile import Construct
+from fdiff._device.lanes import choose, when
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.operator import Goal, Operator
@@ -16,8 +18,6 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import free, static
 from fdiff._solve.verdict import Tolerance
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.construct import Construct
-from fdiff._tracing.lanes import choose, when
 from fdiff._tracing.trees import push
 
 # A singular value within this many roundings of zero belongs to a family's null space.

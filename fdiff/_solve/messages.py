@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fdiff._blame.blame import cause, may_hold_failure
 from fdiff._errors import ConvergenceError, Status
 from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Settings, Solution, Tools
-from fdiff._tracing.blame import cause, may_hold_failure
 
 # A failure with a smaller relative error than this is near an answer.
 _NEAR_MISS = 0.03

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fdiff._device.mesh import vary, varying
+from fdiff._jaxpr import checks
+from fdiff._jaxpr.precision import roundoff
+from fdiff._jaxpr.walker import equations, has_custom_rule
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Box, Problem
-from fdiff._tracing import checks, compat
+from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.mesh import vary, varying
-from fdiff._tracing.precision import roundoff
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
-from fdiff._tracing.walker import equations, has_custom_rule
 
 # Solver -> the kind of problem that it poses.
 KINDS = {

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.mesh import varying
+from fdiff._jaxpr.simplify import simplified
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.mesh import varying
-from fdiff._tracing.simplify import simplified
 from fdiff._tracing.trees import PyTree, perturbed, push
 
 # The gradients of a root's `eq` mostly lie outside its Jacobian's range. Up to this many are tilted

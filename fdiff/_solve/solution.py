@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from fdiff._compile import Construct
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.vector import Vector
 from fdiff._solve.verdict import Tolerance
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.info import Info
 
 

@@ -8,7 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fdiff._blame.blame import fails
+from fdiff._compile.linear import compiled
+from fdiff._device.lanes import choose
 from fdiff._errors import Status
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.walker import contains
 from fdiff._linalg.operator import Scaling
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector
@@ -18,12 +23,7 @@ from fdiff._solve.problem import Problem, free
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._solve.task import Dependence, Task
 from fdiff._solve.verdict import judge
-from fdiff._tracing.blame import fails
-from fdiff._tracing.construct import construct_p
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.linear import compiled
 from fdiff._tracing.trees import is_concrete, perturbed
-from fdiff._tracing.walker import contains
 
 # From this many lanes on, a call takes long enough to be worth a longer compilation.
 _WIDE = 1000

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._compile import Construct
+from fdiff._device.lanes import constant_unless
+from fdiff._device.mesh import total, varying
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.linear import Undefined
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._solve.solve import Solve
-from fdiff._tracing.construct import Construct
-from fdiff._tracing.lanes import constant_unless
-from fdiff._tracing.mesh import total, varying
 from fdiff._tracing.trees import perturbed
 
 # Over this many times the distance, a smooth slope changes at least as many times more, and one

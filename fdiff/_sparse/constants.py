@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.walker import bind, holds
 from fdiff._sparse.arrays import EXACT
 from fdiff._sparse.graph import FIXED, Known, Value, filled, types
-from fdiff._tracing.construct import construct_p
-from fdiff._tracing.walker import bind, holds
 
 # What may be slow, may fail, may never end, or differs from one device to the next.
 _NEVER_FOLDED = {

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from fdiff._jaxpr.walker import Scan, contains, equations
 from fdiff._sparse.constants import can_fold, constant
 from fdiff._sparse.graph import (
     FIXED,
@@ -26,7 +27,6 @@ from fdiff._sparse.rounding import alternatives, drifting, one_of
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Scan, contains, equations
 
 Run = Callable[[Any, Sequence[Value]], list[Value]]
 

@@ -13,6 +13,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from scipy import sparse
 
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.walker import CALLBACKS, Scan, Walker, While, contains
 from fdiff._sparse import loops, rounding
 from fdiff._sparse.constants import can_fold, constant, is_numeric, is_opaque, unknown
 from fdiff._sparse.elimination import reachable
@@ -33,9 +35,7 @@ from fdiff._sparse.graph import (
 from fdiff._sparse.indexing import INDEXING, joined
 from fdiff._sparse.rules import RULES
 from fdiff._tracing.closures import Closure, stage, struct
-from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import CALLBACKS, Scan, Walker, While, contains
 
 
 def _any_platform(walker: "Dependence", eqn: JaxprEqn, index: Value, *values: Value) -> list[Value]:

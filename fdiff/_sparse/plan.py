@@ -13,16 +13,17 @@ from jax import lax
 from jax.extend.core import Literal
 from scipy import sparse
 
+from fdiff._compile import Construct
 from fdiff._errors import NotDifferentiableError
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.fingerprint import Fingerprint
+from fdiff._jaxpr.walker import contains
 from fdiff._sparse.colouring import Sweep, coordinates, sweeps
 from fdiff._sparse.constants import is_numeric
 from fdiff._sparse.pattern import pattern_of
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Call, Construct
-from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import PyTree
-from fdiff._tracing.walker import contains
 
 # Passes run side by side until their seeds or results have this many elements.
 _ELEMENTS_AT_ONCE = 1 << 23

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fdiff._compile import Construct
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.walker import equations, has_custom_rule
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.series import Series, as_series, head
 from fdiff._tracing.closures import Closure, stage, stage_part
-from fdiff._tracing.construct import Construct, construct_p
 from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturbed, split
-from fdiff._tracing.walker import equations, has_custom_rule
 
 MAX_ORDER = 1000
 

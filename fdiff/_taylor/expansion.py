@@ -7,6 +7,8 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.construct import Call, Construct
+from fdiff._jaxpr.walker import Scan, Walker, While, bind
 from fdiff._taylor.from_rule import RuleReplacesFunction, from_derivative, from_rule
 from fdiff._taylor.reach import Reach
 from fdiff._taylor.rules import PRIMITIVES, is_flat
@@ -21,9 +23,7 @@ from fdiff._taylor.series import (
     stack,
 )
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Call, Construct
 from fdiff._tracing.trees import PyTree, is_inexact
-from fdiff._tracing.walker import Scan, Walker, While, bind
 
 # Filled by the packages that define constructs. `rule(walker, construct, *args)` is one lane of
 # `construct(*args)`, where any leaf, a closure's too, may be a `Series`.

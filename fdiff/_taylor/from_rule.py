@@ -12,6 +12,9 @@ from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fdiff._errors import NotDifferentiableError
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.fingerprint import Fingerprint
+from fdiff._jaxpr.walker import Walker, bind, equations, has_custom_rule, is_entered
 from fdiff._taylor.nested import nested
 from fdiff._taylor.series import (
     Series,
@@ -27,11 +30,8 @@ from fdiff._taylor.series import (
 )
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
-from fdiff._tracing.construct import construct_p
-from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.sites import equation_site
 from fdiff._tracing.trees import perturbed, push, split
-from fdiff._tracing.walker import Walker, bind, equations, has_custom_rule, is_entered
 
 if TYPE_CHECKING:
     from fdiff._taylor.expansion import Expansion

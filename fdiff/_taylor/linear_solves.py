@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.walker import bind
 from fdiff._taylor.series import Value, head
-from fdiff._tracing.walker import bind
 
 if TYPE_CHECKING:
     from fdiff._taylor.expansion import Expansion

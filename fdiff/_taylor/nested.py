@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
+from fdiff._jaxpr.walker import bind
 from fdiff._taylor.series import Series, Value, head, moves
 from fdiff._tracing.trees import split
-from fdiff._tracing.walker import bind
 
 if TYPE_CHECKING:
     from fdiff._taylor.expansion import Expansion

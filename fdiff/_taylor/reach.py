@@ -6,9 +6,9 @@ constant, as in `sqrt(0)`, into NaN.
 
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.walker import Flags
 from fdiff._taylor.rules import is_flat
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Flags
 
 
 class Reach(Flags):

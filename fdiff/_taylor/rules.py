@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
+from fdiff._jaxpr.walker import bind
 from fdiff._taylor import elementary, linear_solves
 from fdiff._taylor.from_rule import from_rule
 from fdiff._taylor.series import (
@@ -24,7 +25,6 @@ from fdiff._taylor.series import (
     stack,
 )
 from fdiff._tracing.trees import push
-from fdiff._tracing.walker import bind
 
 if TYPE_CHECKING:
     from fdiff._taylor.expansion import Expansion

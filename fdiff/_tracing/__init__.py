@@ -1,3 +1,1 @@
-"""What every capability needs from JAX's tracing: closures, constructs and the jaxpr walker."""
-
-from fdiff._tracing import cache  # noqa: F401  (it registers the eager evaluation of constructs)
+"""From the user's Python to data: closures, pytrees and the user's line, in any release of JAX."""

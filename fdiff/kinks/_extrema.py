@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.walker import bind
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import bind
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import flaw, graft
 from fdiff.kinks._nearby import Nearby, Probe, difference

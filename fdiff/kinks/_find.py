@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.construct import construct_p
 from fdiff._matrix.local import Local
 from fdiff._tracing.closures import Closure, closures_in, pruned
-from fdiff._tracing.construct import construct_p
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site, equation_site
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, promote, split

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._tracing.construct import is_construct
+from fdiff._jaxpr.construct import is_construct
+from fdiff._jaxpr.walker import bind
 from fdiff._tracing.trees import is_inexact, split
-from fdiff._tracing.walker import bind
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import Flaw, Graft
 from fdiff.kinks._programs import frozen

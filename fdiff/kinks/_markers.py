@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fdiff._compile import Construct
 from fdiff._errors import NotDifferentiableError
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
 from fdiff._taylor.series import Series, Value, head, moves
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.sites import call_site
 from fdiff.kinks._programs import frozen
 

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.construct import construct_p, is_construct
+from fdiff._jaxpr.walker import Scan, bind, equations, holds, is_entered
 from fdiff._tracing.closures import Closure, pruned
-from fdiff._tracing.construct import construct_p, is_construct
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Scan, bind, equations, holds, is_entered
 from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._flow import Mask

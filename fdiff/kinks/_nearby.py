@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from fdiff._jaxpr.construct import construct_p, is_construct
+from fdiff._jaxpr.walker import Walker, bind, equations, holds, inner_jaxprs
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure
-from fdiff._tracing.construct import construct_p, is_construct
 from fdiff._tracing.trees import is_inexact, push
-from fdiff._tracing.walker import Walker, bind, equations, holds, inner_jaxprs
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import Heading
 from fdiff.kinks._programs import frozen

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.walker import has_custom_rule
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import has_custom_rule
 
 
 def _names(words: str) -> frozenset[str]:

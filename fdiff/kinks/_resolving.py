@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.walker import Walker, While, contains
 from fdiff._matrix.singular import det
 from fdiff._tracing.closures import Closure, closures_in, is_closure, pruned, stage, struct
-from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
-from fdiff._tracing.walker import Walker, While, contains
 from fdiff.kinks import _extrema, _matrices, _steps
 from fdiff.kinks._markers import Graft, Heading, differentiated, flaw, graft
 from fdiff.kinks._masking import masked

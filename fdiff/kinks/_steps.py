@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from fdiff._tracing.walker import bind
+from fdiff._jaxpr.walker import bind
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._extrema import differ, keys, larger
 from fdiff.kinks._markers import flaw, graft

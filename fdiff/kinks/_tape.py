@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._device.lanes import choose_by_lane, spread
+from fdiff._jaxpr.walker import Scan, Walker, While, bind, has_custom_rule, is_entered
 from fdiff._tracing.closures import stage
-from fdiff._tracing.lanes import choose_by_lane, spread
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import Scan, Walker, While, bind, has_custom_rule, is_entered
 from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._flow import Mask

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fdiff._device.callbacks import callback
 from fdiff._errors import FdiffError
-from fdiff._tracing.callbacks import callback
 from fdiff._tracing.trees import is_concrete, is_inexact
 from fdiff.numerical._host import Box, Settings
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
+from fdiff._jaxpr.construct import Call, is_construct
+from fdiff._jaxpr.walker import equations, inner_jaxprs
 from fdiff._loop.reversible import ReversibleRewriter
 from fdiff._tracing.closures import stage_part
-from fdiff._tracing.construct import Call, is_construct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_array, split
-from fdiff._tracing.walker import equations, inner_jaxprs
 from fdiff.numerical import _rules
 from fdiff.numerical._operators import Estimate
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fdiff._compile import Construct
 from fdiff._errors import NotDifferentiableError
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import is_inexact
 from fdiff.numerical._callback import on_host, raised_by
 from fdiff.numerical._host import Box, Slot

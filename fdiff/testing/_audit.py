@@ -7,7 +7,7 @@ from contextlib import suppress
 from threading import Event, Thread
 from typing import Any, NamedTuple
 
-from fdiff._tracing.precision import products
+from fdiff._jaxpr.precision import products
 from fdiff.testing._report import Report, Row, describe
 
 # An operator that holds a lock while it runs would block the probes with threads for ever.

@@ -15,8 +15,8 @@ import numpy as np
 
 import fdiff
 from fdiff import reference
+from fdiff._jaxpr.precision import products, roundoff
 from fdiff._tracing.closures import stage
-from fdiff._tracing.precision import products, roundoff
 from fdiff._tracing.trees import PyTree, is_array, split
 from fdiff.testing._report import Report, Row, describe
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from fdiff import numerical
 from fdiff._errors import FdiffError, NotDifferentiableError
+from fdiff._jaxpr.precision import products, roundoff
 from fdiff._tracing.closures import stage
-from fdiff._tracing.precision import products, roundoff
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import promote, split
 from fdiff.testing._probes import Probe, along, probes

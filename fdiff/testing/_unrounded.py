@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._jaxpr.precision import PRODUCTS
+from fdiff._jaxpr.walker import Walker
 from fdiff._tracing.closures import stage
-from fdiff._tracing.precision import PRODUCTS
-from fdiff._tracing.walker import Walker
 
 
 def unrounded(f: Callable, *args: Any) -> Callable:

@@ -7,9 +7,9 @@ import pytest
 from jax import lax
 
 import fdiff
+from fdiff._compile.linear import compiled
+from fdiff._jaxpr.precision import check, products, roundoff
 from fdiff._tracing.closures import stage
-from fdiff._tracing.linear import compiled
-from fdiff._tracing.precision import check, products, roundoff
 
 HALF, BRAIN, SINGLE = 2.0**-10, 2.0**-7, 2.0**-23
 EYE = np.eye(4, dtype=np.float32)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.scipy import special
 
 from fdiff import D, NotDifferentiableError, grad, taylor
-from fdiff._tracing.walker import equations
+from fdiff._jaxpr.walker import equations
 from tests.support import assert_lowers_for_accelerators, compilations, derivative
 
 

@@ -9,10 +9,10 @@ import pytest
 from jax import lax
 
 import fdiff
+from fdiff._compile import Construct
+from fdiff._jaxpr.walker import Rewriter
 from fdiff._tracing.closures import stage
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import push
-from fdiff._tracing.walker import Rewriter
 from tests.support import compilations, derivative, mode_mixes
 
 

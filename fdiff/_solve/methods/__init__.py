@@ -9,6 +9,8 @@ from functools import partial
 
 import jax.numpy as jnp
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector
 from fdiff._solve.methods.complementary import complementary
@@ -24,8 +26,6 @@ from fdiff._solve.methods.scalar import scalar
 from fdiff._solve.problem import free
 from fdiff._solve.task import Approach, Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 # How many Newton steps may follow another method.
 _FINISHING_STEPS = 200

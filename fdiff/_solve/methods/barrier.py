@@ -17,13 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fdiff._device.mesh import iterate
 from fdiff._linalg import scaling
 from fdiff._linalg.dense import Dense, columns_of
 from fdiff._linalg.operator import Goal, Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import EVERY_DIRECTION
 from fdiff._solve.problem import Problem
-from fdiff._tracing.mesh import iterate
 
 # The random products from which a row's size is taken.
 _SAMPLES = 4

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
+from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.barrier import amplitude, balanced, row_sizes
@@ -18,8 +20,6 @@ from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.normal import Blunting, NormalMap
 from fdiff._solve.task import Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.mesh import iterate
 
 # The corners' radius in each round, in units of the unknowns. A round without one may end it all.
 _RADII = (0, 1, 0.3, 0.1, 0.01, 1e-3, 0, 10, 3, 1, 1, 0.3, 0.3, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.operator import Goal
 from fdiff._linalg.vector import Vector, nonzero
@@ -23,8 +25,6 @@ from fdiff._solve.methods.normal import NormalMap
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Dependence, Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 # The barrier at which Newton's method is first tried is eps to this power, but no more than the
 # active set needs to show. Later attempts lower it evenly, to reach rounding by the last.

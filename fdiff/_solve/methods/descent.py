@@ -5,11 +5,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose
+from fdiff._device.mesh import either, iterate
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.problem import free
 from fdiff._solve.task import Approach, Task
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.mesh import either, iterate
 
 
 class _Memory(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
+from fdiff._device.mesh import iterate
 from fdiff._linalg import scaling
 from fdiff._linalg.operator import Scaling
 from fdiff._linalg.refinement import Conditioning
@@ -12,8 +14,6 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import EVERY_DIRECTION
 from fdiff._solve.task import Approach, Outcome, Task
 from fdiff._solve.verdict import NEGLIGIBLE, Evidence
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.mesh import iterate
 
 # The slowest contraction that the estimate of the remaining distance allows for.
 _SLOWEST = 0.99

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._solve.methods.barrier import Program, largest
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 # The entries of the filter; the oldest is dropped.
 _ENTRIES = 16

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import either, iterate
 from fdiff._linalg import scaling
 from fdiff._linalg.dense import Dense, Gram, columns_of
 from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
@@ -15,8 +17,6 @@ from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Task
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import either, iterate
 
 # An operator is singular if its least singular value is within this many roundings of zero.
 _RANK = 4

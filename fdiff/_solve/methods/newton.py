@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import search, survey
@@ -20,8 +22,6 @@ from fdiff._solve.methods.survey import History, Survey
 from fdiff._solve.problem import free
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ZERO, judge
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 # A step that is below this share of the last one is progress, even if the merit cannot show it.
 _SHRINKS = 0.95

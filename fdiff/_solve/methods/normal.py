@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
 from fdiff._linalg.operator import Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.methods.newton import newton
@@ -19,7 +20,6 @@ from fdiff._solve.methods.scalar import scalar
 from fdiff._solve.problem import Box, free
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.verdict import Evidence
-from fdiff._tracing.lanes import choose
 
 # A kink counts as met within these roundings, and within the answer's error as long as chance would
 # hardly ever come that near. In float32 it often would, and a batch would seldom have a gradient.

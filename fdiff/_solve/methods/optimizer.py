@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
+from fdiff._device.mesh import iterate, vary, varying
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem, free
 from fdiff._solve.task import Approach, Task
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.lanes import choose
-from fdiff._tracing.mesh import iterate, vary, varying
 
 
 class Optimizer(NamedTuple):

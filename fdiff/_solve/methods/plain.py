@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import in_any_lane
+from fdiff._device.mesh import iterate
 from fdiff._linalg.vector import Vector
 from fdiff._solve.task import Task
 from fdiff._solve.verdict import ROUNDINGS, Tolerance
-from fdiff._tracing.lanes import in_any_lane
-from fdiff._tracing.mesh import iterate
 
 # The longest step, in units of `1 + |x|`; and the most of the way to a bracket's end.
 LONGEST, INSIDE = 100, 0.9

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.operator import Goal, Scaling
 from fdiff._linalg.vector import Vector, nonzero
@@ -17,8 +19,6 @@ from fdiff._solve.methods.model import EVERY_DIRECTION, Model
 from fdiff._solve.methods.normal import blur, is_coarse, root_of
 from fdiff._solve.task import Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
-from fdiff._tracing.lanes import choose, when
-from fdiff._tracing.mesh import iterate
 
 # A step that proves too long is cut by the first factor. Any other grows by the second.
 _CUT, _GROWTH = 0.5, 1.03

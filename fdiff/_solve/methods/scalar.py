@@ -15,15 +15,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, in_any_lane
+from fdiff._device.mesh import either, iterate
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.walker import equations
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.plain import INSIDE, LONGEST, is_last, once, plain_steps
 from fdiff._solve.problem import Box
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.verdict import NEGLIGIBLE, ROUNDINGS, Evidence, Tolerance
-from fdiff._tracing.construct import construct_p
-from fdiff._tracing.lanes import choose, in_any_lane
-from fdiff._tracing.mesh import either, iterate
-from fdiff._tracing.walker import equations
 
 # A function of more equations than this costs more than the safeguards, so `plain` gains nothing.
 _SHORT = 100

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.lanes import choose, when
 from fdiff._linalg import region, scaling
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.problem import free
 from fdiff._solve.task import Task
-from fdiff._tracing.lanes import choose, when
 
 # The roundings by which two values or residuals must differ for that to mean anything.
 _NOISE = 8

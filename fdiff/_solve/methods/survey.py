@@ -15,13 +15,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import choose
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.methods.search import Point
 from fdiff._solve.problem import free
 from fdiff._solve.task import Task
 from fdiff._solve.verdict import CONTRACTION, VARIATION, ZERO, Evidence, is_well_conditioned
-from fdiff._tracing.lanes import choose
 
 # The last probe of each round.
 CHECK, SCATTER, BESIDE, WIDE, WIDER, WIDEST = 1, 5, 7, 9, 11, 13

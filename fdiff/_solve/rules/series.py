@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import constant_unless
 from fdiff._linalg.vector import Vector
 from fdiff._solve import implicit
 from fdiff._solve.linear import LinearSolve, System
@@ -21,7 +22,6 @@ from fdiff._solve.solve import Solve
 from fdiff._solve.value import Attached
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, flags, heads, leaves
 from fdiff._taylor.series import Series, moves
-from fdiff._tracing.lanes import constant_unless
 from fdiff._tracing.trees import PyTree
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from fdiff._blame.alarms import sounded
+from fdiff._blame.influence import may_hide_failure
+from fdiff._compile.kernel import lower_as_kernel, lower_if_kernels
 from fdiff._context import CHECKING
-from fdiff._tracing.alarms import sounded
+from fdiff._jaxpr.construct import Call, Construct, construct_p
 from fdiff._tracing.closures import closures_in
-from fdiff._tracing.construct import Call, Construct, construct_p
-from fdiff._tracing.influence import may_hide_failure
-from fdiff._tracing.kernel import lower_as_kernel, lower_if_kernels
 
 
 def within(call: Call, operands: Sequence[Any]) -> AbstractContextManager:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._tracing.mesh import vary, varying
+from fdiff._device.mesh import vary, varying
 
 
 def _is_wide(x: Any) -> bool:

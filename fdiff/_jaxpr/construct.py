@@ -17,11 +17,11 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 from jax.ref import AbstractRef
 
+from fdiff._device.lanes import read
+from fdiff._device.matmul import Matmul
+from fdiff._device.mesh import mesh_of, placed, vmap_axes
 from fdiff._errors import FdiffError
 from fdiff._tracing.closures import closures_in, stage
-from fdiff._tracing.lanes import read
-from fdiff._tracing.matmul import Matmul
-from fdiff._tracing.mesh import mesh_of, placed, vmap_axes
 from fdiff._tracing.trees import PyTree, flatten, push
 
 construct_p = Primitive("fdiff")
@@ -267,7 +267,7 @@ def _batch(
     return outs, [0] * len(outs)
 
 
-# Evaluation and lowering are registered by `cache` and `lowering`, which lie above this module.
+# Evaluation and lowering are registered by `_compile`, which lies above this module.
 construct_p.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[construct_p] = _jvp
 ad.primitive_transposes[construct_p] = _transpose

@@ -14,13 +14,13 @@ import numpy as np
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import Literal
 
+from fdiff._blame.alarms import sounded
+from fdiff._compile.lowering import within
 from fdiff._context import CHECKING
-from fdiff._tracing.alarms import sounded
-from fdiff._tracing.construct import Call, construct_p, is_reference
-from fdiff._tracing.fingerprint import Fingerprint
-from fdiff._tracing.lowering import within
-from fdiff._tracing.mesh import mesh_of, placed
-from fdiff._tracing.walker import Rewriter, Value
+from fdiff._device.mesh import mesh_of, placed
+from fdiff._jaxpr.construct import Call, construct_p, is_reference
+from fdiff._jaxpr.fingerprint import Fingerprint
+from fdiff._jaxpr.walker import Rewriter, Value
 
 CAPACITY = 256
 

@@ -14,14 +14,14 @@ from jax import Array, lax
 from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn
 
+from fdiff._blame.alarms import Failure
+from fdiff._blame.influence import decides, tests_for_nan
+from fdiff._device.lanes import choose_by_lane, spread
 from fdiff._errors import FdiffError
-from fdiff._tracing.alarms import Failure
+from fdiff._jaxpr.construct import Call, construct_p
+from fdiff._jaxpr.walker import Walker, While, bind, equations
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Call, construct_p
-from fdiff._tracing.influence import decides, tests_for_nan
-from fdiff._tracing.lanes import choose_by_lane, spread
 from fdiff._tracing.trees import is_array, is_inexact, split
-from fdiff._tracing.walker import Walker, While, bind, equations
 
 _COPIES = "broadcast_in_dim concatenate copy pad reshape rev slice split squeeze stack transpose"
 # Primitives that only move elements -> which of their operands they move.

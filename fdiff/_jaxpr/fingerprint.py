@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.walker import bind, has_custom_rule, is_entered
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Program, stage, struct
-from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact, split
-from fdiff._tracing.walker import bind, has_custom_rule, is_entered
 
 # Parameters that hold a custom rule: new objects on each trace, so the rule's trace stands in.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}

@@ -7,10 +7,10 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.walker import Rewriter, contains, equations
 from fdiff._tracing.closures import Closure, closures_in, is_closure
-from fdiff._tracing.construct import construct_p
 from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
-from fdiff._tracing.walker import Rewriter, contains, equations
 
 _INDEXING = {"dynamic_slice", "dynamic_update_slice", "gather", "scatter", "scatter-add"}
 _SHOWN = "fdiff.shown"

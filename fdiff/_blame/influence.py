@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.walker import CALLBACKS, Flags, While, inner_jaxprs
 from fdiff._tracing.closures import Closure, closures_in
-from fdiff._tracing.construct import Call
 from fdiff._tracing.trees import is_inexact
-from fdiff._tracing.walker import CALLBACKS, Flags, While, inner_jaxprs
 
 # With floating results that may be finite because of a NaN.
 _ORDERING = {"sort", "top_k", "reduce_max", "reduce_min", "pow", *CALLBACKS}

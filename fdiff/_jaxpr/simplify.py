@@ -12,9 +12,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from fdiff._jaxpr.fingerprint import Fingerprint
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, Program, stage
-from fdiff._tracing.fingerprint import Fingerprint
 from fdiff._tracing.trees import PyTree
 
 _COMMUTATIVE = {"add": "add", "add_any": "add", "mul": "mul"}

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fdiff._tracing.blame import cause, may_hold_failure
+from fdiff._blame.blame import cause, may_hold_failure
+from fdiff._jaxpr.construct import Construct
 from fdiff._tracing.closures import Closure, stage
-from fdiff._tracing.construct import Construct
 from fdiff._tracing.trees import PyTree
 
 

@@ -12,10 +12,10 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from fdiff._device.lanes import choose_by_lane
+from fdiff._jaxpr.construct import Call, construct_p
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, closures_in, is_closure, stage
-from fdiff._tracing.construct import Call, construct_p
-from fdiff._tracing.lanes import choose_by_lane
 from fdiff._tracing.sites import equation_site
 
 Value = Any

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from fdiff._tracing.mesh import either
+from fdiff._device.mesh import either
 from fdiff._tracing.trees import PyTree, is_inexact
 
 # Under `vmap`, `lax.cond` on this runs one branch, and `lax.while_loop` selects none of its state.

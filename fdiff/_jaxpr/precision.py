@@ -16,11 +16,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._device.matmul import Matmul
+from fdiff._jaxpr.construct import Call
+from fdiff._jaxpr.walker import Scan, Walker, While, equations, inner_jaxprs
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, closures_in
-from fdiff._tracing.construct import Call
-from fdiff._tracing.matmul import Matmul
-from fdiff._tracing.walker import Scan, Walker, While, equations, inner_jaxprs
 
 PRODUCTS = {"dot_general", "conv_general_dilated", "ragged_dot_general"}
 # Whole tiles of a GPU's tensor cores and of a TPU's matrix unit; small products may bypass them.

@@ -1,0 +1,1 @@
+"""The primitive behind every construct, the jaxpr walker, and the passes that all parts need."""

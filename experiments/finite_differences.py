@@ -218,7 +218,6 @@ def main():
     pairs = seeded_pairs()
     outcomes = {name: [attempt(method, p) for p in pairs] for name, method in METHODS.items()}
     rows = [summary(name, found) for name, found in outcomes.items()]
-    targets = ("target", "most", "99%", "under 100", "at most numdifftools'", "", "")
     hits = lambda kind, found: sum(
         o.miss <= TOLERANCE for p, o in zip(pairs, found) if p.name == kind
     )
@@ -231,7 +230,7 @@ def main():
         for p in hard_cases()
     ]
     tables = {
-        f"{PAIRS} seeded pairs": [*rows, dict(zip(rows[0], targets))],
+        f"{PAIRS} seeded pairs": rows,
         f"Within 1e-8, of {PAIRS // 3} pairs of each kind": kinds,
         "Hard cases: true relative error (reported)": hard,
     }

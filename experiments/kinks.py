@@ -52,7 +52,7 @@ def processor_time(thunk):
     return time.process_time() - start
 
 
-def row(case, functions, args, target):
+def row(case, functions, args):
     thunks = {name: lambda f=f: f(*args) for name, f in zip(("plain", "fdiff"), functions)}
     plain, other = race(thunks, 1.0).values()
     return {
@@ -61,7 +61,6 @@ def row(case, functions, args, target):
         "fdiff (ms)": 1e3 * other,
         "ratio": other / plain,
         "ratio of CPU time": processor_time(thunks["fdiff"]) / processor_time(thunks["plain"]),
-        "target": target,
     }
 
 
@@ -69,11 +68,11 @@ def resolving():
     plain = jax.jit(jax.grad(loss))
     for width in (128, 512):
         args = network(width)
-        for name, policies, target in (("fixed policies", FIXED, 1.3), ('"limit"', {}, 2)):
+        for name, policies in (("fixed policies", FIXED), ('"limit"', {})):
             resolved = jax.jit(jax.grad(kinks.resolve(loss, **policies)))
             for ours, theirs in zip(*(jax.tree.leaves(g(*args)) for g in (resolved, plain))):
                 np.testing.assert_allclose(ours, theirs, atol=1e-3)
-            yield row(f"network of width {width}, {name}", (plain, resolved), args, target)
+            yield row(f"network of width {width}, {name}", (plain, resolved), args)
 
 
 def finding():
@@ -86,7 +85,7 @@ def finding():
     for case, (f, args, argnums, planted) in cases.items():
         plain, find = jax.jit(jax.grad(f, argnums)), kinks.find(f)
         assert sum(kink.count for kink in find(*args) if kink.operation == "max") == planted
-        yield row(case, (plain, find), args, 5)
+        yield row(case, (plain, find), args)
 
 
 if __name__ == "__main__":

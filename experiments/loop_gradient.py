@@ -82,7 +82,6 @@ def compare(name, step, p, x):
         "fdiff (ms)": 1e3 * times["fdiff"],
         "equinox (ms)": 1e3 * times[best],
         "ratio": times["fdiff"] / times[best],
-        "target": "≤ 0.8",
     }
 
 
@@ -95,7 +94,6 @@ def million_steps():
         "time (s)": seconds,
         "temporaries (MB)": run.memory_analysis().temp_size_in_bytes / 1e6,
         "peak of the process (MB)": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-6,
-        "target (MB)": "< 500",
     }
 
 

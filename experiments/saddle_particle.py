@@ -71,7 +71,6 @@ def table(binary, name):
             "fdiff (ms)": ms[pair],
             "C++ (ms)": ms["C++"],
             "ratio": ms[pair] / ms["C++"],
-            "target": "≤ 1" if pair[0] == "f" else "≤ 4",
             "plain JAX (ms)": ms.get(f"JAX {pair}", "refuses"),
             "fdiff's first answer (s)": first,
         }

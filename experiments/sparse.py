@@ -91,10 +91,10 @@ def colouring_row(name, asdex, megabytes):
         peer = lambda f, x: asdex.jacobian_coloring(f, x).num_colors
         peer(f, point(10))
         theirs = colouring_seconds(peer, f, LARGE)
-        row |= {"asdex (s)": theirs, "ratio (target 1)": large / theirs}
+        row |= {"asdex (s)": theirs, "ratio": large / theirs}
     return row | {
         "growth from 10,000 (linear: 10)": large / small,
-        "peak MB (target 2000)": megabytes,
+        "peak MB": megabytes,
     }
 
 
@@ -115,7 +115,7 @@ def jacobian_row(name, asdex):
         "colours": count,
         "first answer (s)": first,
         **{f"{who} (µs)": 1e6 * t for who, t in seconds.items()},
-        "fdiff / (colours * jvp) (target 2)": seconds["fdiff"] / (count * seconds["jvp"]),
+        "fdiff / (colours * jvp)": seconds["fdiff"] / (count * seconds["jvp"]),
     }
 
 
@@ -147,7 +147,7 @@ def bratu_row(side=200):
         "first gradient (s)": first,
         "solve (s)": seconds["solve"],
         "gradient (s)": seconds["gradient"],
-        "gradient / solve (target 1.5)": seconds["gradient"] / seconds["solve"],
+        "gradient / solve": seconds["gradient"] / seconds["solve"],
         "gradient by SciPy (s)": peer,
     }
 

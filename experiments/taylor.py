@@ -66,11 +66,11 @@ def first_answer(method, order, compiled):
 
 def first_answers():
     rows = []
-    for order, peer, compiled, target in [
-        (10, "nested jvp", False, 0.1),
-        (10, "nested jvp", True, 0.1),
-        (20, "jet", False, 1.5),
-        (20, "jet", True, 1.5),
+    for order, peer, compiled in [
+        (10, "nested jvp", False),
+        (10, "nested jvp", True),
+        (20, "jet", False),
+        (20, "jet", True),
     ]:
         ours, theirs = (
             in_fresh_process("experiments.taylor", "first_answer", method, order, compiled)
@@ -84,7 +84,6 @@ def first_answers():
                 "fdiff (s)": ours,
                 "peer (s)": f"over {PATIENCE}" if theirs == PATIENCE else theirs,
                 "ratio": ours / theirs,
-                "target": target,
             }
         )
     return rows
@@ -107,7 +106,6 @@ def calls():
                 "fdiff (ms)": 1e3 * seconds["fdiff"],
                 "jet (ms)": 1e3 * seconds["jet"],
                 "ratio": seconds["fdiff"] / seconds["jet"],
-                "target": 1.5,
             }
         )
     return rows

@@ -60,9 +60,7 @@ def test_imports_point_down():
 
 
 def test_modules_form_no_cycle():
-    # Taylor mode's rules name the walker that calls them, in annotations only.
-    strict = lambda name: layer(name) not in ("__init__", "_taylor")
-    graph = {name: own_modules(imported(tree, strict(name))) for name, tree in SOURCES.items()}
+    graph = {name: own_modules(imported(tree, name != "fdiff")) for name, tree in SOURCES.items()}
     assert set(TopologicalSorter(graph).static_order()) == set(SOURCES)
 
 

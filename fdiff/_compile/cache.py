@@ -74,7 +74,7 @@ def _compiled(entry: _Entry) -> Callable:
             args = substitution.arguments(call, leaves)
             # Its lowering knows the number of lanes, and may make a kernel.
             bound = construct.lanes_in_turn and not any(map(is_reference, leaves))
-            outs = construct(*args) if bound else construct.run(*args)
+            outs = construct(*args) if bound else call.for_lanes(operands).run(*args)
             return jax.tree.leaves(outs), None if call.lanes else construct.failed(args, outs)
 
         with mesh_of(operands):

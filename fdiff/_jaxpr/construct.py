@@ -131,6 +131,11 @@ class Call:
     # One entry for each enclosing vmap, innermost first: which operands have its leading axis.
     lanes: tuple[tuple[bool, ...], ...] = ()
 
+    def __hash__(self) -> int:
+        # A tree's hash leaves out its closures' code, and JAX's caches would compare every call.
+        args = self.in_tree.unflatten(range(self.in_tree.num_leaves))
+        return hash((self.construct, self.lanes, *(f.program for f in closures_in(args))))
+
     def per_lane(self, f: Callable, *operands: Sequence[Any], outs: tuple = ()) -> Any:
         """Map `f` over the lanes. It takes one flat list for each list of `operands`.
 
@@ -151,12 +156,15 @@ class Call:
             shapes = [shape[b:] for shape, b in zip(shapes, batched)]
         return widths
 
+    def for_lanes(self, operands: Sequence[Any]) -> Construct:
+        # A symbolic number of lanes is taken for many.
+        widths = self.widths(map(jnp.shape, operands))
+        count = math.prod(n if isinstance(n, int) else _MANY_LANES for n in widths)
+        return self.construct.for_lanes(count)
+
     def run(self, *operands: Any) -> list[Any]:
         with mesh_of(operands):
-            # A symbolic number of lanes is taken for many.
-            widths = self.widths(map(jnp.shape, operands))
-            count = math.prod(n if isinstance(n, int) else _MANY_LANES for n in widths)
-            construct = self.construct.for_lanes(count)
+            construct = self.for_lanes(operands)
             run = lambda leaves: construct.run(*self.in_tree.unflatten(leaves))
             return jax.tree.leaves(self.per_lane(run, placed(operands)))
 

@@ -17,7 +17,7 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve import choice, complexes, plugins
 from fdiff._solve.constraints import multipliers_of
 from fdiff._solve.methods import optimizer
-from fdiff._solve.posing import KINDS, MAXIMA, Layout, holds, is_ordered, pose
+from fdiff._solve.posing import KINDS, MAXIMA, Layout, is_finite, is_ordered, pose
 from fdiff._solve.problem import Problem
 from fdiff._solve.progress import progress_bar
 from fdiff._solve.solution import SolveInfo, Tools
@@ -261,7 +261,7 @@ def _equipped(
 
 
 def _check_problem(name: str, problem: Problem, start: Vector, options: Any) -> None:
-    if is_concrete(start) and not options.get("full_output") and not holds(start.finite):
+    if is_concrete(start) and not options.get("full_output") and not is_finite(start):
         raise ValueError(f"{name}: x0 holds NaN or infinity")
     pins = problem.kind == "root" and problem.eq and options.get("isolated", True)
     if pins and problem.multipliers.size > start.size:

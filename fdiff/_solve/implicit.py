@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fdiff._compile.linear import Linear, like
 from fdiff._device.lanes import choose, constant_unless
 from fdiff._device.mesh import total, varying
 from fdiff._jaxpr.simplify import simplified
@@ -23,8 +24,11 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve.linear import LinearSolve, System, Undefined
 from fdiff._solve.problem import Problem, free, masked
 from fdiff._solve.solution import Settings, Solution, Tools
-from fdiff._tracing.closures import stage
+from fdiff._tracing.closures import code_of, stage, values_of, with_code
 from fdiff._tracing.trees import is_concrete, perturbed
+
+# What a solution holds only for the user and for messages.
+_REPORTED = "status", "steps", "residual", "trial", "error", "accuracy"
 
 
 def is_lifted(problem: Problem, form: Operator | None) -> bool:
@@ -77,19 +81,32 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     return lambda b: linear(system, wanted, b) * (poison + 1)
 
 
+def _rule(solve: Settings, *args: Any) -> Vector:
+    return simplified(partial(_tangent, solve), *args)
+
+
 # A nest asks for the same rule again at each order, so its trace is kept. `site` is part of that.
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _traced_once(solve: Settings, site: str, *args: Any) -> Vector:
-    return simplified(partial(_tangent, solve), *args)
+    return _rule(solve, *args)
+
+
+def _eager_rule(solve: Settings, known: tuple, dvalues: Problem) -> Vector:
+    code, values, tools, found = known
+    dproblem = with_code(jax.tree.map(lambda _: None, code), dvalues)
+    return _rule(solve, with_code(code, values), tools, found, dproblem)
 
 
 def tangent(
     solve: Settings, problem: Problem, tools: Tools, found: Solution, dproblem: Problem
 ) -> Vector:
     """The change of the solution for a change `dproblem` of the closed-over values and bounds."""
-    if is_concrete((problem, tools, found)):  # No later call could use its trace.
-        return simplified(partial(_tangent, solve), problem, tools, found, dproblem)
-    return _traced_once(solve, solve.site, problem, tools, found, dproblem)
+    if not is_concrete((problem, tools, found)):
+        return _traced_once(solve, solve.site, problem, tools, found, dproblem)
+    found = found._replace(**dict.fromkeys(_REPORTED))  # Each operand adds to the call.
+    known, dvalues = (code_of(problem), values_of(problem), tools, found), values_of(dproblem)
+    ends = like(dvalues), like(found.z)
+    return Linear(_eager_rule, solve, ends, site=solve.site, raises=solve.raises)(known, dvalues)
 
 
 def _ties_broken(solve: Settings, problem: Problem, found: Solution, dproblem: Problem) -> Any:

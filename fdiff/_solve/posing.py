@@ -289,6 +289,12 @@ def is_ordered(box: Box) -> Any:
     return not sides or ~sides[0].map(lambda a, b: ~(a <= b), sides[-1]).any()
 
 
+def is_finite(x: Vector) -> bool:
+    """For concrete values. Those that are still on the host are not sent to the device."""
+    on_host = all(isinstance(leaf, np.ndarray) for leaf in x.leaves)
+    return all(np.isfinite(leaf).all() for leaf in x.leaves) if on_host else holds(x.finite)
+
+
 def holds(test: Callable[[], Any]) -> bool:
     """A test of concrete values, made now even if a trace is under way."""
     with jax.ensure_compile_time_eval():

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from fdiff._blame.blame import fails
-from fdiff._compile.linear import compiled
 from fdiff._device.lanes import choose
 from fdiff._errors import Status
 from fdiff._jaxpr.construct import construct_p
@@ -23,10 +22,9 @@ from fdiff._solve.problem import Problem, free
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._solve.task import Dependence, Task
 from fdiff._solve.verdict import judge
-from fdiff._tracing.trees import is_concrete, perturbed
 
 # From this many lanes on, a call takes long enough to be worth a longer compilation.
-_WIDE = 1000
+_WIDE = 100
 
 
 @dataclass(frozen=True)
@@ -123,13 +121,8 @@ class Solve(Settings):
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         problem, start, tools = args
         found = self(problem, jax.tree.map(jnp.asarray, start), tools)
-        _, directions, frame = perturbed(problem, tangents[0])
-        dz = None
-        if directions:
-            rule = lambda ds: implicit.tangent(self, problem, tools, found, frame.blank().fill(ds))
-            dz = (compiled(rule, self.raises) if is_concrete((problem, tools, found)) else rule)(
-                directions
-            )
+        moved = jax.tree.leaves(tangents[0])
+        dz = implicit.tangent(self, problem, tools, found, tangents[0]) if moved else None
         if (moves := jax.tree.leaves(tangents[1])) and not self.full_output:
             # The start changes no solution, but a failure is NaN in every derivative.
             total = jnp.where(found.usable, 0, sum(map(jnp.sum, moves)))

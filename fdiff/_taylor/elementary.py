@@ -28,22 +28,22 @@ def _rate(x: Array) -> Array:
     return x[..., 1:] * powers(x)[1:].astype(x.dtype)
 
 
-def _linear_flow(y0: Array, x: Array, slope: Callable) -> Array:
-    """Solve `dy/dt = slope(y) dx/dt` for a linear `slope`."""
+def _linear_flow(y0: Array, x: Array, slope: Callable, order: int) -> Array:
+    """Solve `dy/dt = slope(y) dx/dt` for a linear `slope`. The stack of `x` may be shorter."""
     emit = lambda total, k: (total / k, slope(total / k))
-    return fed_back(y0, _rate(x), slope(y0)[..., None] * _rate(x), emit)
+    return fed_back(y0, slope(y0), _rate(x), emit, jnp.arange(1, order + 1).astype(x.dtype))
 
 
-@jax.jit
-def exp(y0: Array, x: Array) -> Array:
-    return _linear_flow(y0, x, lambda y: y)
+@partial(jax.jit, static_argnums=2)
+def exp(y0: Array, x: Array, order: int) -> Array:
+    return _linear_flow(y0, x, lambda y: y, order)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def oscillator(derivative: Callable, sign: int, y0: Array, x: Array) -> Array:
+@partial(jax.jit, static_argnums=(0, 1, 4))
+def oscillator(derivative: Callable, sign: int, y0: Array, x: Array, order: int) -> Array:
     """A function whose second derivative is `sign` times itself."""
     slope = lambda pair: jnp.stack([pair[1], sign * pair[0]])
-    return _linear_flow(jnp.stack([y0, derivative(x[..., 0])]), x, slope)[0]
+    return _linear_flow(jnp.stack([y0, derivative(x[..., 0])]), x, slope, order)[0]
 
 
 @partial(jax.jit, static_argnums=0)

@@ -12,7 +12,7 @@ from jax import Array
 from fdiff._compile import Construct
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.walker import equations, has_custom_rule
-from fdiff._taylor.expansion import Expansion
+from fdiff._taylor.interpreter import Interpreter
 from fdiff._taylor.series import Series, as_series, head
 from fdiff._tracing.closures import Closure, stage, stage_part
 from fdiff._tracing.directions import along
@@ -111,8 +111,8 @@ class _Compiled(Construct):
 
 def _expanded(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list[Array]]:
     """The outputs, and the tail of each floating one."""
-    line = lambda x, dx: Series(jnp.asarray(x), as_series(x, order).tail.at[..., 0].set(dx))
-    ys = Expansion(order).through(f, *(map(line, xs, dxs) if order else xs))
+    line = lambda x, dx: Series(jnp.asarray(x), as_series(x, 1).tail.at[..., 0].set(dx))
+    ys = Interpreter(order).through(f, *(map(line, xs, dxs) if order else xs))
     return list(map(head, ys)), [as_series(y, order).tail for y in ys if is_inexact(head(y))]
 
 

@@ -1,4 +1,4 @@
-"""The walker that evaluates a jaxpr on series."""
+"""Control flow on series, and what rules may ask of their walker. `interpreter` adds the rules."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +7,9 @@ import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._jaxpr.construct import Call, Construct
+from fdiff._jaxpr.construct import Construct
 from fdiff._jaxpr.walker import Scan, Walker, While, bind
-from fdiff._taylor.from_rule import RuleReplacesFunction, from_derivative, from_rule
-from fdiff._taylor.reach import Reach
-from fdiff._taylor.rules import PRIMITIVES, is_flat
+from fdiff._taylor.reach import Reach, is_flat
 from fdiff._taylor.series import (
     Series,
     Value,
@@ -53,25 +51,19 @@ def flags(values: Sequence[Value]) -> list[bool]:
 class Expansion(Walker):
     """Its values are series of one order, and plain arrays for what does not move."""
 
-    rules = PRIMITIVES
-
     def __init__(self, order: int, loops: int = 0) -> None:
         super().__init__()
         self.order, self.loops = order, loops
 
     def lowered(self, in_loop: bool = False) -> "Expansion":
         """The walker for a derivative, which is needed to one order less."""
-        walker = Expansion(self.order - 1, self.loops + in_loop)
+        walker = type(self)(self.order - 1, self.loops + in_loop)
         walker.stack = list(self.stack)
         return walker
 
     def through(self, f: Closure, *args: PyTree) -> PyTree:
         """`f(*args)`, where any leaf of `f` and `args` may be a series."""
-        try:
-            return self.inlined(f, *args)
-        except RuleReplacesFunction:
-            outs = from_derivative(self, f, [*f.consts, *leaves(args)])
-        return f.program.out_tree.unflatten(outs)
+        raise NotImplementedError
 
     def inlined(self, f: Closure, *args: PyTree) -> PyTree:
         """The same for a part of a program, on whose results a rule in `f` goes on acting."""
@@ -114,18 +106,6 @@ class Expansion(Walker):
             return bind(eqn, [head(x) for x in values])
         return super().equation(eqn, values)
 
-    def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
-        if eqn.primitive.name == "cond":
-            return self._by_platform(eqn, values[1:])
-        return from_rule(self, eqn, values)
-
-    def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
-        rule = CONSTRUCTS.get(type(call.construct))
-        if rule is None:
-            return from_rule(self, eqn, values)
-        lane = lambda values: leaves(rule(self, call.construct, *call.in_tree.unflatten(values)))
-        return call.per_lane(lane, values)
-
     def scan(self, eqn: JaxprEqn, loop: Scan) -> list[Value]:
         moving = Reach().repeated(loop.body, *map(flags, (loop.consts, loop.carry, loop.xs)))
         body, carry = _Settled(loop.body, moving), self.settled(loop.carry, moving)
@@ -147,7 +127,7 @@ class Expansion(Walker):
         moving = Reach().cond(eqn, eqn.params["branches"], False, flags(values))
         return [_Settled(branch, moving) for branch in eqn.params["branches"]]
 
-    def _by_platform(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+    def by_platform(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         arms = {
             platform: lambda branch=branch: self.run(branch, values)
             for branch, platforms in zip(self._alike(eqn, values), eqn.params["branches_platforms"])

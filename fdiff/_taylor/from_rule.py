@@ -5,7 +5,7 @@ no entry in the table.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jax import Array
@@ -15,6 +15,7 @@ from fdiff._errors import NotDifferentiableError
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.fingerprint import Fingerprint
 from fdiff._jaxpr.walker import Walker, bind, equations, has_custom_rule, is_entered
+from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.nested import nested
 from fdiff._taylor.series import (
     Series,
@@ -33,9 +34,6 @@ from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.sites import equation_site
 from fdiff._tracing.trees import perturbed, push, split
 
-if TYPE_CHECKING:
-    from fdiff._taylor.expansion import Expansion
-
 # A rule that uses its function's value costs a loop over the order. Rules inside that loop may
 # need loops of their own; past this depth, nested differentiation is cheaper.
 _LOOPS_DEEP = 3
@@ -49,7 +47,7 @@ class RuleReplacesFunction(Exception):
     """
 
 
-def from_rule(walker: "Expansion", eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+def from_rule(walker: Expansion, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
     rule = _staged(lambda *xs: bind(eqn, xs), values, _vjp_rules([eqn]))
     jaxpr = rule.program.jaxpr
     primals, tangents = jaxpr.outvars[: len(eqn.outvars)], jaxpr.outvars[len(eqn.outvars) :]
@@ -77,7 +75,7 @@ def from_rule(walker: "Expansion", eqn: JaxprEqn, values: list[Value]) -> list[V
     return _solution(ys, rates_at, walker.order)
 
 
-def from_derivative(walker: "Expansion", f: Closure, values: list[Value]) -> list[Value]:
+def from_derivative(walker: Expansion, f: Closure, values: list[Value]) -> list[Value]:
     """The series of a whole function of arrays, by way of its first derivative."""
     flat = lambda *xs: jax.core.eval_jaxpr(f.program.jaxpr, (), *xs)
     rule = _staged(flat, values, _vjp_rules(equations(f.program.jaxpr, is_entered)))

@@ -1,19 +1,17 @@
 """The series of `x` in `A x = b`. Every coefficient reuses the solve at `t = 0`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import bind
+from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.series import Value, head
 
-if TYPE_CHECKING:
-    from fdiff._taylor.expansion import Expansion
 
-
-def custom(walker: "Expansion", eqn: JaxprEqn, *values: Value) -> list[Value]:
+def custom(walker: Expansion, eqn: JaxprEqn, *values: Value) -> list[Value]:
     """`lax.custom_linear_solve`, behind `jnp.linalg.solve`, `inv` and the iterative solvers."""
     lengths = eqn.params["const_lengths"]
     consts, b = values[: sum(lengths)], list(values[sum(lengths) :])
@@ -28,7 +26,7 @@ def custom(walker: "Expansion", eqn: JaxprEqn, *values: Value) -> list[Value]:
     return x + solved[len(b) :]
 
 
-def triangular(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+def triangular(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     solve = lambda b: bind(eqn, [head(a), *b])
     left_over = lambda a, x, b: [_triangular_product(a, x, eqn.params) - b]
     return walker.implicit(lambda x: walker.apply(left_over, a, *x, b), solve([head(b)]), solve)

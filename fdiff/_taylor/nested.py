@@ -1,7 +1,7 @@
 """The last resort: one equation differentiated again and again, at a cost that multiplies."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,9 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
 from fdiff._jaxpr.walker import bind
+from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.series import Series, Value, head, moves
 from fdiff._tracing.trees import split
-
-if TYPE_CHECKING:
-    from fdiff._taylor.expansion import Expansion
 
 # Each order at least doubles the work, so nothing finishes far beyond this one.
 MAX_NESTED_ORDER = 20
@@ -23,7 +21,7 @@ class OrderError(NotDifferentiableError):
     """The order is past a limit that holds in every mode."""
 
 
-def nested(walker: "Expansion", eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+def nested(walker: Expansion, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
     if walker.order > MAX_NESTED_ORDER:
         raise NotDifferentiableError(
             f"taylor has no series for {eqn.params.get('call', eqn.primitive)} at {walker.site}, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,13 @@ from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._jaxpr.walker import bind
 from fdiff._taylor import elementary, linear_solves
+from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.from_rule import from_rule
 from fdiff._taylor.series import (
     Series,
     Value,
+    as_series,
+    degree,
     head,
     moves,
     paired,
@@ -25,12 +28,6 @@ from fdiff._taylor.series import (
     stack,
 )
 from fdiff._tracing.trees import push
-
-if TYPE_CHECKING:
-    from fdiff._taylor.expansion import Expansion
-
-# Their derivative is zero, to every order; that of `sign` only for real numbers.
-_FLAT = {"bitcast_convert_type", "ceil", "floor", "round", "sign", "stop_gradient"}
 
 # Linear in their floating operands, at least on each piece.
 _LINEAR = """
@@ -42,34 +39,34 @@ _LINEAR = """
     sub tile top_k transpose unstack
 """
 
-# Primitive -> its stack, from its value and the stack of its operand.
-_UNARY: dict[str, Callable[[Array, Array], Array]] = {
+# Primitive -> its stack, from its value, the stack of its operand however short, and the order.
+_FLOWS: dict[str, Callable[[Array, Array, int], Array]] = {
     "exp": elementary.exp,
-    "exp2": lambda y0, x: elementary.exp(y0, x * float(np.log(2))),
-    "expm1": lambda y0, x: elementary.exp(jnp.exp(x[..., 0]), x),
-    "tan": partial(elementary.riccati, (1, 0, 1)),
-    "tanh": partial(elementary.riccati, (1, 0, -1)),
-    "logistic": partial(elementary.riccati, (0, 1, -1)),
+    "exp2": lambda y0, x, order: elementary.exp(y0, x * float(np.log(2)), order),
+    "expm1": lambda y0, x, order: elementary.exp(jnp.exp(x[..., 0]), x, order),
     "sin": partial(elementary.oscillator, jnp.cos, -1),
     "cos": partial(elementary.oscillator, lambda x: -jnp.sin(x), -1),
     "sinh": partial(elementary.oscillator, jnp.cosh, 1),
     "cosh": partial(elementary.oscillator, jnp.sinh, 1),
+}
+# Primitive -> its stack, from its value and the whole stack of its operand.
+_UNARY: dict[str, Callable[[Array, Array], Array]] = {
+    "tan": partial(elementary.riccati, (1, 0, 1)),
+    "tanh": partial(elementary.riccati, (1, 0, -1)),
+    "logistic": partial(elementary.riccati, (0, 1, -1)),
     "sqrt": partial(elementary.radical, 1 / 2),
     "rsqrt": partial(elementary.radical, -1 / 2),
     "cbrt": partial(elementary.radical, 1 / 3),
-    "square": lambda y0, x: product(x, x),
 }
+# The primitives whose rules take a tail that is shorter than the order.
+POLYNOMIAL = {*_LINEAR.split(), *_FLOWS, "div", "integer_pow", "jit", "mul", "square"}
 
 
-def is_flat(eqn: JaxprEqn) -> bool:
-    name = eqn.primitive.name
-    return name in _FLAT and not (name == "sign" and jnp.iscomplexobj(eqn.outvars[0].aval))
-
-
-def _linear(walker: "Expansion", eqn: JaxprEqn, *values: Value) -> list[Value]:
+def _linear(walker: Expansion, eqn: JaxprEqn, *values: Value) -> list[Value]:
     """Every coefficient is mapped as a tangent is, so ties break as in JAX."""
     heads = tuple(map(head, values))
-    tails = tuple(x.tail if moves(x) else None for x in values)
+    longest = max(map(degree, values))
+    tails = tuple(as_series(x, longest).tail if moves(x) else None for x in values)
     mapped = lambda tangents: push(lambda *xs: bind(eqn, xs), heads, tangents)[1]
     outs = zip(bind(eqn, heads), jax.vmap(mapped, in_axes=-1, out_axes=-1)(tails))
     return [y if tail is None else Series(y, tail) for y, tail in outs]
@@ -82,19 +79,24 @@ def _from_stack(eqn: JaxprEqn, values: tuple, rule: Callable[[Array], Array]) ->
     return [Series(y0, jnp.broadcast_to(tail, (*y0.shape, tail.shape[-1])))]
 
 
-def _unary(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
+def _unary(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
     rule = _UNARY[eqn.primitive.name]
     return _from_stack(eqn, (x,), lambda y0: rule(y0, stack(x, walker.order)))
 
 
-def _mul(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+def _flow(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
+    rule = _FLOWS[eqn.primitive.name]
+    return _from_stack(eqn, (x,), lambda y0: rule(y0, stack(x, degree(x)), walker.order))
+
+
+def _mul(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     if not (moves(a) and moves(b)):
         return _linear(walker, eqn, a, b)
-    stacks = stack(a, walker.order), stack(b, walker.order)
-    return _from_stack(eqn, (a, b), lambda y0: product(*stacks))
+    order = min(degree(a) + degree(b), walker.order)
+    return _from_stack(eqn, (a, b), lambda y0: product(stack(a, order), stack(b, order)))
 
 
-def _bilinear(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+def _bilinear(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     if not (moves(a) and moves(b)):
         return _linear(walker, eqn, a, b)
     stacks = stack(a, walker.order), stack(b, walker.order)
@@ -105,25 +107,26 @@ def _bilinear(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Va
     )
 
 
-def _div(walker: "Expansion", eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+def _div(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     if not moves(b):
         return _linear(walker, eqn, a, b)
-    stacks = stack(a, walker.order), stack(b, walker.order)
+    stacks = stack(a, walker.order), stack(b, degree(b))
     return _from_stack(eqn, (a, b), lambda y0: quotient(y0, *stacks))
 
 
-def _integer_pow(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
-    rule = lambda y0: elementary.integer_power(stack(x, walker.order), eqn.params["y"])
-    return _from_stack(eqn, (x,), rule)
+def _integer_pow(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
+    exponent = eqn.params.get("y", 2)
+    order = min(exponent * degree(x), walker.order) if exponent > 0 else walker.order
+    return _from_stack(eqn, (x,), lambda y0: elementary.integer_power(stack(x, order), exponent))
 
 
-def _pow(walker: "Expansion", eqn: JaxprEqn, x: Value, exponent: Value) -> list[Value]:
+def _pow(walker: Expansion, eqn: JaxprEqn, x: Value, exponent: Value) -> list[Value]:
     def rule(y0: Array) -> Array:
         if moves(exponent):
             # As in JAX, a fixed base of 0 gives a constant.
             base = x if moves(x) else jnp.where(x == 0, 1, x)
             logarithm = walker.apply(lambda b, e: e * jnp.log(b), base, exponent)
-            return elementary.exp(y0, stack(logarithm, walker.order))
+            return elementary.exp(y0, stack(logarithm, walker.order), walker.order)
         if (whole := _whole_number(eqn.invars[1])) is not None:
             return elementary.integer_power(stack(x, walker.order), whole)
         return elementary.power(stack(x, walker.order), exponent)
@@ -137,13 +140,14 @@ def _whole_number(atom: Any) -> int | None:
     return int(atom.val) if float(atom.val).is_integer() else None
 
 
-def _abs(walker: "Expansion", eqn: JaxprEqn, x: Series) -> list[Value]:
+def _abs(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
     return from_rule(walker, eqn, [x]) if jnp.iscomplexobj(x.head) else _linear(walker, eqn, x)
 
 
 PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
     **dict.fromkeys(_LINEAR.split(), _linear),
     **dict.fromkeys(_UNARY, _unary),
+    **dict.fromkeys(_FLOWS, _flow),
     "abs": _abs,
     "conv_general_dilated": _bilinear,
     "custom_linear_solve": linear_solves.custom,
@@ -152,5 +156,6 @@ PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
     "integer_pow": _integer_pow,
     "mul": _mul,
     "pow": _pow,
+    "square": _integer_pow,
     "triangular_solve": linear_solves.triangular,
 }

@@ -24,7 +24,10 @@ _UNROLLED_ORDER = 24
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Series:
-    """`head + tail[..., 0] t + tail[..., 1] t**2 + ...`; the head is the program's own value."""
+    """`head + tail[..., 0] t + tail[..., 1] t**2 + ...`; the head is the program's own value.
+
+    A polynomial's tail may be shorter than the order, which spares the work on its zeros.
+    """
 
     head: Any
     tail: Array
@@ -38,8 +41,15 @@ def head(x: Value) -> Any:
     return x.head if moves(x) else x
 
 
+def degree(x: Value) -> int:
+    return x.tail.shape[-1] if moves(x) else 0
+
+
 def as_series(x: Value, order: int) -> Series:
-    return x if moves(x) else Series(x, jnp.zeros_like(x, shape=(*jnp.shape(x), order)))
+    """With a tail of this length."""
+    if not moves(x):
+        return Series(x, jnp.zeros_like(x, shape=(*jnp.shape(x), order)))
+    return x if degree(x) == order else Series(x.head, shifted(x.tail, 0, order - degree(x)))
 
 
 def stack(x: Value, order: int) -> Array:
@@ -125,24 +135,24 @@ def recurrence(step: Callable, heads: Sequence[Any], order: int) -> list[Array]:
     return lax.scan(extend, start, jnp.arange(1, order + 1, dtype=jnp.int32))[0]
 
 
-def fed_back(y0: Array, kernel: Array, sums: Array, emit: Callable) -> Array:
+def fed_back(y0: Array, weight: Array, kernel: Array, emit: Callable, terms: Array) -> Array:
     """The stack of a recurrence that is linear in the earlier coefficients.
 
-    `emit(sums[..., k - 1], k)` returns coefficient `k`, and a weight with which `kernel` is added
-    to the later sums. With no reduction in the loop, it is several times faster than `recurrence`.
+    Each coefficient has a weight, that of `y0` given, with which `kernel` is added to the sums for
+    the next ones. `emit(its sum, its entry of terms)` returns a coefficient and its weight. With no
+    reduction in the loop, it is several times faster than `recurrence`.
     """
 
-    def step(sums: Array, k: Array) -> tuple[Array, Array]:
-        y, weight = emit(sums[..., 0], k)
+    def step(sums: Array, term: Array) -> tuple[Array, Array]:
+        y, weight = emit(sums[..., 0], term)
         return shifted(sums, -1, 1) + weight[..., None] * kernel, y
 
-    _, tail = lax.scan(step, sums, (powers(sums) + 1).astype(sums.dtype))
+    _, tail = lax.scan(step, weight[..., None] * kernel, jnp.moveaxis(terms, -1, 0))
     return jnp.concatenate([y0[..., None], jnp.moveaxis(tail, 0, -1)], axis=-1)
 
 
 @jax.jit
 def quotient(y0: Array, a: Array, b: Array) -> Array:
-    """The stack of `y = a / b`, from `b y = a`."""
-    kernel = -b[..., 1:]
-    emit = lambda total, _: (total / b[..., 0],) * 2
-    return fed_back(y0, kernel, a[..., 1:] + y0[..., None] * kernel, emit)
+    """The stack of `y = a / b`, from `b y = a`. That of `b` may be shorter."""
+    emit = lambda total, term: ((total + term) / b[..., 0],) * 2
+    return fed_back(y0, y0, -b[..., 1:], emit, a[..., 1:])

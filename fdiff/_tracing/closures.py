@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Jaxpr
@@ -19,6 +20,11 @@ class Program:
     jaxpr: Jaxpr
     in_tree: Any
     out_tree: Any
+
+    @cached_property
+    def closed(self) -> "Program":
+        """For one from `code_of`: the same code, closed over its first argument again."""
+        return replace(self, in_tree=self.in_tree.children()[1])
 
 
 @jax.tree_util.register_pytree_node_class
@@ -59,6 +65,33 @@ def is_closure(node: object) -> bool:
 
 def closures_in(tree: PyTree) -> list[Closure]:
     return [node for node in jax.tree.leaves(tree, is_leaf=is_closure) if is_closure(node)]
+
+
+class _ClosedOver(NamedTuple):
+    values: tuple
+
+
+def code_of(tree: PyTree) -> list[Closure]:
+    """Its closures, each as a function of what it closed over and of its arguments."""
+    both = lambda f: jax.tree_util.treedef_tuple([jax.tree.structure(f.consts), f.program.in_tree])
+    return [Closure(replace(f.program, in_tree=both(f)), ()) for f in closures_in(tree)]
+
+
+def values_of(tree: PyTree) -> PyTree:
+    """The tree without its code. A pass may give a closure other leaves, but leaves these be."""
+    held = lambda node: _ClosedOver(node.consts) if is_closure(node) else node
+    return jax.tree.map(held, tree, is_leaf=is_closure)
+
+
+def with_code(code: list[Closure], values: PyTree) -> PyTree:
+    """The tree from which `code_of` and `values_of` were taken."""
+    functions, is_held = iter(code), lambda node: isinstance(node, _ClosedOver)
+
+    def closed(f: Closure, node: _ClosedOver) -> Closure:
+        return Closure(f.program.closed, (*f.consts, *node.values))
+
+    fill = lambda node: closed(next(functions), node) if is_held(node) else node
+    return jax.tree.map(fill, values, is_leaf=is_held)
 
 
 def stage(f: Callable, *args: PyTree) -> Closure:

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import fdiff
-from fdiff._compile.linear import compiled
+from fdiff._compile.linear import Linear, like
 from fdiff._jaxpr.precision import check, products, roundoff
 from fdiff._tracing.closures import stage
 
@@ -69,7 +69,8 @@ def test_a_compiled_linear_map_keeps_its_precision_for_a_backward_rule(rounded):
     @f.defjvp
     def _(xs, dxs):
         with products("highest"):
-            return xs[0], compiled(jax.linearize(copy, *xs)[1], False)(*dxs)
+            rule = lambda _, x, dx: jax.linearize(copy, x)[1](dx)
+            return xs[0], Linear(rule, None, (like(*dxs), like(*xs)), raises=False)(*xs, *dxs)
 
     assert jax.vjp(f, FINE)[1](FINE)[0][0] == FINE[0]
 

@@ -101,7 +101,7 @@ def _scouting(rules: _Rules, box: Box, s: _State) -> tuple[Array, Array] | None:
     return (s.steps >= 0) & (s.steps < 2) & lax.is_finite(end) & ~s.has(_CROSSED), end
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
+@partial(jax.jit, static_argnums=0)
 def _trial(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
     unit, gap, grain = lax.abs(s.x) + 1, s.wall - s.x, rules.grain(s.x, least)
     downhill = lax.select(s.r > 0, -unit, unit)
@@ -123,7 +123,7 @@ def _trial(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
     return once(lax.select(s.steps < 0, s.x, trial), s.steps)
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
+@partial(jax.jit, static_argnums=0)
 def _after(
     rules: _Rules, box: Box, least: Array, s: _State, x: Array, r: Array, slope: Array, value: Array
 ) -> _State:
@@ -218,7 +218,7 @@ def _has_ended(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
     return ended
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
+@partial(jax.jit, static_argnums=0)
 def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) -> Outcome:
     least = _least(x0)
     tolerance, gap, size, step = rules.tolerance, s.wall - s.x, lax.abs(s.r), s.r / s.slope
@@ -262,9 +262,9 @@ def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) ->
 
 
 def _is_short(task: Task) -> bool:
-    """A second loop doubles the compile time of each level, so only a wide batch affords a nest."""
+    """A second loop doubles the compile time of each level, so only one inner solve is afforded."""
     found = list(islice(equations(task.problem.f.program.jaxpr), _SHORT + 1))
-    return len(found) <= _SHORT and sum(e.primitive is construct_p for e in found) <= task.wide
+    return len(found) <= _SHORT and sum(e.primitive is construct_p for e in found) <= 1
 
 
 def scalar(task: Task, start: Vector) -> Outcome:
@@ -297,10 +297,10 @@ def scalar(task: Task, start: Vector) -> Outcome:
     nan = lax.full_like(x0, jnp.nan)
     first = _State(x0, nan, nan, nan if task.minimise else None, nan, jnp.int32(0), jnp.int32(-1))
     outcome = partial(_outcome, rules, box, x0, task.max_steps)
-    if task.finishing or task.report or not box.absent or not _is_short(task):
+    if not task.wide or task.finishing or task.report or not box.absent or not _is_short(task):
         return outcome(iterate(going, advance, first))
     x, steps = plain_steps(task, evaluate, x0, least)
     zero, seen = lax.full_like(x0, 0), jnp.int32(_REGULAR | _MOVED | _ENDED)
     solved = first._replace(x=x, r=zero, slope=zero + 1, seen=seen, steps=steps)
     rest = lambda: iterate(going, advance, choose(steps < 0, first, solved))
-    return outcome(either(in_any_lane(steps < 0), rest, lambda: solved) if task.wide else rest())
+    return outcome(either(in_any_lane(steps < 0), rest, lambda: solved))

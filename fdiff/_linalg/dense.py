@@ -42,6 +42,9 @@ class Dense(Operator):
     def of(self, matvec: Callable, like: Vector) -> "Dense":
         return Dense(columns_of(matvec, like))
 
+    def augmented(self, residuals: int) -> Operator:
+        return Augmented()
+
     def __call__(self, v: Vector) -> Vector:
         return v.unravel(_times(self.matrix, v.ravel()))
 

@@ -88,6 +88,10 @@ class Operator:
         """This form for the Jacobian at `x`. With `None`, for one that no preconditioner fits."""
         return self
 
+    def augmented(self, residuals: int) -> "Operator":
+        """Of an explicit form: that for a fit's system `[[bend, Jᵀ], [J, -I]]`."""
+        raise NotImplementedError
+
     def impatient(self) -> "Operator":
         """This form, with iterations that stop when they stagnate."""
         return self

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from fdiff._device.callbacks import callback
-from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
+from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.superlu import HostSolver
-from fdiff._linalg.vector import Vector
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
 from fdiff._tracing.closures import Closure, stage
 
@@ -39,6 +39,10 @@ class Sparse(Operator):
     # An empty one has a plan for each size of operator that it may be asked to hold.
     plans: tuple[Plan, ...] = field(default=(), metadata={"static": True})
     flipped: bool = field(default=False, metadata={"static": True})
+    # Whether it is known to be, so that it serves as its own transpose.
+    symmetric: bool = field(default=False, metadata={"static": True})
+    # How many of its last unknowns are the residuals of a fit; see `SparseGram`.
+    eliminated: int = field(default=0, metadata={"static": True})
 
     @property
     def _places(self) -> np.ndarray:
@@ -47,14 +51,34 @@ class Sparse(Operator):
     def of(self, matvec: Callable, like: Vector) -> "Sparse":
         transposed = lambda v: jax.linear_transpose(matvec, like)(v)[0]
         on_lists = lambda f: lambda vs: list(f(like.full(0) + Vector(vs)).leaves)
-        passes = {"forward": on_lists(matvec), "reverse": on_lists(transposed)}
+        passes = {
+            "forward": on_lists(matvec),
+            "reverse": on_lists(matvec if self.symmetric else transposed),
+        }
         plan = next(plan for plan in self.plans if plan.pattern.shape[0] == like.size)
         entries = plan.entries(lambda mode: (passes[mode], list(like.leaves)), like.dtype)
-        return type(self)(entries, (plan,))
+        return replace(self, entries=entries, plans=(plan,), flipped=False)
 
     def __call__(self, v: Vector) -> Vector:
         rows, columns = self._places
         return v.unravel(jax.ops.segment_sum(self.entries * v.ravel()[columns], rows, v.size))
+
+    def augmented(self, residuals: int) -> "Sparse":
+        return replace(self, eliminated=residuals)
+
+    def fitted(self, residuals: Array, held: Vector) -> tuple[Vector, Array]:
+        """By an augmented system: the step that leaves the least of `residuals`, and that rest."""
+        b, shift = Vector([*(held * 0).leaves, -residuals]), Vector([*held.leaves, residuals * 0])
+        found = self.factor(Scaling(b.full(1), b.full(1)), shift, True)(b, Goal(0, b)).x
+        return Vector(found.leaves[:-1]), found.leaves[-1]
+
+    def gram(self, whole: "Sparse", x: Vector, residuals: Vector, leftover: Vector) -> "SparseGram":
+        """This Hessian of a sum of squares at `x`, to be solved through its augmented system."""
+        model = (abs(self.diagonal(x)) ** 0.5 * x).norm()
+        misfit = residuals.norm() / nonzero(model + residuals.norm())
+        return SparseGram(
+            self.entries, self.plans, whole=whole, leftover=leftover.ravel(), misfit=misfit
+        )
 
     def transposed(self, like: Vector) -> "Sparse":
         return replace(self, flipped=not self.flipped)
@@ -94,5 +118,32 @@ class Sparse(Operator):
         return lambda b: (jnp.stack(list(each(b))), None)
 
     def _on_host(self, entries: Array, definite: bool) -> Callable[[Array], Array]:
-        host = HostSolver(self.plans[0].pattern, self.flipped, definite)
+        host = HostSolver(self.plans[0].pattern, self.flipped, definite, self.eliminated)
         return lambda b: callback(host, [jax.ShapeDtypeStruct(b.shape, b.dtype)], entries, b)[0]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SparseGram(Sparse):
+    """`JᵀJ + bend`, solved through the `whole` system `[[bend, Jᵀ], [J, -I]]`.
+
+    The host forms the product in double precision, so float32 loses nothing by it. The `entries`
+    serve only for products and sizes.
+    """
+
+    whole: Any = None
+    # What a short step would leave of the residuals.
+    leftover: Any = None
+    # The residuals' length over the model's. Their rounding is what `(JᵀJ)⁻¹` amplifies.
+    misfit: Any = 0.0
+
+    def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        rest = jnp.zeros(self.whole.eliminated, shift.dtype)
+        longer = lambda v, fill: Vector([*v.leaves, rest + fill])
+        units = Scaling(longer(scaling.rows, 1), longer(scaling.columns, 1))
+        inverse = self.whole.factor(units, longer(shift, 0), definite)
+        return lambda b, goal: Solved.directly(Vector(inverse(longer(b, 0), goal).x.leaves[:-1]))
+
+    def resolution(self, scaling: Scaling) -> Array:
+        eps = jnp.finfo(self.entries.dtype).eps
+        return jnp.maximum(eps * jnp.minimum(eps + self.misfit, 1), np.finfo(np.float64).eps)

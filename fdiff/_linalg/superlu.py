@@ -1,7 +1,7 @@
 """The host's half of a sparse solve, by SuperLU in double precision."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csgraph, csr_array
@@ -19,11 +19,13 @@ _worker = ThreadPoolExecutor(1, "fdiff-superlu")
 class HostSolver:
     """`(entries, b) -> [x]` on any number of lanes; NaN where there is no `x`.
 
-    It keeps the factors of its last call, for further right-hand sides.
+    It keeps the factors of its last call, for further right-hand sides. The last `eliminated` rows
+    and columns are those of minus the identity, and only their Schur complement is factored.
     """
 
-    def __init__(self, pattern: csr_array, flipped: bool, definite: bool) -> None:
+    def __init__(self, pattern: csr_array, flipped: bool, definite: bool, eliminated: int) -> None:
         self.pattern, self.flipped, self.definite = pattern, flipped, definite
+        self.eliminated = eliminated
         self.last: dict[int, tuple] = {}
 
     def __call__(self, matrix: Any, b: Any) -> list[np.ndarray]:
@@ -55,10 +57,29 @@ class HostSolver:
             layout = self.pattern
             matrix = csr_array((entries, layout.indices, layout.indptr), layout.shape, copy=True)
             matrix = matrix.T.tocsr() if self.flipped else matrix
-            factors = _cholesky((matrix + matrix.T) / 2) if self.definite else _lu(matrix)
+            factors = (self._condensed if self.eliminated else self._factors)(matrix)
             found = entries, matrix, factors
             self.last[lane] = found if lane * entries.size < _KEPT_ENTRIES else (None,)
         return found
+
+    def _factors(self, matrix: csr_array) -> SuperLU | None:
+        return _cholesky((matrix + matrix.T) / 2) if self.definite else _lu(matrix)
+
+    def _condensed(self, matrix: csr_array) -> "_Condensed | None":
+        n = matrix.shape[0] - self.eliminated
+        below = matrix[n:, :n]
+        factors = self._factors(csr_array(matrix[:n, :n] + below.T @ below))
+        return None if factors is None else _Condensed(factors, below)
+
+
+class _Condensed(NamedTuple):
+    factors: SuperLU
+    below: csr_array
+
+    def solve(self, b: np.ndarray) -> np.ndarray:
+        n = self.below.shape[1]
+        x = self.factors.solve(b[:n] + self.below.T @ b[n:])
+        return np.concatenate([x, self.below @ x - b[n:]])
 
 
 def _splu(matrix: csr_array, share: float, symmetric: bool) -> SuperLU | None:

@@ -145,6 +145,10 @@ def _sparse(problem: Problem, start: Vector, banded: bool = False) -> Operator:
     elif problem.minimises and problem.is_constrained:
         penalised = lambda x: problem.objective(x) + (problem.constraints(x) ** 2).sum()
         plans.append(plan_of(lambda x: problem.with_gradient(penalised, x)[0], start))
+    elif problem.kind == "squares":
+        lifted = Vector([*z.leaves, np.ones(problem.f.result.size, z.dtype)])
+        plans.append(plan_of(lambda z: problem.condition(z, None), lifted))
+        return Sparse(plans=tuple(plans), symmetric=True)
     return (Banded if banded else Sparse)(plans=tuple(plans))
 
 

@@ -18,7 +18,6 @@ from fdiff._compile.linear import Linear, like
 from fdiff._device.lanes import choose, constant_unless
 from fdiff._device.mesh import total, varying
 from fdiff._jaxpr.simplify import simplified
-from fdiff._linalg.dense import Augmented, Dense
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.linear import LinearSolve, System, Undefined
@@ -32,7 +31,7 @@ _REPORTED = "status", "steps", "residual", "trial", "error", "accuracy"
 
 
 def is_lifted(problem: Problem, form: Operator | None) -> bool:
-    return isinstance(form, Dense) and problem.kind == "squares" and problem.is_plain
+    return form is not None and form.explicit and problem.kind == "squares" and problem.is_plain
 
 
 def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
@@ -66,7 +65,8 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     if tools.form is None and not tools.linear_solve:
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
-    form = Augmented() if is_lifted(problem, tools.form) else tools.form
+    form: Any = tools.form
+    form = form.augmented(problem.f.result.size) if is_lifted(problem, form) else form
     form = form and form.around(z)
     given = (z, *tools.linear_solve) if tools.linear_solve else ()
     symmetric = problem.is_symmetric

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from fdiff._linalg.dense import Dense
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector
@@ -38,6 +37,8 @@ class Task:
     radius: Vector | None = None
     # The sizes that the unknowns had before that method ran.
     origin: Vector | None = None
+    # Whether the data of a fit determined every parameter there.
+    determined: Array | bool = False
     # Whether that method has shown that a residual of a few roundings is all that can be asked.
     rested: Array | bool = False
     # Whether to take every step: one that exchanges active constraints may well raise the merit.
@@ -59,7 +60,7 @@ class Task:
 
     @property
     def is_lifted(self) -> bool:
-        return self.residuals is not None and isinstance(self.form, Dense)
+        return self.residuals is not None and self.form is not None and self.form.explicit
 
     def aim(self, x: Vector, start: Vector) -> Vector:
         """For a method without a Jacobian, and so without a unit for each unknown."""

@@ -242,3 +242,24 @@ def test_a_loss_that_underflows_has_no_minimum(float32):
     loss = lambda c: jax.nn.softplus(-jnp.sign(doses + 0.8) * (c[0] + c[1] * doses)).sum()
     with pytest.raises(ConvergenceError):
         argmin(loss, jnp.zeros(2))
+
+
+@pytest.mark.parametrize("solver", [root, least_squares])
+def test_an_unknown_whose_answer_is_a_rounding_from_zero(float32, solver):
+    """Its equation shows no term but its own, and is all noise. The others are ill-conditioned."""
+    rng = np.random.default_rng(0)
+    q = np.linalg.qr(rng.normal(size=(40, 3, 3)))[0]
+    a, exact = q * np.array([1, 0.1, 0.01]) @ q.mT, rng.uniform(0.5, 2, (40, 3))
+
+    def solve(c, a, b):
+        noisy = lambda x: jnp.exp(x + c) - jnp.exp(c) * 1.0000001
+        return solver(lambda x: (noisy(x[0]), a @ (x[1:] + x[1:] ** 3 / 3) - b), jnp.zeros(4))
+
+    found = jax.vmap(solve)(rng.normal(size=40), a, np.matvec(a, exact + exact**3 / 3))
+    assert_allclose(found, np.pad(exact, ((0, 0), (1, 0))), rtol=FLOOR, atol=1e-6)
+
+
+def test_gradient_descent_on_tiny_values(float32):
+    residual = lambda x: 1e-12 * (jnp.array([1, 2, 1.5]) * x - 3)
+    found = least_squares(residual, jnp.zeros(3), method="gradient-descent")
+    assert_allclose(found, [3, 1.5, 2], rtol=FLOOR)

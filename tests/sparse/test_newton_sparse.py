@@ -102,3 +102,17 @@ def test_double_precision_that_is_on_for_this_thread_only():
             np.testing.assert_allclose(x, 2**0.5, rtol=1e-13)
     finally:
         jax.config.update("jax_enable_x64", True)
+
+
+@pytest.mark.parametrize("mode", ["f", "r"])
+def test_a_fit_in_float32_does_not_square_its_condition_number(float32, mode):
+    """Two nearly parallel columns in each block: the condition number is about 6,000."""
+    block = np.array([[1, 1], [1, 1 + 2**-11], [2, 2 - 2**-11]], np.float32)
+    wanted = np.random.default_rng(0).uniform(1, 2, (10, 2))
+    data = (wanted @ block.T).astype(np.float32)
+    exact = np.linalg.lstsq(block.astype(float), data.T.astype(float))[0].T
+    fit = lambda s: fdiff.least_squares(
+        lambda x: x @ block.T - s * data, jnp.ones((10, 2)), **SPARSE
+    )
+    np.testing.assert_allclose(fit(1.0), exact, rtol=2e-3)
+    assert derivative(lambda s: fit(s)[0, 0], mode)(1.0) == pytest.approx(exact[0, 0], rel=2e-3)

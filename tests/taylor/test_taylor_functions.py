@@ -62,6 +62,14 @@ def test_elementary_functions():
         assert_close(column, exact(lambda x, f=f: f(inner(x)), 7, 0.5))
 
 
+def test_polynomials_of_low_degree_meet_every_kind_of_rule():
+    def f(x, xp):
+        square = 1 + x * x
+        return xp.cos(square**2) / square + xp.exp(-(x**3)) * xp.tanh(2 * x) + square**-2 + x
+
+    assert_close(series(lambda x: f(x, jnp), 9, 0.4), exact(lambda x: f(x, mp), 9, 0.4))
+
+
 def test_whole_float_powers_at_and_near_zero():
     cube = [0, 0, 0, 1, 0, -1 / 2]
     assert_close(series(lambda x: jnp.sin(x) ** 3.0, 5, 0), cube)

@@ -17,7 +17,7 @@ from fdiff._solve.methods.complementary import complementary
 from fdiff._solve.methods.constrained import constrained
 from fdiff._solve.methods.descent import descend
 from fdiff._solve.methods.iteration import contraction, iterate_map
-from fdiff._solve.methods.model import Model
+from fdiff._solve.methods.model import Model, is_determined
 from fdiff._solve.methods.newton import newton
 from fdiff._solve.methods.optimizer import optimize
 from fdiff._solve.methods.pinned import pinned
@@ -60,7 +60,8 @@ def _finished(approach: Callable, foreign: bool, task: Task, start: Vector) -> O
     budget = jnp.where(near.settled | foreign, _FINISHING_STEPS, 0)
     budget *= task.check or task.problem.eq is not None
     radius = task.tolerance.radius(near.x) if foreign else None
-    end = _finish(replace(task, max_steps=budget, radius=radius, report=None), start, near)
+    task = replace(task, max_steps=budget, radius=radius, report=None)
+    end = _finish(replace(task, determined=is_determined(task, start)), start, near)
     kept = (judge(end.evidence, task.tolerance).status != Status.CONVERGED) & foreign
     if task.problem.eq is not None:
         return end._replace(steps=near.steps + end.steps)

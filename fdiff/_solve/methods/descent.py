@@ -28,7 +28,7 @@ class _Memory(NamedTuple):
             keep(step, self.steps),
             keep(change, self.changes),
             keep(1 / curvature, self.inverses),
-            curvature / length / length,
+            step.dot(change / length) / length,  # XLA would square the length, which underflows.
         )
         # Where the function curves down there is nothing to learn, but longer steps are safe.
         usable = curvature > jnp.finfo(step.dtype).eps * step.norm() * length

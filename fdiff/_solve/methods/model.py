@@ -17,6 +17,7 @@ from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Task
+from fdiff._solve.verdict import ROUNDINGS
 
 # An operator is singular if its least singular value is within this many roundings of zero.
 _RANK = 4
@@ -49,10 +50,12 @@ class Model(NamedTuple):
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
     products: Array
-    # Of a dense sum of squares: the residuals at the solution, which are its multipliers.
+    # Of a fit in a stored form: the residuals at the solution, which are its multipliers.
     leftover: Array | None
     # Whether their Jacobian has full rank.
     determined: Array | bool
+    # For each equation, the largest change that its rounding has been seen to swallow.
+    swallowed: Vector
 
     @classmethod
     def blank(cls, task: Task, x: Vector) -> "Model":
@@ -61,7 +64,7 @@ class Model(NamedTuple):
         known = Conditioning(ones, ones, unknown)
         leftover = jnp.zeros(task.problem.f.result.size, x.dtype) if task.is_lifted else None
         products = jnp.int32(_RESCALE_AFTER + 1)
-        return cls(zeros, zeros, unknown, known, unknown, no, ~no, products, leftover, no)
+        return cls(zeros, zeros, unknown, known, unknown, no, ~no, products, leftover, no, zeros)
 
     @property
     def unit(self) -> Vector:
@@ -82,6 +85,9 @@ class Request(NamedTuple):
     # for what the step `back` to the answer misses.
     probing: Array
     back: Vector
+    # The step that led here, and which residuals it left as they were.
+    step: Vector
+    unmoved: Vector
 
 
 def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
@@ -107,16 +113,40 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
         matvec = problem.linearized(pulled, x)[1]
         return lambda v: matvec(v).map(lambda h: jnp.where(jnp.isnan(h), 0, h))
 
-    def operator(side: Vector | None, ask: Request, unit: Vector) -> Operator:
-        if not isinstance(form, Dense):
-            second = bend(y + forward(choose(ask.probing, ask.back, x * 0)))
-            curved = lambda v: either(ask.thorough, lambda: second(v), lambda: v * 0)
-            return form.of(masked(lambda v: backward(forward(v)) + curved(v), side), x)
+    def hessian(side: Vector | None, ask: Request, weights: Vector) -> tuple[Any, Callable]:
+        second = bend(weights)
+        curved = lambda v: either(ask.thorough, lambda: second(v), lambda: v * 0)
+        return form.of(masked(lambda v: backward(forward(v)) + curved(v), side), x), curved
+
+    def matrix_free(side: Vector | None, ask: Request, unit: Vector) -> Operator:
+        return hessian(side, ask, y + forward(choose(ask.probing, ask.back, x * 0)))[0]
+
+    def sparse(side: Vector | None, ask: Request, unit: Vector) -> Operator:
+        def augmented(curved: Callable) -> Any:
+            def matvec(z: Vector) -> Vector:
+                v, s = free(side, Vector(z.leaves[:-1]), 0), z.leaves[-1]
+                top = free(side, backward(y.unravel(s)) + curved(v), 0)
+                return Vector([*top.leaves, forward(v).ravel() - s])
+
+            return form.augmented(y.size).of(matvec, Vector([*x.leaves, y.ravel()]))
+
+        def left() -> Vector:
+            step, rest = augmented(lambda v: v * 0).fitted(y.ravel(), free(side, x * 0, 1))
+            return choose(is_short(step, unit), y.unravel(rest), y)
+
+        leftover = when(ask.thorough & is_short(ask.step, unit), left, y)
+        operator, curved = hessian(side, ask, leftover)
+        return operator.gram(augmented(curved), x, y, leftover)
+
+    def is_short(step: Vector, unit: Vector) -> Array:
+        return ~abs(step).exceeds(unit * task.tolerance.near)
+
+    def dense(side: Vector | None, ask: Request, unit: Vector) -> Operator:
         held = free(side, x * 0, 1).ravel()
         jacobian = columns_of(lambda v: forward(free(side, v, 0)), x)
         gram = Gram.of_jacobian(jacobian, None if side is None else held)
         step = x.unravel(gram.fitted(y.ravel(), held))
-        short = ~abs(step).exceeds(unit * task.tolerance.near)
+        short = is_short(step, unit)
         leftover = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
         second = when(ask.thorough, lambda: columns_of(masked(bend(leftover), side), x), gram.bend)
         # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
@@ -125,7 +155,17 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
         pull = Vector([*free(side, -backward(passed), 0).leaves, (passed - y).ravel()])
         return gram.bent(second).at(x, y, leftover, pull)
 
+    operator = dense if isinstance(form, Dense) else sparse if form.explicit else matrix_free
     return backward(y), y.dot(y) / 2, operator
+
+
+def is_determined(task: Task, x: Vector) -> Array | bool:
+    """Whether the Jacobian of a dense fit is known to have full rank."""
+    if not (task.is_lifted and isinstance(task.form, Dense)):
+        return False
+    residuals: Any = task.residuals
+    forward = task.problem.linearized(lambda x: (residuals(x), None), x)[1]
+    return Gram.of_jacobian(columns_of(forward, x)).has_full_rank((x * 0).ravel())
 
 
 def analyse(
@@ -139,6 +179,10 @@ def analyse(
     typical = columns * ((ask.size / columns).norm() / r.size**0.5)
     roughly = Scaling(rows * 0, typical.at_least(ask.size))
     natural = when(deep, lambda: scaling.natural(operator, ask.size, task.minimise), roughly)
+    swallowed = last.swallowed
+    if operator.explicit:
+        swallowed = swallowed.at_least(ask.unmoved.where(abs(operator(ask.step)), 0))
+        natural = _with_hidden_terms(task, operator, natural, swallowed, ask.size)
     if task.is_fixed_point:
         natural = natural._replace(rows=natural.rows.at_least(ask.size * deep))
     weights = (rows / natural.rows).positive_or(0)
@@ -195,9 +239,23 @@ def analyse(
         singular,
         found.sound | (not task.minimise),
         found.products,
-        operator.leftover if isinstance(operator, Gram) else None,
+        getattr(operator, "leftover", None),
         isinstance(operator, Gram) and operator.has_full_rank(held.ravel()),
+        swallowed,
     )
+
+
+def _with_hidden_terms(
+    task: Task, operator: Operator, natural: Scaling, swallowed: Vector, size: Vector
+) -> Scaling:
+    """The Jacobian does not show the 1 in `exp(x) - 1`, but a change that its rounding swallows
+    does. An unknown gets no larger a unit from that than one, or the largest unknown."""
+    seen, terms = natural.rows.at_least(size * task.is_fixed_point), swallowed / task.tolerance.eps
+    rows = terms.map(jnp.greater, seen * ROUNDINGS).where(terms, natural.rows)
+    transposed: Any = operator if task.minimise else operator.transposed(size)
+    columns = (transposed.row_sizes((rows**-1).positive_or(0)) ** -1).positive_or(0)
+    columns = columns.map(jnp.minimum, jnp.maximum(size.largest(), 1))
+    return Scaling(rows, natural.columns.at_least(columns))
 
 
 def _balanced(task: Task, operator: Operator, known: Conditioning, extent: Vector) -> Scaling:

@@ -21,7 +21,7 @@ from fdiff._solve.methods.search import Point, Region
 from fdiff._solve.methods.survey import History, Survey
 from fdiff._solve.problem import free
 from fdiff._solve.task import Outcome, Task
-from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ZERO, judge
+from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ROUNDINGS, ZERO, judge
 
 # A step that is below this share of the last one is progress, even if the merit cannot show it.
 _SHRINKS = 0.95
@@ -68,7 +68,13 @@ def newton(task: Task, start: Vector) -> Outcome:
     first = _State(
         Point(start, zero, start.full(0), side),
         Model.blank(task, start),
-        History(abs(start).at_least(task.origin or 0), start.full(0), start.full(0), no, no),
+        History(
+            abs(start).at_least(task.origin or 0),
+            start.full(0),
+            start.full(0),
+            no,
+            no | task.determined,
+        ),
         Region.around(task, start),
         Survey.begin(start, 0),
         start,
@@ -125,6 +131,8 @@ def _step(task: Task, s: _State, at: Point, model: Model) -> Vector:
 def _turn(task: Task, start: Vector, s: _State) -> _State:
     probing, x, unit = s.survey.probe > 0, s.trial, s.model.unit
     gradient, value, operator_on = linearized(task, x)
+    if task.is_fixed_point:
+        gradient += s.survey.dither(task, s.model, x)
     side = s.region.sides(task, x, gradient)
     side = side and choose(probing, s.at.side, side)
     new = Point(x, value, free(side, gradient, 0), side)
@@ -139,7 +147,9 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         size = _size(task, start, choose(probing, s.at.x, x))
         back = free(side, survey.target(task, s.at, s.model) - x, 0)
         thorough = _is_always_thorough(task) or s.thorough
-        ask = Request(size, s.history.reach + abs(s.model.step), thorough, s.forcing, probing, back)
+        unmoved = abs(new.r - s.at.r).map(jnp.less, abs(new.r) * (ROUNDINGS * task.tolerance.eps))
+        extent, taken = s.history.reach + abs(s.model.step), (x - s.at.x) * stepping
+        ask = Request(size, extent, thorough, s.forcing, probing, back, taken, unmoved)
         operator, held = operator_on(side, ask, unit), free(side, x * 0, 1)
         model = analyse(task, operator, new.r, held, s.model, ask)
         region = choose(
@@ -220,7 +230,9 @@ def _next(
     ready = ~probing & (final | (close | noisy) & model.convex & ~s.doubted)
 
     # A survey that fails early sends the search on, now to the very end.
-    refuted = probing & ~converged & (s.survey.probe >= survey.last_probe(task, model))
+    refuted = (
+        probing & ~converged & (s.survey.probe >= s.survey.last_probe(task, at, model, s.history))
+    )
     far = error.exceeds(tolerance.floor(at.x, s.history.reach.at_least(model.unit) / ZERO) * _NOISY)
     hopeless = ready & s.examined & ~model.convex | spent & ~probing & far
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite

@@ -6,8 +6,8 @@ They go in rounds, and end as soon as the verdict accepts the answer. Most need 
 2. Four, a few roundings away. The scatter of their Newton steps is the error that is really there.
 3. Two, on either side along the direction that led back worst.
 4. The same further out, for a solution that is singular or that rounding has flattened.
-5. For a well-conditioned answer, twice more and further still. A component that is zero has no size
-   of its own, so these go by a unit of one, and then by the largest component.
+5. For a well-conditioned answer, or a component without a unit, twice more and further still.
+   Zero has no size of its own, so these go by a unit of one, and then by the largest component.
 """
 
 from typing import NamedTuple
@@ -21,7 +21,14 @@ from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.methods.search import Point
 from fdiff._solve.problem import free
 from fdiff._solve.task import Task
-from fdiff._solve.verdict import CONTRACTION, VARIATION, ZERO, Evidence, is_well_conditioned
+from fdiff._solve.verdict import (
+    CONTRACTION,
+    NEGLIGIBLE,
+    VARIATION,
+    ZERO,
+    Evidence,
+    is_well_conditioned,
+)
 
 # The last probe of each round.
 CHECK, SCATTER, BESIDE, WIDE, WIDER, WIDEST = 1, 5, 7, 9, 11, 13
@@ -35,6 +42,8 @@ _CLEARANCE = 8
 _ROUNDING = 16
 # One within this many no longer moves a fixed point's iteration, whatever slope is left.
 _AT_REST = 2
+# The typical rounding of a float, in units of `eps` times its size.
+_SPACING = 0.25
 # Newton's step leads this much of the way back to a root of multiplicity up to 20.
 _INWARD = 0.05
 
@@ -111,13 +120,37 @@ class Survey(NamedTuple):
         """Along a family the drift is rounding, and varies by its own size. A valley's does not."""
         return 2 * self.drifts[0] > self.drifts[1]
 
+    def unsized(self, task: Task, at: Point, model: Model, history: History) -> Vector:
+        """Which components are noisier than the conditioning explains, and have no unit but their
+        own size. Such is the zero of `exp(x) - 1`, whose equation hides its terms."""
+        tolerance, unit, condition = task.tolerance, model.unit, model.conditioning.number
+        coarser = tolerance.eps / float(jnp.finfo(unit.dtype).eps)
+        amplified = jnp.maximum(model.strain * coarser, condition**0.5 * tolerance.eps)
+        own = abs(at.x) + jnp.minimum(nonzero(history.reach.largest()), 1) * NEGLIGIBLE
+        noise = (self.high - self.low).at_least(abs(self.weak)) / unit
+        return noise.map(
+            lambda noise, share: (noise > tolerance.loose / _ROUNDING) & (share > 1 / _ULPS),
+            own / unit * (amplified <= tolerance.loose),
+        )
+
+    def last_probe(self, task: Task, at: Point, model: Model, history: History) -> Array:
+        further = is_well_conditioned(model.conditioning.number, task.tolerance)
+        further |= self.unsized(task, at, model, history).any()
+        return jnp.where(further & ~model.singular, WIDEST, WIDE)
+
+    def _least(self, at: Point) -> Array:
+        """The unit by which this round goes for a component that has none."""
+        return jnp.maximum(at.x.largest() * (self.probe > WIDER), 1) * (self.probe > WIDE)
+
     def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """How far this probe may go in each component."""
         tolerance, unit = task.tolerance, model.unit
         check = tolerance.aim(at.x, unit).map(jnp.minimum, unit * _FARTHEST)
         weak = abs(self.weak / unit)
-        least = jnp.maximum(at.x.largest() * (self.probe > WIDER), 1) * (self.probe > WIDE)
+        least = self._least(at)
         widened = weak.map(lambda w: jnp.where(w >= _INWARD * weak.largest(), least, 0))
+        plain = is_well_conditioned(model.conditioning.number, tolerance)
+        widened = self.unsized(task, at, model, history).where(least, widened * plain)
         wide = (history.reach.positive_or(1) / ZERO).at_least(unit).at_least(widened)
         span = choose(
             self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7
@@ -140,6 +173,16 @@ class Survey(NamedTuple):
         centre = choose((self.probe == 2) | (self.probe == 3), at.x, target(task, at, model))
         x = task.box.clip(centre + offset)
         return x if task.box.absent else task.box.on(x).where(task.box.clip(centre - offset), x)
+
+    def dither(self, task: Task, model: Model, x: Vector) -> Vector:
+        """What to add to a fixed point's residual here, in place of rounding that no probe sees.
+
+        `x - f(x)` is a multiple of the spacing of floats at `x`, and stays the same one for as
+        long as `f` all but keeps up with `x`.
+        """
+        scattering = (self.probe > CHECK) & (self.probe <= SCATTER) & ~model.singular
+        share = jnp.where(self.probe % 2 == 0, _SPACING, -_SPACING) * scattering
+        return x * x.scattered(self.probe // 2) * (share * jnp.finfo(x.dtype).eps).astype(x.dtype)
 
     def after(
         self, task: Task, at: Point, model: Model, history: History, probe: Point, there: Model
@@ -202,9 +245,11 @@ class Survey(NamedTuple):
         family &= ~self.is_steady & ~history.blind | lenient
         # An iterative solve may only have failed, and then the probes lead part of the way back.
         family &= task.form.explicit or lenient | (self.contraction > 1 - CONTRACTION)
-        family &= ~history.determined | (at.value == 0)
+        family &= ~history.determined | (at.value == 0) & (at.r.largest() == 0)
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
-        inward = jnp.where(model.singular, self.bracketed, multiple)
+        # Where the search lost sight of a slope, a drift that is rounding may point back by chance.
+        bracketed = self.bracketed & (self.is_steady | ~history.blind)
+        inward = jnp.where(model.singular, bracketed, multiple)
         enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
         contraction = jnp.where(
             model.singular | (n % 2 == 0) | history.has_underflowed(at), jnp.inf, self.contraction
@@ -225,6 +270,9 @@ class Survey(NamedTuple):
             # Where the iteration has stopped, all but null is null enough.
             wide = wide.at_least(scatter * (family & level) / (ZERO * task.tolerance.loose))
         error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))
+        zero = (error * _ROUNDING).map(jnp.greater_equal, abs(x))
+        zero = zero.map(jnp.logical_and, self.unsized(task, at, model, history))
+        unit = unit.at_least(zero.where(self._least(at), 0))
         yes = jnp.ones((), bool)
         return Evidence(
             choose(x.finite(), x, at.x),
@@ -241,11 +289,6 @@ class Survey(NamedTuple):
             yes,
             ~yes,
         )
-
-
-def last_probe(task: Task, model: Model) -> Array:
-    further = is_well_conditioned(model.conditioning.number, task.tolerance) & ~model.singular
-    return jnp.where(further, WIDEST, WIDE)
 
 
 def target(task: Task, at: Point, model: Model) -> Vector:

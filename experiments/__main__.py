@@ -11,16 +11,15 @@ from experiments.harness import RESULTS, ROOT, markdown
 
 BENCHMARKS = """leader_chain hypergradients batches bratu solver_scaling robustness nist planted
     hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra stiff
-    diffusion ensembles switching quadrature matrices kinks
+    diffusion ensembles switching quadrature accelerator first_answers matrices kinks
     finite_differences sparse taylor nested_programs audit demo"""
 
 HEADER = """# Figures
 
 Each section names the hardware that it was measured on, and says nothing about any other. A ratio
-compares two libraries in one run, and a target is the most that the ratio should be. On a shared
-machine, times vary severalfold between runs and ratios by about a third. `make bench` reruns
-everything on whichever device is present and rewrites this page; `python -m experiments NAME`
-reruns one section.
+is fdiff's time over a peer's in the same run, so less is better. On a shared machine, times vary
+severalfold between runs and ratios by about a third. `make bench` reruns everything on whichever
+device is present and rewrites this page; `python -m experiments NAME` reruns one section.
 """
 
 

@@ -13,6 +13,7 @@ multipliers.
 """
 
 import warnings
+from functools import partial
 
 import casadi
 import jax
@@ -100,15 +101,16 @@ def defects(before, after, u, h):
     return [new - old - dx for new, old, dx in zip(after, before, change)]
 
 
-def control(n):
-    h = 10 / n
+def steered(n, p):
+    earlier, h = lambda x, first: jnp.append(first, x[:-1]), 10 / n
+    eq = lambda v: defects((earlier(v[0], 0.0), earlier(v[1], p)), v[:2], v[2], h)
+    box = (-0.25, None, -1), (None, None, 1)
+    cost, start = lambda v: h * sum(x @ x for x in v), (jnp.zeros(n),) * 3
+    return fdiff.min_value(cost, start, eq=eq, bounds=box, full_output=True)
 
-    def by_fdiff(p):
-        earlier = lambda x, first: jnp.append(first, x[:-1])
-        eq = lambda v: defects((earlier(v[0], 0.0), earlier(v[1], p)), v[:2], v[2], h)
-        box = (-0.25, None, -1), (None, None, 1)
-        cost, start = lambda v: h * sum(x @ x for x in v), (jnp.zeros(n),) * 3
-        return fdiff.min_value(cost, start, eq=eq, bounds=box, full_output=True)
+
+def control(n):
+    h, by_fdiff = 10 / n, partial(steered, n)
 
     def for_ipopt():
         p, v = casadi.SX.sym("p"), [casadi.SX.sym(name, n) for name in "abu"]

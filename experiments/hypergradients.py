@@ -4,8 +4,9 @@ Two compiled gradients. *Logistic*: a validation loss in the 2,000 log-penalties
 L2-regularised logistic regression on 5,000 rows. *Equilibrium*: a loss in the weights of the layer
 `z = tanh(z W + x)`, 256 wide, at batch 128. Each library runs matrix-free, down the same ladder of
 tolerances. Its time is that of the loosest one whose gradient is within 1e-8 (1e-4 in float32), in
-relative norm, of one computed by NumPy with dense factorisations. *Passes* counts the values,
-tangents and cotangents that go through the inner function; a Hessian's product is two.
+relative norm, of one computed by NumPy; a row without a time never reached that error. *Passes*
+counts the values, tangents and cotangents that go through the inner function; a Hessian's product
+is two. *Compiled memory* is the compiler's figure for temporaries.
 
 *On a budget*, the layer takes 30 iterations, and its derivative 20 products.
 """
@@ -76,15 +77,16 @@ def logistic(watch):
     return solvers, loss, (penalties, train, test), exact
 
 
-def equilibrium(watch, budget=False):
+def equilibrium(watch, budget=False, batch=128, width=256):
     rng = np.random.default_rng(0)
-    weights, x = 0.9 * rng.normal(size=(256, 256)) / 16, rng.normal(size=(128, 256)) / 2
-
-    z = x
-    for _ in range(300):
+    weights = 0.9 * rng.normal(size=(width, width)) / width**0.5
+    z = x = rng.normal(size=(batch, width)) / 2
+    for _ in range(150):
         z = np.tanh(z @ weights + x)
-    adjoints = [np.linalg.solve(np.eye(256) - weights * (1 - row**2), 2 * row) for row in z]
-    exact = z.T @ (np.array(adjoints) * (1 - z**2))
+    adjoint = z
+    for _ in range(150):
+        adjoint = 2 * z + (adjoint * (1 - z**2)) @ weights.T
+    exact = z.T @ (adjoint * (1 - z**2))
 
     layer, start = lambda z, args: jnp.tanh(watch(z) @ args[0] + args[1]), jnp.zeros_like(x)
 

@@ -10,16 +10,16 @@ ACCURACY = {"float32": 1e-4, "float64": 1e-8}
 TOLERANCES = [10.0**-k for k in range(1, 14)]
 
 
-def compare(problem, slack=1, counted=True):
-    """Rows for both dtypes. `problem(watch)` gives the solvers, a loss, its arguments and gradient.
+def compare(problem, slack=1, counted=True, dtypes=tuple(ACCURACY)):
+    """Rows for each dtype. `problem(watch)` gives the solvers, a loss, its arguments and gradient.
 
     The error may be `slack` times the usual; if that is infinite, there is no ladder.
     It applies `watch` to the unknowns in the inner function, for the passes to be counted.
     """
     rows = []
-    for dtype, accuracy in ACCURACY.items():
+    for dtype in dtypes:
         with jax.enable_x64(dtype == "float64"):
-            found = _rows(problem, accuracy * slack, counted)
+            found = _rows(problem, ACCURACY[dtype] * slack, counted)
         rows += [{"dtype": dtype} | row for row in found]
     return rows
 

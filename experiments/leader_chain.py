@@ -2,11 +2,13 @@
 
 Each of `k` firms picks its quantity knowing how those after it will respond, so the total at depth
 `k` is an `argmax` over a function that holds two chains of depth `k - 1`. The peers find the root
-of the gradient: optimistix with `Newton(rtol=1e-8, atol=1e-8)`, and `lax.custom_root` around a bare
-Newton loop with no safeguard and no check. fdiff runs at its defaults, with all checks on. The
-first answer is trace, compilation and one call, each in a new process. Every answer is checked to
-1e-9.
+of the gradient: optimistix with `Newton(rtol=1e-8, atol=1e-8)` and `throw=False`, and
+`lax.custom_root` around a bare Newton loop with no safeguard and no check. fdiff runs at its
+defaults, with all checks on. The first answer is trace, compilation and one call, the least of
+three new processes up to depth 3, and one beyond. Every answer is checked to 1e-9.
 """
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +34,7 @@ NEWTON = optx.Newton(rtol=1e-8, atol=1e-8)
 
 
 def by_optimistix(f, x0):
-    return optx.root_find(lambda x, _: jax.grad(f)(x), NEWTON, jnp.asarray(x0)).value
+    return optx.root_find(lambda x, _: jax.grad(f)(x), NEWTON, jnp.asarray(x0), throw=False).value
 
 
 def bare_root(f, x0):
@@ -49,7 +51,9 @@ def bare_root(f, x0):
 by_custom_root = lambda f, x0: bare_root(jax.grad(f), x0)
 ROOT = {
     "fdiff": fdiff.root,
-    "optimistix": lambda f, x0: optx.root_find(lambda x, _: f(x), NEWTON, jnp.asarray(x0)).value,
+    "optimistix": lambda f, x0: (
+        optx.root_find(lambda x, _: f(x), NEWTON, jnp.asarray(x0), throw=False).value
+    ),
     "custom_root": bare_root,
 }
 # An equation in x and p, the start for p, and the range of p.
@@ -104,7 +108,8 @@ def roots(equation, start, limits):
 
 
 def main():
-    cold = lambda *args: in_fresh_process("experiments.leader_chain", "first_answer", *args)
+    once = partial(in_fresh_process, "experiments.leader_chain", "first_answer")
+    cold = lambda library, depth: min(once(library, depth) for _ in range(3 if depth < 4 else 1))
     first = {depth: {library: cold(library, depth) for library in ARGMAX} for depth in (1, 2, 3, 4)}
     rows = [row({"depth": d}, t, 1) for d, t in first.items()]
     deeper = first[4] | {"fdiff": cold("fdiff", 5)}

@@ -1,13 +1,16 @@
 """Solvers in a notebook, and on many unknowns
 
-*Notebook*: an eager solve called 20 times, each time with a new lambda over a new Python float,
-after one call to warm up; the median call. *Size*: the compiled value and gradient of a minimum
-over a chain of coupled unknowns, by the default method, each size in a new process; the memory is
-that process's peak, JAX included.
+*Notebook*: an eager root of `k·x² - p`, called again and again with a new `k` each time after one
+call to warm up; the median call. fdiff gets a new lambda, and traces it. optimistix gets one
+function and its numbers in `args`, as its manual says, and traces nothing; given a new lambda, it
+compiles each time. *Size*: the compiled value and gradient of a minimum over a chain of coupled
+unknowns, by the default method, each size in a new process; the memory is that process's peak, JAX
+included.
 """
 
 import resource
 import statistics
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,19 +22,29 @@ from experiments.harness import in_fresh_process, report, timed
 
 jax.config.update("jax_enable_x64", True)
 
+NEWTON = optx.Newton(1e-8, 1e-8)
+
+
+def by_optimistix(f, args=None):
+    return optx.root_find(f, NEWTON, np.ones(()), args).value
+
+
+def equation(x, args):
+    return args[0] * x * x - args[1]
+
+
 ROOT = {
-    "fdiff": lambda f: fdiff.root(f, 1.0),
-    "optimistix": lambda f: optx.root_find(lambda x, _: f(x), optx.Newton(1e-8, 1e-8), 1.0).value,
+    "fdiff": lambda k, p: fdiff.root(lambda x: k * x * x - p, 1.0),
+    "optimistix, args": lambda k, p: by_optimistix(equation, (np.asarray(k), p)),
+    "optimistix, a lambda": lambda k, p: by_optimistix(lambda x, _: k * x * x - p),
 }
 
 
 def repeat(library, differentiate):
-    times = []
-    for k in np.linspace(1, 2, 21).tolist():
-        solve = lambda p, k=k: ROOT[library](lambda x: k * x * x - p)
-        seconds, found = timed(
-            lambda solve=solve: (jax.grad(solve) if differentiate else solve)(4.0)
-        )
+    times, p = [], jnp.asarray(4.0)
+    for k in np.linspace(1, 2, 11 if "lambda" in library else 101).tolist():
+        solve = partial(ROOT[library], k)
+        seconds, found = timed(partial(jax.grad(solve) if differentiate else solve, p))
         np.testing.assert_allclose(found, (0.25 if differentiate else 2) / k**0.5, rtol=1e-9)
         times.append(seconds)
     return 1e3 * statistics.median(times[1:])
@@ -60,7 +73,6 @@ if __name__ == "__main__":
     repeats = []
     for label, differentiate in (("value", False), ("gradient", True)):
         times = {library: repeat(library, differentiate) for library in ROOT}
-        repeats.append(
-            {"": label, **times, "ratio (target 0.1)": times["fdiff"] / times["optimistix"]}
-        )
+        ratio = times["fdiff"] / times["optimistix, args"]
+        repeats.append({"": label, **times, "fdiff over args": ratio})
     report("solver_scaling", __doc__, {"Notebook, milliseconds": repeats, "Size": sizes})

@@ -1,6 +1,5 @@
 """Whether a program could turn a failure's NaN into a finite number, read without running it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -55,18 +54,14 @@ class _Reached(Flags):
     def construct(self, eqn: JaxprEqn, call: Call, values: list[bool]) -> list[bool]:
         reached = any(values) or call.construct.can_fail
         for f in closures_in(call.in_tree.unflatten(values)):
-            reached |= any(self.through(f, f.consts, any(values)))
+            reached |= any(self.throughout(f, f.consts, any(values)))
         # Its own arguments may hold what its closures return.
         for f in closures_in(call.in_tree.unflatten(values)) if not call.construct.can_fail else ():
-            self.through(f, f.consts, reached)
+            self.throughout(f, f.consts, reached)
         return [reached and is_inexact(out.aval) for out in eqn.outvars]
-
-    def through(self, f: Closure, consts: Sequence[bool], arguments: bool) -> list[bool]:
-        jaxpr = f.program.jaxpr
-        return self.run(jaxpr, [*consts, *[arguments] * (len(jaxpr.invars) - len(consts))])
 
 
 def may_hide_failure(f: Closure) -> bool:
     walker = _Reached()
-    walker.through(f, [False] * len(f.consts), False)
+    walker.throughout(f, [False] * len(f.consts), False)
     return walker.found

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fdiff._compile import Construct
+from fdiff._compile.flaw import Flaw
 from fdiff._device.lanes import constant_unless
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
@@ -121,28 +122,8 @@ def _eigenvalues(gradient: Callable, x: Vector) -> jax.Array:
 
 def fail_if(wrong: jax.Array, answer: PyTree, error: Callable[[str], Exception]) -> PyTree:
     leaves, frame = split(answer)
-    return frame.fill(Refusal(error, site=call_site())(wrong, leaves))
-
-
-@dataclass(frozen=True)
-class Refusal(Construct):
-    """The identity, which fails as a solve does if its first argument is true."""
-
-    describe: Callable[[str], Exception]
-
-    def run(self, wrong: jax.Array, leaves: list) -> list:
-        return [jnp.where(wrong, jnp.nan, leaf) for leaf in leaves]
-
-    def jvp(self, args: tuple, tangents: tuple) -> tuple[list, list]:
-        outs = self(*args)
-        # Unlike a mask, this factor passes the NaN on to every higher derivative.
-        return outs, [None if d is None else d * (1 + 0 * x) for x, d in zip(outs, tangents[1])]
-
-    def failed(self, args: tuple, outs: list) -> jax.Array:
-        return args[0]
-
-    def error(self, args: tuple, outs: list) -> Exception:
-        return self.describe(self.site)
+    flaw = Flaw(error, site=call_site())
+    return frame.fill([leaf + flaw(leaf, wrong) for leaf in leaves])
 
 
 def amended(info: Info, wrong: jax.Array, status: Status) -> Info:

@@ -136,9 +136,7 @@ class _Rounding(Walker):
         self.measured = cache(_measured_eps)
 
     def through(self, closure: Closure, consts: Sequence[float], arguments: float) -> float:
-        jaxpr = closure.program.jaxpr
-        values = [*consts, *[arguments] * (len(jaxpr.invars) - len(consts))]
-        return max(self.run(jaxpr, values), default=_FIXED)
+        return max(self.throughout(closure, consts, arguments), default=_FIXED)
 
     def lift(self, constant: Any) -> float:
         return _FIXED

@@ -1,10 +1,10 @@
-"""The jaxpr walker: the only code that knows JAX's calls and control flow.
+"""The jaxpr walker: what every pass knows of JAX's calls and control flow.
 
 A pass is a subclass with a table of rules. Its *values* are arrays, or any pytree that boxes an
 array with what the pass tracks beside it (a series, a probe, a blame).
 """
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -108,6 +108,34 @@ def equations(jaxpr: Jaxpr, enter: Callable = lambda eqn: True) -> Iterator[Jaxp
                     pending.append(inner)
 
 
+def upstream(
+    eqns: Sequence[JaxprEqn],
+    outputs: Iterable[Any],
+    passes: Callable = lambda eqn: True,
+    reads: Callable = lambda eqn: False,
+) -> list[JaxprEqn]:
+    """The equations whose results reach `outputs`, or one that `reads`, through those that pass."""
+    variables = lambda atoms: {x for x in atoms if not isinstance(x, Literal)}
+    needed, found = variables(outputs), []
+    for eqn in reversed(eqns):
+        if live := not needed.isdisjoint(eqn.outvars):
+            found.append(eqn)
+        if (live and passes(eqn)) or reads(eqn):
+            needed |= variables(eqn.invars)
+    return found[::-1]
+
+
+def body_of(eqn: JaxprEqn) -> Any:
+    """The code inside a call, a checkpoint or a function with a custom rule; else `None`."""
+    return eqn.params[_CALLS[eqn.primitive.name][1]] if eqn.primitive.name in _CALLS else None
+
+
+def checkpointed(eqn: JaxprEqn, f: Callable) -> Callable:
+    """`f` with the settings of this checkpoint."""
+    prevent_cse = eqn.params["prevent_cse"] is not False
+    return jax.checkpoint(f, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+
+
 def contains(jaxpr: Jaxpr, names: Container[str]) -> bool:
     """Whether one of these primitives occurs, at any depth."""
     return any(eqn.primitive.name in names for eqn in equations(jaxpr))
@@ -179,6 +207,11 @@ class Walker:
                 self.stack.pop()
         return [read(x) for x in jaxpr.outvars]
 
+    def throughout(self, f: Closure, consts: Sequence[Value], argument: Value) -> list[Value]:
+        """Evaluate a closure with one value for every argument."""
+        jaxpr = f.program.jaxpr
+        return self.run(jaxpr, [*consts, *[argument] * (len(jaxpr.invars) - len(consts))])
+
     def equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params
         if name in self.rules:
@@ -215,9 +248,7 @@ class Walker:
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
         inner = lambda state: self._from(state, body, values)
-        prevent_cse = eqn.params["prevent_cse"] is not False
-        saved = jax.checkpoint(inner, prevent_cse=prevent_cse, policy=eqn.params["policy"])
-        self.state, outs = saved(self.state)
+        self.state, outs = checkpointed(eqn, inner)(self.state)
         return outs
 
     def scan(self, eqn: JaxprEqn, loop: Scan) -> list[Value]:

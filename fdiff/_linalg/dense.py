@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._linalg.blocks import inverted
-from fdiff._linalg.factors import divided, inverse_of, lu, qr
+from fdiff._linalg.factors import divided, inverse_of, qr
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.vector import Vector, nonzero
 
@@ -73,13 +73,8 @@ class Dense(Operator):
             inverses = jnp.moveaxis(inverted(jnp.moveaxis(matrices, 0, 2)), 2, 0)
             return lambda b: ((inverses[:, None] * b[:, :, None]).sum(-1), None)
         sizes = jnp.abs(matrices).max(2, keepdims=True).astype(dtype)
-        factors = [lu(matrix) for matrix in matrices / sizes]
-
-        def solve(both: Array, order: Array, b: Array) -> Array:
-            return divided(both, divided(both, b[order], lower=True, unit=True)).T
-
-        columns = lambda b: zip(factors, b.mT / sizes)
-        return lambda b: (jnp.stack([solve(*factor, c) for factor, c in columns(b)]), None)
+        solvers = [inverse_of(matrix, False) for matrix in matrices / sizes]
+        return lambda b: (jnp.stack([solve(c).T for solve, c in zip(solvers, b.mT / sizes)]), None)
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
         """Tikhonov's, which does not depend on the order of the equations."""

@@ -3,12 +3,15 @@
 import operator
 from collections.abc import Callable, Iterable
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from fdiff._tracing.scattered import scattered
 
 
 @jax.tree_util.register_pytree_node_class
@@ -95,17 +98,8 @@ class Vector:
         """Fixed pseudo-random components, of magnitude 1/2 to 1: a direction of no symmetry."""
         if self.size == 1:
             return self.full(1)
-
-        # The finaliser of MurmurHash3 on each index, which compiles far sooner than `jax.random`.
-        def leaf(x: Array, first: int) -> Array:
-            bits = lax.iota(np.uint32, x.size) + (np.uint32(first) + offset)
-            for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-                bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-            u = lax.bitcast_convert_type(bits, np.int32).astype(x.dtype) * 2.0**-32
-            return jnp.zeros_like(x) + (u + jnp.where(u < 0, -0.5, 0.5)).reshape(x.shape)
-
-        offset = (jnp.asarray(seed, np.uint32) + 1) * np.uint32(0x9E3779B9)
-        return Vector(map(leaf, self.leaves, np.cumsum([0, *(x.size for x in self.leaves)])))
+        firsts = accumulate((x.size for x in self.leaves), initial=0)
+        return self.map(lambda x: jnp.zeros_like(x) + scattered(x, seed, next(firsts)))
 
     def at_least(self, other: Any) -> "Vector":
         return self.map(jnp.maximum, other)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from fdiff._matrix.differences import tables
 from fdiff._matrix.local import Local, Need, Point, adjoint, resolution
 from fdiff._taylor.nested import OrderError
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.scattered import scattered
 
 # A derivative of order k from the second on holds n ** (k + 1) numbers, and may hold this many.
 MAX_ENTRIES = 2**25
@@ -72,7 +72,7 @@ def _function(need: Need, change: Array, parameters: list[Any], spectrum: Spectr
 
 
 def _nudged(p: Array) -> Array:
-    shares = _NUDGE * np.random.default_rng(0).uniform(0.5, 1, jnp.shape(p))
+    shares = _NUDGE * abs(scattered(p))
     return p + jnp.where(p == 0, 1, p) * jnp.asarray(shares, jnp.result_type(p))
 
 

@@ -148,9 +148,8 @@ class _Sweep:
 
             def saltation(dy: Array, dq: list[Any]) -> Array:
                 dq = [d if w else None for d, w in zip(dq, self.wanted)]
-                return system.saltation(y, stride.end, crossing, system.problem.parameters, dy, dq)[
-                    1
-                ]
+                q = system.problem.parameters
+                return system.saltation(y, stride.end, crossing, q, dy, dq)[1]
 
             undo = lambda z=z: self._pulled(saltation, y, z) + overlaid(z, jnp.zeros_like(y))
             z = when(place.fresh & stride.crossed, undo, z)

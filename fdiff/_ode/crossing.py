@@ -13,7 +13,7 @@ from fdiff._ode.search import PARTS, Found, differ
 from fdiff._ode.steps import Arc, shortest
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._tracing.trees import is_inexact
-from fdiff.kinks._nearby import scattered
+from fdiff.kinks._nearby import generic_slope
 
 # Levels that cross at once are one surface if their delays agree to this many epsilons.
 _SAME_DELAY = 64
@@ -185,7 +185,7 @@ def _motion(
     def probes(x: Array, salt: int, last: Array | int = 0) -> Array:
         size = jnp.where((x == 0) | jnp.isinf(x), 1, jnp.abs(x))
         each = (size, size, last + jnp.zeros_like(size))
-        return jnp.stack([s * scattered(x, 3 * salt + i) for i, s in enumerate(each)]).astype(
+        return jnp.stack([s * generic_slope(x, 3 * salt + i) for i, s in enumerate(each)]).astype(
             x.dtype
         )
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._linalg.vector import Vector
 from fdiff._ode.pencil import Pencil
 from fdiff._ode.steps import Equation, Method, Step, combined
+from fdiff._tracing.scattered import scattered
 
 _NODES = (np.polynomial.legendre.legroots([0, 0, 0, 0, -1, 1]).real + 1) / 2
 _NODES[-1] = 1
@@ -56,7 +56,6 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
     size, width, pencil = equation.size, equation.size // equation.rows, equation.pencil()
     inverse = pencil.solver(_SHIFTS, h, equation.tolerance(z, z)[:width])
     shifts = jnp.asarray(_SHIFTS[:, None], jnp.result_type(np.complex64, z))
-    counted = lambda x: x if equation.ignored is None else jnp.where(equation.ignored, 0, x)
 
     def solve(right: Array) -> tuple[Array, Array | int]:
         """One right-hand side for each shift. An iteration leaves an error too."""
@@ -74,26 +73,43 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
         parts = (combined(part(_TO_MODES), missing) for part in (np.real, np.imag))
         modes, left = solve(lax.complex(*parts))
         change = combined(_FROM_MODES.real, modes.real) - combined(_FROM_MODES.imag, modes.imag)
-        return change, counted(jnp.abs(change).max(0) + left)
+        return change, _counted(equation, jnp.abs(change).max(0) + left)
 
     increments, unsettled, cut_short = _iterate(equation, z, correction)
-    probed, rounding = _probed(equation, pencil, defects, z, h, increments)
-    if equation.algebraic is not None:
-        inherited = jnp.where(equation.algebraic, probed[0], 0)
-        probed -= combined(_FORGIVEN * (1 - _values_at(_PROBES).sum(1))[:, None], inherited[None])
-    # The shifts are of about one size, so each can damp something else.
-    damped, left = solve(jnp.concatenate([probed.astype(shifts.dtype), rounding[None]]))
-    *errors, noise = jnp.abs(damped)
-    worst = equation.excess(counted(noise), z, end := z + increments[-1])
-    noise = jnp.minimum(_BY_CHANCE * noise, worst * equation.tolerance(z, end))
-    error = counted(jnp.maximum(*map(jnp.multiply, errors, _PROBE_WEIGHTS)) + left)
     # An iteration that was cut short converges slowly, so it has further to go than it last went.
     unsettled *= jnp.where(cut_short, _FURTHER, 1).astype(z.dtype)
-    error = jnp.maximum(jnp.maximum(error, unsettled) - noise, 0)
+    end, sampled = z + increments[-1], _probed(equation, pencil, defects, z, h, increments)
+    error = _error(equation, solve, z, end, *sampled, unsettled)
     bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1][None])
     tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, width)
     charge, rate = jax.vmap(pencil.sizes)(tolerance)
     return Step(end, None, error, bend, (charge + h * rate).ravel())
+
+
+def _counted(equation: Equation, errors: Array) -> Array:
+    return errors if equation.ignored is None else jnp.where(equation.ignored, 0, errors)
+
+
+def _error(
+    equation: Equation,
+    solve: Callable,
+    start: Array,
+    end: Array,
+    probed: Array,
+    rounding: Array,
+    unsettled: Array,
+) -> Array:
+    """The defects as the stiff modes damp them, or what the iteration left; less rounding."""
+    if equation.algebraic is not None:
+        inherited = jnp.where(equation.algebraic, probed[0], 0)
+        probed -= combined(_FORGIVEN * (1 - _values_at(_PROBES).sum(1))[:, None], inherited[None])
+    # The shifts are of about one size, so each can damp something else.
+    damped, left = solve(jnp.concatenate([probed.astype(rounding.dtype), rounding[None]]))
+    *errors, noise = jnp.abs(damped)
+    worst = equation.excess(_counted(equation, noise), start, end)
+    noise = jnp.minimum(_BY_CHANCE * noise, worst * equation.tolerance(start, end))
+    error = _counted(equation, jnp.maximum(*map(jnp.multiply, errors, _PROBE_WEIGHTS)) + left)
+    return jnp.maximum(jnp.maximum(error, unsettled) - noise, 0)
 
 
 def _eps(equation: Equation) -> float:
@@ -117,7 +133,7 @@ def _probed(
     times, zeros = h * jnp.asarray(thetas, z.dtype), jnp.zeros_like(z)
     if not sampled:
         return defects(points, times, slopes), lax.complex(zeros, zeros)
-    signs = [Vector([z]).scattered(seed).leaves[0] for seed in range(3)]
+    signs = [scattered(z, seed) for seed in range(3)]
     nudges = eps * sides[:, None] * jnp.stack([zeros, zeros, *signs[:1] * 2, *signs[1:2] * 2])
     times += eps * sides * jnp.abs(equation.t)
     found = defects(points + nudges * z[None], times, slopes, nudges)

@@ -8,7 +8,6 @@ import numpy as np
 
 from fdiff._device.lanes import constant_unless
 from fdiff._linalg.vector import Vector
-from fdiff._solve.linear import Arbitrary
 from fdiff._solve.posing import Layout
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Settings, Solution
@@ -43,7 +42,7 @@ def multipliers_of(
     values = Vector([*forces.leaves, *z.leaves[len(forces.leaves) :]])
     if found.dependence is not None:
         # Repeated constraints share their price in any way.
-        values = Arbitrary(layout.name, site=solve.site)(found.dependence.repeated, values)
+        values += values.map(lambda x: solve.undefined(x, False, found.dependence.repeated))
     forces, rest = problem.unknowns(values), iter(values.leaves[len(forces.leaves) :])
 
     def pressing(sign: int) -> PyTree:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from fdiff._compile.linear import Linear, like
@@ -20,14 +21,14 @@ from fdiff._device.mesh import total, varying
 from fdiff._jaxpr.simplify import simplified
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector
-from fdiff._solve.linear import LinearSolve, System, Undefined
+from fdiff._solve.linear import LinearSolve, System
 from fdiff._solve.problem import Problem, free, masked
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._tracing.closures import code_of, stage, values_of, with_code
 from fdiff._tracing.trees import is_concrete, perturbed
 
 # What a solution holds only for the user and for messages.
-_REPORTED = "status", "steps", "residual", "trial", "error", "accuracy"
+_REPORTED: Any = dict.fromkeys(["status", "steps", "residual", "trial", "error", "accuracy"])
 
 
 def is_lifted(problem: Problem, form: Operator | None) -> bool:
@@ -53,8 +54,8 @@ def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
 
 def _poison(solve: Settings, found: Solution) -> Vector:
     """Zeros, or NaN if there is no derivative; a multiple of `z`, so NaN at every order."""
-    undefined = Undefined(solve.name, found.z.dtype, site=solve.site, raises=solve.raises)
-    return found.z * undefined(found.usable & ~found.regular)
+    zero = np.zeros((), found.z.dtype)
+    return found.z * solve.undefined(zero, found.usable & ~found.regular, raises=solve.raises)
 
 
 def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> Callable:
@@ -103,7 +104,7 @@ def tangent(
     """The change of the solution for a change `dproblem` of the closed-over values and bounds."""
     if not is_concrete((problem, tools, found)):
         return _traced_once(solve, solve.site, problem, tools, found, dproblem)
-    found = found._replace(**dict.fromkeys(_REPORTED))  # Each operand adds to the call.
+    found = found._replace(**_REPORTED)  # Each operand adds to the call.
     known, dvalues = (code_of(problem), values_of(problem), tools, found), values_of(dproblem)
     ends = like(dvalues), like(found.z)
     return Linear(_eager_rule, solve, ends, site=solve.site, raises=solve.raises)(known, dvalues)
@@ -127,8 +128,8 @@ def _ties_broken(solve: Settings, problem: Problem, found: Solution, dproblem: P
     parting = [
         jnp.abs(m) > solve.tolerance.near * jnp.abs(t) for m, t in zip(moves, terms, strict=True)
     ]
-    undefined = Undefined(solve.name, z.dtype, site=solve.site, raises=False)
-    nan = undefined(reduce(jnp.logical_or, map(jnp.any, parting))) + (found.z * 0).sum()
+    parted = reduce(jnp.logical_or, map(jnp.any, parting))
+    nan = solve.undefined(np.zeros((), z.dtype), parted) + (found.z * 0).sum()
     parts = [d * jnp.where(p, nan, 0).astype(d.dtype) for p, d in zip(parting, directions)]
     return total(parts, varying(z)).astype(z.dtype)
 

@@ -1,4 +1,4 @@
-"""The linear solve inside a derivative, and the marker for a derivative that does not exist."""
+"""The linear solve inside a derivative."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +10,7 @@ from jax import Array
 
 from fdiff._compile import Construct
 from fdiff._device.lanes import choose, when
-from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
+from fdiff._errors import ConvergenceError, Status
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.operator import Goal, Operator
 from fdiff._linalg.refinement import Conditioning, of_singular, refined
@@ -22,48 +22,6 @@ from fdiff._tracing.trees import push
 
 # A singular value within this many roundings of zero belongs to a family's null space.
 _NULL = 8
-
-
-@dataclass(frozen=True)
-class Undefined(Construct):
-    """NaN if its argument is true, else zero. In a derivative, it says whose NaN that is."""
-
-    name: str
-    dtype: Any
-
-    def run(self, undefined: Array) -> Array:
-        return jnp.where(undefined, jnp.nan, 0).astype(self.dtype)
-
-    def result(self, undefined: Array) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((), self.dtype)
-
-    def failed(self, args: tuple, outs: Array) -> Array:
-        return args[0]
-
-    def error(self, args: tuple, outs: Array) -> Exception:
-        return NotDifferentiableError(
-            f"{self.name} at {self.site}: the solution has no derivative. The Jacobian or Hessian "
-            "is singular there, or it lies at a kink, or a bound or constraint is about to become "
-            "active or slack.\nIf the solutions form a family and your result is the "
-            "same for each, pass isolated=False; or pick one with eq. Otherwise add a small "
-            "regulariser, or pass linear_solve=truncated(steps, damping=...). In a nest, start the "
-            "outer solve elsewhere. If f rounds to a lower precision than its unknowns have, use "
-            "one dtype for both."
-        )
-
-
-@dataclass(frozen=True)
-class Arbitrary(Construct):
-    """`(undefined, x) -> x`, with NaN for a derivative if `undefined`."""
-
-    name: str
-
-    def run(self, undefined: Array, x: Vector) -> Vector:
-        return x
-
-    def jvp(self, args: tuple, tangents: tuple) -> tuple[Vector, Vector]:
-        poison = Undefined(self.name, args[1].dtype, site=self.site, raises=False)(args[0])
-        return self(*args), jax.tree.map(lambda d: d * (poison + 1), tangents[1])
 
 
 @jax.tree_util.register_dataclass

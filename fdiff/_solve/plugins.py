@@ -8,13 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
+from fdiff._device.callbacks import callback
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.posing import MAXIMA, Layout
 from fdiff._solve.problem import Problem, free, masked
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import UntraceableError, restated
-from fdiff._tracing.trees import is_concrete
+from fdiff._tracing.trees import flatten, is_concrete
 
 
 def stage_precondition(
@@ -65,8 +67,10 @@ def call_method(layout: Layout, method: Callable, problem: Problem, start: Vecto
     except UntraceableError:
         if is_concrete(args):
             return answer(*args)
-        shapes = start.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype))
-        return jax.pure_callback(answer, shapes, *args, vmap_method="sequential")
+        leaves, tree = flatten(args)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in start.leaves]
+        on_host = lambda *leaves: list(answer(*tree.unflatten(leaves)).leaves)
+        return Vector(sequential_vmap(lambda *xs: callback(on_host, shapes, *xs))(*leaves))
 
 
 def stage_linear_solve(

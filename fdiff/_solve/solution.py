@@ -7,6 +7,8 @@ import jax
 from jax import Array
 
 from fdiff._compile import Construct
+from fdiff._compile.flaw import Flaw
+from fdiff._errors import NotDifferentiableError
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.vector import Vector
 from fdiff._solve.verdict import Tolerance
@@ -25,6 +27,21 @@ class Settings(Construct):
     check: bool
     full_output: bool
     isolated: bool
+
+    def undefined(self, x: Any, *masks: Any, raises: bool = False) -> Array:
+        """Zero, but NaN from order `k` of its derivatives in `x` on where the `k`th mask holds."""
+        return Flaw(_no_derivative, (self.name,), site=self.site, raises=raises)(x, *masks)
+
+
+def _no_derivative(site: str, name: str) -> Exception:
+    return NotDifferentiableError(
+        f"{name} at {site}: the solution has no derivative. The Jacobian or Hessian is singular "
+        "there, or it lies at a kink, or a bound or constraint is about to become active or "
+        "slack.\nIf the solutions form a family and your result is the same for each, pass "
+        "isolated=False; or pick one with eq. Otherwise add a small regulariser, or pass "
+        "linear_solve=truncated(steps, damping=...). In a nest, start the outer solve elsewhere. "
+        "If f rounds to a lower precision than its unknowns have, use one dtype for both."
+    )
 
 
 class Tools(NamedTuple):

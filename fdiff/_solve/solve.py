@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fdiff._blame.blame import fails
+from fdiff._device.fusion import once
 from fdiff._device.lanes import choose
 from fdiff._errors import Status
 from fdiff._jaxpr.construct import construct_p
@@ -72,6 +73,7 @@ class Solve(Settings):
             far = trial.largest() * self.tolerance.eps**2 > jnp.maximum(start.largest(), 1)
             seen = seen._replace(unbounded=far & (seen.x.largest() > start.largest()))
         status, regular, accuracy = judge(seen, self.tolerance)
+        status = status if tools.form is None else once(status, steps)
         if progress:
             progress(steps, residual, True)
         if not self.isolated:

@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fdiff._compile import Construct
 from fdiff._device.lanes import constant_unless
 from fdiff._device.mesh import total, varying
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.linear import Undefined
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._solve.solve import Solve
@@ -60,8 +60,8 @@ class Optimum(Construct):
             directions = [jnp.where(found.usable, d, 0) for d in directions]
         lagrangian = lambda problem: Vector([problem.lagrangian(z, found.side)])
         change = problem.pushed(lagrangian, frame.blank().fill(directions)).leaves[0]
-        undefined = Undefined(solve.name, z.dtype, site=solve.site, raises=solve.raises)
-        poison = (z * 0).sum() + undefined(_is_kink(solve, *lax.stop_gradient((problem, found))))
+        kink = _is_kink(solve, *lax.stop_gradient((problem, found)))
+        poison = (z * 0).sum() + solve.undefined(np.zeros((), z.dtype), kink, raises=solve.raises)
         change += poison * total(directions, varying(z)).astype(z.dtype)
         return value, jnp.where(found.usable, change, 0) if solve.full_output else change
 

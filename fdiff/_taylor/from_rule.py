@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from fdiff._errors import NotDifferentiableError
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.fingerprint import Fingerprint
-from fdiff._jaxpr.walker import Walker, bind, equations, has_custom_rule, is_entered
+from fdiff._jaxpr.walker import Walker, bind, equations, has_custom_rule, is_entered, upstream
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.nested import nested
 from fdiff._taylor.series import (
@@ -51,10 +51,10 @@ def from_rule(walker: Expansion, eqn: JaxprEqn, values: list[Value]) -> list[Val
     rule = _staged(lambda *xs: bind(eqn, xs), values, _vjp_rules([eqn]))
     jaxpr = rule.program.jaxpr
     primals, tangents = jaxpr.outvars[: len(eqn.outvars)], jaxpr.outvars[len(eqn.outvars) :]
-    calls = [e for e in _needed(jaxpr.eqns, primals) if _name(e) == _name(eqn)]
+    calls = [e for e in upstream(jaxpr.eqns, primals) if _name(e) == _name(eqn)]
     if has_custom_rule(eqn) and not calls:
         raise RuleReplacesFunction
-    needed = _needed(jaxpr.eqns, tangents)
+    needed = upstream(jaxpr.eqns, tangents)
     operands = jaxpr.invars[len(rule.consts) :][: len(values)]
     own = next((e for e in calls if _among(e, needed) and _repeats(e, eqn, operands)), None)
     # The rule of an integration or a black box is another construct, whose rule is a larger one.
@@ -82,7 +82,7 @@ def from_derivative(walker: Expansion, f: Closure, values: list[Value]) -> list[
     jaxpr = rule.program.jaxpr
     ys = flat(*map(head, values))
     tangents = jaxpr.outvars[len(ys) :]
-    code = compat.rebuilt(jaxpr, jaxpr.invars, _needed(jaxpr.eqns, tangents), tangents)
+    code = compat.rebuilt(jaxpr, jaxpr.invars, upstream(jaxpr.eqns, tangents), tangents)
     slope = stage(lambda *xs: jax.core.eval_jaxpr(code, (), *xs), *_structs(code.invars))
     rates = walker.lowered().through(slope, *rule.consts, *_with_rates(values))
     return _integrals(ys, rates, walker.order)
@@ -161,15 +161,6 @@ def _among(eqn: JaxprEqn, eqns: Iterable[JaxprEqn]) -> bool:
 
 def _variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
-
-
-def _needed(eqns: Sequence[JaxprEqn], outputs: Sequence[Any]) -> list[JaxprEqn]:
-    wanted, kept = set(_variables(outputs)), []
-    for eqn in reversed(eqns):
-        if wanted.intersection(eqn.outvars):
-            wanted.update(_variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
 
 
 def _around(own: JaxprEqn, rule: Jaxpr, eqns: list[JaxprEqn], outs: list) -> tuple[Jaxpr, Jaxpr]:

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
+from fdiff._compile.flaw import Flaw
 from fdiff._jaxpr.walker import bind
 from fdiff._taylor import elementary, linear_solves
-from fdiff._taylor.expansion import Expansion
+from fdiff._taylor.expansion import CONSTRUCTS, Expansion
 from fdiff._taylor.from_rule import from_rule
 from fdiff._taylor.series import (
     Series,
@@ -144,6 +145,12 @@ def _abs(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
     return from_rule(walker, eqn, [x]) if jnp.iscomplexobj(x.head) else _linear(walker, eqn, x)
 
 
+def _flaw(walker: Expansion, flaw: Flaw, x: Value, *masks: Any) -> Value:
+    terms = [flaw.after(k, head(x), *masks) for k in range(walker.order + 1)]
+    return Series(terms[0], jnp.stack(terms[1:], -1))
+
+
+CONSTRUCTS[Flaw] = _flaw
 PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
     **dict.fromkeys(_LINEAR.split(), _linear),
     **dict.fromkeys(_UNARY, _unary),

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from fdiff._compile.flaw import Flaw
 from fdiff._jaxpr.construct import is_construct
 from fdiff._jaxpr.walker import bind
 from fdiff._tracing.trees import is_inexact, split
 from fdiff.kinks import _programs as programs
-from fdiff.kinks._markers import Flaw, Graft
+from fdiff.kinks._markers import Graft
 from fdiff.kinks._programs import frozen
 
 Mask = Any

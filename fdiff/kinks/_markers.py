@@ -1,13 +1,13 @@
-"""Four operations that cost nothing to evaluate, and matter only to derivatives."""
+"""Operations that cost nothing to evaluate, and matter only to derivatives."""
 
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fdiff._compile import Construct
+from fdiff._compile.flaw import Flaw
 from fdiff._errors import NotDifferentiableError
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
 from fdiff._taylor.series import Series, Value, head, moves
@@ -71,33 +71,13 @@ class Graft(Construct):
         return self(*args), tangents[1]
 
 
-@dataclass(frozen=True)
-class Flaw(Construct):
-    """A function of `x`: NaN under its first mask, and else 0. Each derivative adds a mask."""
-
-    def run(self, x: Any, mask: Any, *later: Any) -> Any:
-        return jnp.where(mask, jnp.nan, jnp.zeros_like(x))
-
-    def result(self, x: Any, *masks: Any) -> Any:
-        return _like(x)
-
-    def jvp(self, args: tuple, tangents: tuple) -> tuple[Any, Any]:
-        return self(*args), self.after(1, *args) * tangents[0]
-
-    def after(self, times: int, x: Any, *masks: Any) -> Any:
-        return self(x, reduce(jnp.logical_or, masks[: times + 1]), *masks[times + 1 :])
-
-    def failed(self, args: tuple, outs: Any) -> Any:
-        return jnp.any(args[1])
-
-    def error(self, args: tuple, outs: Any) -> Exception:
-        return NotDifferentiableError(
-            f"kinks, called at {self.site}, found no derivative: the function jumps there, or sits "
-            "on repeated eigenvalues, or on a tie or a square root's zero that two derivatives "
-            "cannot decide.\nkinks.find "
-            'lists the points. Choose a slope for them with max=, abs=, sqrt= or where="selected" '
-            "in kinks.resolve."
-        )
+def _no_derivative(site: str) -> Exception:
+    return NotDifferentiableError(
+        f"kinks, called at {site}, found no derivative: the function jumps there, or sits on "
+        "repeated eigenvalues, or on a tie or a square root's zero that two derivatives cannot "
+        "decide.\nkinks.find lists the points. Choose a slope for them with max=, abs=, sqrt= or "
+        'where="selected" in kinks.resolve.'
+    )
 
 
 def differentiated(times: int, *xs: Any) -> Any:
@@ -110,12 +90,12 @@ def graft(value: Any, carrier: Any) -> Any:
 
 def flaw(x: Any, *masks: Any) -> Any:
     """Zero, with derivatives in `x` that are NaN from order `k` on under the `k`th mask."""
-    return Flaw(site=call_site(), raises=False)(x, False, *masks)
+    return Flaw(_no_derivative, site=call_site(), raises=False)(x, False, *masks)
 
 
 def spoiled(x: Any, mask: Any) -> Any:
     """`x`, but NaN under the mask."""
-    return x * (1 + Flaw(site=call_site(), raises=False)(frozen(x), mask))
+    return x * (1 + Flaw(_no_derivative, site=call_site(), raises=False)(frozen(x), mask))
 
 
 def _differentiated_series(walker: Expansion, marker: Differentiated, *xs: Value) -> Any:
@@ -131,12 +111,6 @@ def _graft_series(walker: Expansion, marker: Graft, value: Value, carrier: Value
     return Series(first, carrier.tail) if moves(carrier) else first
 
 
-def _flaw_series(walker: Expansion, marker: Flaw, x: Value, *masks: Any) -> Value:
-    terms = [marker.after(k, head(x), *masks) for k in range(walker.order + 1)]
-    return Series(terms[0], jnp.stack(terms[1:], -1))
-
-
 CONSTRUCTS[Differentiated] = _differentiated_series
 CONSTRUCTS[Heading] = _heading_series
 CONSTRUCTS[Graft] = _graft_series
-CONSTRUCTS[Flaw] = _flaw_series

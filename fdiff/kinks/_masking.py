@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.construct import construct_p, is_construct
-from fdiff._jaxpr.walker import Scan, bind, equations, holds, is_entered
+from fdiff._jaxpr.walker import Scan, bind, body_of, checkpointed, equations, holds, is_entered
 from fdiff._tracing.closures import Closure, pruned
 from fdiff._tracing.trees import is_inexact
 from fdiff.kinks import _flow as flow
@@ -144,7 +144,4 @@ class _Masking(Sweep):
         return lax.switch(xs[0], arms)
 
     def _masked_remat2(self, step: Step, xs: list[Any]) -> list[Any]:
-        params = step.eqn.params
-        inner = lambda *xs: self.run(params["jaxpr"], xs, step.read)
-        prevent_cse = params["prevent_cse"] is not False
-        return jax.checkpoint(inner, prevent_cse=prevent_cse, policy=params["policy"])(*xs)
+        return checkpointed(step.eqn, lambda *xs: self.run(body_of(step.eqn), xs, step.read))(*xs)

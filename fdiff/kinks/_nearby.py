@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.construct import construct_p, is_construct
-from fdiff._jaxpr.walker import Walker, bind, equations, holds, inner_jaxprs
+from fdiff._jaxpr.walker import Walker, bind, equations, holds, inner_jaxprs, upstream
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure
+from fdiff._tracing.scattered import scattered
 from fdiff._tracing.trees import is_inexact, push
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import Heading
@@ -122,9 +122,9 @@ class Nearby(Walker):
     def run(self, jaxpr: Any, values: Sequence[Probe]) -> list[Probe]:
         opened, _ = compat.opened(jaxpr)
         is_open = lambda eqn: eqn.primitive.name != "stop_gradient"
-        self._differentiated |= _upstream(opened, is_open, lambda eqn: False, outputs=True)
-        wanted = self.directional or bool(self.stack)
-        self._probed |= _upstream(opened, is_open, self._decides, outputs=wanted)
+        self._differentiated.update(map(id, upstream(opened.eqns, opened.outvars, is_open)))
+        wanted = opened.outvars if self.directional or self.stack else ()
+        self._probed.update(map(id, upstream(opened.eqns, wanted, is_open, self._decides)))
         return super().run(jaxpr, values)
 
     def _decides(self, eqn: JaxprEqn) -> bool:
@@ -245,25 +245,6 @@ def _calmed(p: Probe) -> Probe:
     return Probe(p.value, calm(p.slope), calm(p.bend), p.far)
 
 
-def _upstream(jaxpr: Any, passes: Callable, reads: Callable, outputs: bool) -> set[int]:
-    """The ids of the equations whose results reach the outputs, or an equation that `reads`."""
-    variables = lambda atoms: {x for x in atoms if not isinstance(x, Literal)}
-    needed, found = variables(jaxpr.outvars if outputs else ()), set()
-    for eqn in reversed(jaxpr.eqns):
-        if not needed.isdisjoint(eqn.outvars):
-            found.add(id(eqn))
-        if (id(eqn) in found and passes(eqn)) or reads(eqn):
-            needed |= variables(eqn.invars)
-    return found
-
-
-def scattered(x: Any, salt: int) -> Any:
-    """Numbers in [1, 2) shaped like `x`, with no simple relation between them. Always the same."""
-    # Small arrays are constants of the program; large ones would bloat it.
-    xp: Any = np if jnp.size(x) <= 4096 else jnp
-    bits = xp.arange(jnp.size(x), dtype=np.uint32) + np.uint32((salt + 1) * 0x9E3779B9 % 2**32)
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-    numbers = (bits >> 9 | np.uint32(0x3F800000)).view(np.float32)
-    numbers = numbers.reshape(jnp.shape(x)).astype(jnp.result_type(x))
-    return numbers + 1j * scattered(jnp.real(x), ~salt) if jnp.iscomplexobj(x) else numbers
+def generic_slope(x: Any, seed: int) -> Any:
+    """Numbers from 1 to 2 shaped like `x`, with no simple relation between them."""
+    return 2 * scattered(x, seed) if jnp.iscomplexobj(x) else 2 * abs(scattered(x, seed))

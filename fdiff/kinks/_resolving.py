@@ -15,7 +15,7 @@ from fdiff._tracing.trees import PyTree, is_concrete, is_inexact
 from fdiff.kinks import _extrema, _matrices, _steps
 from fdiff.kinks._markers import Graft, Heading, differentiated, flaw, graft
 from fdiff.kinks._masking import masked
-from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, is_probe, scattered
+from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, generic_slope, is_probe
 from fdiff.kinks._programs import frozen, library_name
 
 # Type of construct -> `rule(walker, construct, *args)`, which applies it to one lane of arguments
@@ -30,7 +30,7 @@ def seeded(x: Any, index: int) -> Probe:
     """`x` moving in a direction of its own, if it is ever differentiated."""
     if is_concrete(x) or not is_inexact(x):
         return Probe(x)
-    slope, at = jnp.where(differentiated(1, x), scattered(x, index), 0), frozen(x)
+    slope, at = jnp.where(differentiated(1, x), generic_slope(x, index), 0), frozen(x)
     far = at + REACH * slope * jnp.where(at == 0, 1, abs(at))
     return Probe(x, *map(frozen, Heading()(x, slope, jnp.zeros_like(x), far)))
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._device.lanes import choose_by_lane, spread
-from fdiff._jaxpr.walker import Scan, Walker, While, bind, has_custom_rule, is_entered
+from fdiff._jaxpr.walker import Scan, Walker, While, bind, body_of, has_custom_rule, is_entered
 from fdiff._tracing.closures import stage
 from fdiff._tracing.trees import is_inexact
 from fdiff.kinks import _flow as flow
@@ -68,13 +68,6 @@ def added(*counts: Counts) -> Counts:
     for key, count in (item for part in counts for item in part.items()):
         total[key] = total[key] + count if key in total else count
     return total
-
-
-def body_of(eqn: JaxprEqn) -> Any:
-    """The code inside a call that is recorded whole, or `None`."""
-    if has_custom_rule(eqn):
-        return eqn.params["call_jaxpr"]
-    return eqn.params["jaxpr"] if eqn.primitive.name in ("remat2", "jit") else None
 
 
 class Tape(Walker):

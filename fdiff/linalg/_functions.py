@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
+from fdiff._compile.flaw import Flaw
 from fdiff._matrix import singular, spectral
 from fdiff._matrix.local import adjoint
 from fdiff._tracing.closures import stage
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
-from fdiff._tracing.trees import is_array, is_concrete
+from fdiff._tracing.trees import is_array
 
 # A matrix is taken for its Hermitian part if the rest is below this share of its largest entry,
 # which leaves room for rounded products and for finite differences in one entry.
@@ -112,9 +113,12 @@ def _hermitian(name: str, a: Any) -> Array:
         lambda a: jnp.abs(a).max((-2, -1), initial=0, keepdims=True),
     )
     skew = largest(fixed - adjoint(fixed)) > 2 * _SKEW_SHARE * largest(fixed)
-    if is_concrete(skew) and skew.any():
-        raise ValueError(
-            f"linalg.{name} at {call_site()}: a is not symmetric or Hermitian.\n"
-            "If its Hermitian part is meant, pass (a + a.conj().T) / 2."
-        )
-    return (a + adjoint(a)) * jnp.where(skew, jnp.nan, 0.5).astype(a.dtype)
+    half = jnp.full_like(skew, 0.5, a.dtype)
+    return (a + adjoint(a)) * (half + Flaw(_not_hermitian, (name,), site=call_site())(half, skew))
+
+
+def _not_hermitian(site: str, name: str) -> Exception:
+    return ValueError(
+        f"linalg.{name} at {site}: a is not symmetric or Hermitian.\n"
+        "If its Hermitian part is meant, pass (a + a.conj().T) / 2."
+    )

@@ -215,3 +215,11 @@ def test_a_function_whose_own_derivatives_are_noisy(float32):
     found = fdiff.taylor(lambda a: weighed(funm(g, a)), 2)(jnp.array(a), jnp.array(S))
     # JAX's own second derivative of `g` has two digits here.
     assert_allclose(found, exact, rtol=0.05)
+
+
+def test_checked_raises_for_an_asymmetric_matrix_under_jit():
+    root = jax.jit(lambda a: fdiff.linalg.funm(jnp.sqrt, a))
+    skew = jnp.array([[4.0, 1], [0, 4]])
+    assert np.isnan(root(skew)).all()
+    with pytest.raises(ValueError, match="not symmetric"):
+        fdiff.checked(root)(skew)

@@ -9,6 +9,7 @@ from functools import partial
 
 import jax.numpy as jnp
 
+from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
@@ -106,7 +107,7 @@ def _iterate_or_newton(task: Task, start: Vector) -> Outcome:
         leeway = None if alone else choose(patient, radius * _LEEWAY, x.full(jnp.inf))
         end = _finish(replace(task, max_steps=budget, radius=leeway, rested=patient), start, near)
         status, regular, _ = judge(end.evidence, task.tolerance)
-        failed, steps = status != Status.CONVERGED, last.steps + used + end.steps
+        failed, steps = once(status, attempt) != Status.CONVERGED, last.steps + used + end.steps
         seen = end.evidence._replace(out_of_steps=steps >= task.max_steps)
         strayed = ~regular & abs(seen.x - near.x).exceeds(radius) & (task.isolated and not alone)
         following = jnp.where(failed, attempt + 1, jnp.where(strayed & ~patient, _PATIENT, _OVER))

@@ -24,6 +24,7 @@ from fdiff._linalg.operator import Goal, Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import EVERY_DIRECTION
 from fdiff._solve.problem import Problem
+from fdiff._tracing.scattered import scattered
 
 # The random products from which a row's size is taken.
 _SAMPLES = 4
@@ -43,10 +44,6 @@ _times = partial(jnp.dot, precision=jax.lax.Precision.HIGHEST)
 
 def largest(x: Array) -> Array:
     return Vector([x]).largest()
-
-
-def scattered(like: Array, seed: Any = 0) -> Array:
-    return Vector([like]).scattered(seed).leaves[0]
 
 
 def row_sizes(matvec: Callable, columns: Array) -> Array:

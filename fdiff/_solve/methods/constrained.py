@@ -12,19 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.operator import Goal
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import interior
-from fdiff._solve.methods.barrier import Program, amplitude, largest, scattered
+from fdiff._solve.methods.barrier import Program, amplitude, largest
 from fdiff._solve.methods.interior import State
 from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.normal import NormalMap
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Dependence, Outcome, Task, unexamined
 from fdiff._solve.verdict import judge
+from fdiff._tracing.scattered import scattered
 
 # The barrier at which Newton's method is first tried is eps to this power, but no more than the
 # active set needs to show. Later attempts lower it evenly, to reach rounding by the last.
@@ -74,7 +76,8 @@ def _level(task: Task, s: _Round) -> Array:
 
 
 def _attempt(task: Task, program: Program, s: _Round) -> _Round:
-    level, verdict = _level(task, s), lambda end: judge(end.evidence, task.tolerance).status
+    level = _level(task, s)
+    verdict = lambda end: once(judge(end.evidence, task.tolerance).status, s.attempts)
     last = jnp.where(s.attempts > 0, s.search.steps + _FURTHER_STEPS, task.max_steps)
     found = interior.run(task, program, s.search, level, jnp.minimum(last, task.max_steps))
     arrived, allowed = found.phase == interior.ARRIVED, jnp.array(_FINISHING_STEPS, jnp.int32)

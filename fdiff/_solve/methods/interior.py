@@ -14,9 +14,10 @@ from jax import Array
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.barrier import Program, System, balanced, largest, row_sizes, scattered
+from fdiff._solve.methods.barrier import Program, System, balanced, largest, row_sizes
 from fdiff._solve.methods.linesearch import Direction, Filter, Found, Point, Search, to_boundary
 from fdiff._solve.task import Task
+from fdiff._tracing.scattered import scattered
 
 # The phases, and the endings.
 STARTING, ESTIMATING, DESCENDING, RESTORING = 0, 1, 2, 3

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
@@ -174,7 +175,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     # search goes on from there only if it has come down since it last did.
     escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)
     ledge = s.at.value - jnp.abs(value - s.at.value) - task.tolerance.eps * jnp.abs(s.at.value)
-    moved = stepped | escapes | s.revisit & finite
+    moved = once(stepped | escapes | s.revisit & finite, s.steps)
 
     def surveyed() -> tuple[Survey, Array]:
         found = s.survey.after(task, s.at, s.model, s.history, new, model)
@@ -236,7 +237,8 @@ def _next(
     far = error.exceeds(tolerance.floor(at.x, s.history.reach.at_least(model.unit) / ZERO) * _NOISY)
     hopeless = ready & s.examined & ~model.convex | spent & ~probing & far
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
-    begins = ready & s.examined & ~ended
+    ended = once(ended, s.steps)
+    begins = once(ready & s.examined & ~ended, s.steps)
     found = choose(begins, Survey.begin(at.x, 0), s.survey)
     goes_on = (begins | probing & ~refuted) & ~ended
     probe = jnp.where(ended & probing, found.probe, (found.probe + 1) * goes_on)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.fusion import once
 from fdiff._device.lanes import in_any_lane
 from fdiff._device.mesh import iterate
 from fdiff._linalg.vector import Vector
@@ -32,14 +33,6 @@ class _State(NamedTuple):
     room: Array
     ended: Array
     steps: Array
-
-
-def once(x: Array, count: Array) -> Array:
-    """`x`, divided by a one that XLA cannot see through, made from a `count` of at least -1.
-
-    XLA copies cheap arithmetic into the kernel of each value that uses it, but never a division.
-    """
-    return x / (count > -2).astype(x.dtype)
 
 
 def is_last(tolerance: Tolerance, x: Array, least: Array, step: Array, bend: Array) -> Array:

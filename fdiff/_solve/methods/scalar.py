@@ -15,12 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, in_any_lane
 from fdiff._device.mesh import either, iterate
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.walker import equations
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.plain import INSIDE, LONGEST, is_last, once, plain_steps
+from fdiff._solve.methods.plain import INSIDE, LONGEST, is_last, plain_steps
 from fdiff._solve.problem import Box
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.verdict import NEGLIGIBLE, ROUNDINGS, Evidence, Tolerance

@@ -15,7 +15,7 @@ from fdiff._solve.value import Attached, Optimum
 from fdiff._tracing.closures import Closure, stage
 from fdiff.kinks import _flow as flow
 from fdiff.kinks._find import VISITING, Visitor, sits_on_kink
-from fdiff.kinks._nearby import Probe, is_probe, scattered
+from fdiff.kinks._nearby import Probe, generic_slope, is_probe
 from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import PROBING, Resolving
 from fdiff.kinks._tape import Counts, Node, added, arrays
@@ -95,7 +95,7 @@ def _probed(walker: Resolving, solve: Solve, problem: Problem, start: Vector, to
 
 
 def _own_direction(p: Probe, index: int) -> Probe:
-    return Probe(p.value, scattered(p.value, index), jnp.zeros_like(p.value), p.value)
+    return Probe(p.value, generic_slope(p.value, index), jnp.zeros_like(p.value), p.value)
 
 
 def _agree(old: list[Probe], new: list[Probe]) -> Any:

@@ -147,7 +147,8 @@ def fed_back(y0: Array, weight: Array, kernel: Array, emit: Callable, terms: Arr
         y, weight = emit(sums[..., 0], term)
         return shifted(sums, -1, 1) + weight[..., None] * kernel, y
 
-    _, tail = lax.scan(step, weight[..., None] * kernel, jnp.moveaxis(terms, -1, 0))
+    # Two steps a turn spare the copy that a shift in place would need.
+    _, tail = lax.scan(step, weight[..., None] * kernel, jnp.moveaxis(terms, -1, 0), unroll=2)
     return jnp.concatenate([y0[..., None], jnp.moveaxis(tail, 0, -1)], axis=-1)
 
 

@@ -47,6 +47,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_case: --one-case keeps all of its cases")
+    config.addinivalue_line("markers", "sweep: long, so `make test` leaves it to `make matrix`")
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -14,6 +14,7 @@ nav:
   - Capabilities:
       - Operators: operators.md
       - Solvers: solvers.md
+      - Failure: failure.md
       - Constraints: constraints.md
       - Training and scale: training.md
       - Games: games.md
@@ -28,6 +29,7 @@ nav:
       - Taylor mode: taylor.md
       - Reference backend: reference.md
       - Testing: testing.md
+  - When something goes wrong: troubleshooting.md
   - API: api.md
   - Limits: limits.md
   - Figures: figures.md

@@ -14,6 +14,9 @@ BENCHMARKS = """leader_chain hypergradients batches bratu solver_scaling robustn
     diffusion ensembles switching quadrature accelerator first_answers matrices kinks
     finite_differences sparse taylor nested_programs audit demo"""
 
+# A table of more rows is detail, and stays in the stored results.
+LONGEST = 16
+
 HEADER = """# Figures
 
 Each section names the hardware that it was measured on, and says nothing about any other. A ratio
@@ -28,7 +31,10 @@ def section(name):
     title, _, method = record["method"].partition("\n")
     parts = [f"## {title.lstrip('# ').rstrip('.')}", method.strip()]
     parts.append(f"`python -m experiments {name}` on {record['hardware']}.")
-    parts += [f"**{caption}**\n\n{markdown(rows)}" for caption, rows in record["tables"].items()]
+    tables = record["tables"].items()
+    parts += [f"**{title}**\n\n{markdown(rows)}" for title, rows in tables if len(rows) <= LONGEST]
+    if long := [f"*{title}*" for title, rows in tables if len(rows) > LONGEST]:
+        parts.append(f"`experiments/results/{name}.json` also has: {'; '.join(long)}.")
     parts += [f"![{title}](plots/{plot})" for plot in record["plots"]]
     return "\n\n".join(parts) + "\n"
 

@@ -1,5 +1,6 @@
 """The manual covers the package. Its examples run as doctests, and `make docs` checks its links."""
 
+import doctest
 import inspect
 import re
 from pathlib import Path
@@ -11,6 +12,9 @@ from tests.test_layers import LAYERS
 
 ROOT = Path(__file__).parent.parent
 API = (ROOT / "docs" / "api.md").read_text()
+PAGES = [
+    p for p in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]) if "pycon" in p.read_text()
+]
 RENDERED = set(re.findall(r"^::: (\S+)$", API, re.MULTILINE))
 # These hold JAX's functions and a table of slopes, which the page lists by name.
 ELEMENTARY = ("fdiff.math", "fdiff.reference.math")
@@ -52,4 +56,14 @@ def test_every_page_is_listed(listing):
 
 def test_the_architecture_page_lists_the_layers_in_order():
     page = (ROOT / "docs" / "architecture.md").read_text()
-    assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == LAYERS
+    table = page.partition("## Three mechanisms")[0]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == LAYERS
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_first_example_prints_the_same_in_float32(page, float32):
+    example = page.read_text().split("```pycon")[1].partition("```")[0]
+    test = doctest.DocTestParser().get_doctest(example, {}, page.name, str(page), 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    assert runner.run(test).failed == 0

@@ -20,6 +20,7 @@ from scipy.stats import weibull_min
 from examples import (
     agents,
     batched,
+    comparison,
     control,
     design,
     dosing,
@@ -173,3 +174,9 @@ def test_the_population_fit_is_that_of_the_closed_form(plot, float32):
 
 def test_the_habitat_has_its_barrier(float32, tmp_path):
     assert habitat.main(tmp_path / "habitat.png", cells=80) < 0.1
+
+
+def test_the_picture_of_the_readme(plot, float32):
+    for _, _, exact, ours, theirs in comparison.main(plot):
+        assert_allclose(ours, exact, rtol=1e-3)
+        assert not np.allclose(theirs, exact, rtol=0.1)

@@ -7,10 +7,13 @@ BIN = $(VENV)/bin
 demo: $(VENV)/.has-
 	$(BIN)/python -m fdiff
 
+# One case of each test, without the long ones.
+SELECT = -m "not sweep"
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --one-case $(SELECT)
 
 matrix: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n auto --dist loadfile --ignore tests/safety/test_composition.py
 	$(BIN)/python -m pytest -q -n auto --dist worksteal --matrix tests/safety/test_composition.py
 
 lint: $(VENV)/.has-lint

@@ -1,6 +1,7 @@
 """Settings shared by the tests, the docstrings' examples and the manual's."""
 
 import gc
+import os
 import random
 import subprocess
 
@@ -46,6 +47,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Most of the time is compilation, so a short run takes XLA's quickest code generation.
+    if config.getoption("one_case"):
+        flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+        older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+        os.environ.setdefault("XLA_FLAGS", flags + older)
     config.addinivalue_line("markers", "every_case: --one-case keeps all of its cases")
     config.addinivalue_line("markers", "sweep: long, so `make test` leaves it to `make matrix`")
 

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._jaxpr.walker import Scan, Walker, While, equations
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
-from fdiff.kinks._programs import hidden_search
+from fdiff.kinks._programs import hidden_search, is_for_value
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 COMPARISONS |= {"lt_to": operator.lt, "le_to": operator.le}
@@ -104,6 +104,8 @@ class Tracking(Walker):
         return tuple(map(id, self.stack))
 
     def equation(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        if is_for_value(eqn):  # Its switches move, although no derivative reads them.
+            return values
         if id(eqn) not in self.searches:
             self.searches[id(eqn)] = _tournament(eqn) if _is_extremum(eqn) else hidden_search(eqn)
         if search := self.searches[id(eqn)]:

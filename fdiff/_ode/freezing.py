@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._jaxpr.walker import Scan, bind
 from fdiff._ode.decisions import COMPARISONS, Decision, Path, Tracking, decisions
 from fdiff._tracing.closures import Closure
+from fdiff.kinks._programs import is_for_value
 
 
 class Reading(NamedTuple):
@@ -83,7 +84,7 @@ class _Freezer(Tracking):
 
     def equation(self, eqn: Any, values: list[Any]) -> list[Any]:
         if not (numbers := self.below.get(self.path)):
-            return bind(eqn, values)
+            return values if is_for_value(eqn) else bind(eqn, values)
         if self.found[numbers[0]].path != self.path:
             return super().equation(eqn, values)
         return [self._decided(numbers[0], eqn, values).astype(eqn.outvars[0].aval.dtype)]

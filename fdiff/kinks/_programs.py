@@ -14,6 +14,8 @@ from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
 
+FOR_VALUE = "fdiff.value"
+
 
 def _names(words: str) -> frozenset[str]:
     return frozenset(words.split())
@@ -78,6 +80,11 @@ def is_atomic(eqn: JaxprEqn) -> bool:
 
 def is_real(x: Any) -> bool:
     return is_inexact(x) and not jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
+
+
+def is_for_value(eqn: JaxprEqn) -> bool:
+    """Whether it freezes an input of the second evaluation, which gives `resolve` its value."""
+    return eqn.primitive.name == "stop_gradient" and FOR_VALUE in str(eqn.source_info.name_stack)
 
 
 def frozen(x: Any) -> Any:

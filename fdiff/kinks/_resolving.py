@@ -16,7 +16,7 @@ from fdiff.kinks import _extrema, _matrices, _steps
 from fdiff.kinks._markers import Graft, Heading, differentiated, flaw, graft
 from fdiff.kinks._masking import masked
 from fdiff.kinks._nearby import Doubt, Nearby, Policy, Probe, generic_slope, is_probe
-from fdiff.kinks._programs import frozen, library_name
+from fdiff.kinks._programs import FOR_VALUE, frozen, library_name
 
 # Type of construct -> `rule(walker, construct, *args)`, which applies it to one lane of arguments
 # whose leaves are `Probe`s, and returns `Probe`s. Others have their closures resolved one by one.
@@ -79,7 +79,9 @@ def resolved_at(
         if not moving or not (walker.may_jump or walker.may_doubt):
             return values
         if walker.may_jump:
-            values = Quiet().run(jaxpr, [frozen(p.value) for p in probes])
+            with jax.named_scope(FOR_VALUE):
+                still = [frozen(p.value) for p in probes]
+            values = Quiet().run(jaxpr, still)
         # What is not known may depend on any input.
         inputs = sum(jnp.sum(x.real + x.imag if jnp.iscomplexobj(x) else x) for x in moving)
         return [_joined(walker, value, out, inputs) for value, out in zip(values, outs)]

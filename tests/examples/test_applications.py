@@ -87,6 +87,7 @@ def test_the_likelihood_has_the_textbook_estimates_and_errors(plot, float32):
         assert_allclose(found, expected[name], rtol=1e-4, err_msg=name)
 
 
+@pytest.mark.sweep
 def test_the_agents_play_the_stackelberg_equilibrium(plot, float32):
     reply = lambda seen: (mpmath.sqrt(seen**2 + 270) - 2 * seen) / 3
     profit = lambda q, bluff: q * (9 - (q + reply(bluff * q)) ** 2 / 10)
@@ -144,6 +145,7 @@ def test_the_batch_is_spread_and_fails_just_where_there_is_no_optimum(plot):
     assert_allclose(np.float64(mean), curves.mean(axis=0)[:, 0], atol=2e-4)
 
 
+@pytest.mark.sweep
 def test_the_controller_learns_the_weights_of_the_expert(plot, float32):
     learnt, states, actions = control.main(plot)
     np.testing.assert_allclose(learnt, control.EXPERT, rtol=1e-3)
@@ -156,6 +158,7 @@ def test_the_controller_learns_the_weights_of_the_expert(plot, float32):
             assert action == pytest.approx(plan[0], abs=1e-3)
 
 
+@pytest.mark.sweep
 def test_the_market_clears_at_its_shadow_prices(plot, float32):
     prices, shadow, worth = market.main(plot)
     np.testing.assert_allclose(prices[0], np.sqrt(market.BUDGET / market.SUPPLY), rtol=5e-3)
@@ -164,6 +167,7 @@ def test_the_market_clears_at_its_shadow_prices(plot, float32):
     np.testing.assert_allclose(worth, prices[:, 2] - prices[:, 0], atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_the_population_fit_is_that_of_the_closed_form(plot, float32):
     parameters, errors = dosing.main(plot, patients=6)
     weights, levels = dosing.trial(6)

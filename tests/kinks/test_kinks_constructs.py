@@ -95,10 +95,10 @@ def test_a_lasting_tie_is_right_or_loud():
 
 
 def test_an_integration_still_sees_a_moving_jump():
-    rate = resolve(lambda y, t: jnp.where(y > 0.5, 2.0, 1.0))
-    end = lambda y0: fdiff.odeint(rate, y0, np.array([0.0, 1.0]))[1]
+    rate = lambda c: resolve(lambda y, t: jnp.where(y > c, 2.0, 1.0))
+    end = lambda y0, c: fdiff.odeint(rate(c), y0, np.array([0.0, 1.0]))[1]
     slope = jax.jit(fdiff.D(end))
-    close([slope(0.0), slope(0.75)], [2, 1])
+    close([slope(0.0, c) for c in (0.5, 0.3, 0.41, 0.7, 0.9, -0.25)], [2, 2, 2, 2, 2, 1])
 
 
 def test_one_sided_through_a_solve():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from fdiff import kinks
-from fdiff.kinks._nearby import scattered
+from fdiff.kinks._nearby import generic_slope
 
 # So small that the quotients below equal their limits to all the digits of a float.
 NEAR, STEP = Fraction(1, 2**100), Fraction(1, 2**900)
@@ -75,7 +75,7 @@ def assert_right_or_nan(found, expected, jumps, least):
 def test_limit_is_the_derivative_at_one_nearby_point(seed):
     f, on_arrays = program(seed)
     resolved = kinks.resolve(on_arrays)
-    nearby = [exact(x) + NEAR * exact(scattered(x, 0)) for x in POINTS]
+    nearby = [exact(x) + NEAR * exact(generic_slope(x, 0)) for x in POINTS]
     jumps = [abs(f(z) - f(exact(x))) > 1e-9 for x, z in zip(POINTS, nearby)]
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(resolved)))(POINTS)
     np.testing.assert_array_equal(values, [float(f(exact(x))) for x in POINTS])

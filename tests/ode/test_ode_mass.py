@@ -189,6 +189,7 @@ def test_bad_options_are_named(options, error, match):
 
 
 @pytest.mark.parametrize("off", [2, 1e4])
+@pytest.mark.sweep
 def test_a_kink_in_an_algebraic_variable_in_float32(float32, off):
     def charge(off):
         f = lambda y, t: (y[1], jnp.where(y[1] > 0, y[1], off * y[1]) - jnp.sin(t))

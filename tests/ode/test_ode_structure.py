@@ -55,6 +55,7 @@ def test_a_large_dae_with_a_sparse_mass(structure):
 
 
 @pytest.mark.parametrize("modes", ["f", "r"])
+@pytest.mark.sweep
 def test_a_preconditioned_dae_whose_rows_are_mixed(modes):
     mass, a = np.array([[1.0, 1], [2, 2]]), np.array([[-1, 0], [-1, -3.0]])
 

@@ -73,6 +73,7 @@ def _forcings(t, s):
     )
 
 
+@pytest.mark.sweep
 def test_each_kind_of_switch_in_time_to_second_order():
     ends = lambda s: odeint(lambda y, t: _forcings(t, s), jnp.zeros(7), [0, 2.9])[-1]
     found = compiled(lambda s: (ends(s), *jax.jvp(derivative(ends, "f"), (s,), (1.0,))))(0.83)
@@ -250,6 +251,7 @@ def test_a_fit_through_a_maximum():
     assert best == pytest.approx(0.7, rel=1e-6)
 
 
+@pytest.mark.sweep
 def test_a_fit_of_a_lag_through_interp():
     knots, inflow = np.arange(6.0), np.array([0, 1, 3, 2, 0.5, 0])
     weighted = lambda u, t: np.interp(u - 0.3, knots, inflow) * np.exp(0.7 * (u - t))

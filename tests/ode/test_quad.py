@@ -68,6 +68,7 @@ def test_a_peak_that_no_first_node_sees(float32):
     assert_allclose(found, widths * np.pi**0.5, rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_switches_move_to_second_order():
     def areas(k):
         normal = lambda x: jnp.exp(-x * x / 2) / np.sqrt(2 * np.pi)
@@ -97,6 +98,7 @@ def test_a_tail_that_underflows_before_it_fades_is_right_or_loud(float32):
     assert_allclose(mean(np.array([3, 1.1, 1, 0.9])), [1.5, 11, np.nan, np.nan], rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_in_itself_and_in_a_solve():
     def disc(r):
         chord = lambda x: jnp.sqrt(r * r - x * x)

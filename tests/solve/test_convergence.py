@@ -202,6 +202,7 @@ for q, slope in zip(qs[:8], jax.jit(jax.vmap(jax.grad(total)))(qs)):
 """
 
 
+@pytest.mark.sweep
 def test_a_batch_of_factorisations_does_not_hang():
     done = subprocess.run([sys.executable, "-c", BATCHED_PROGRAMS], timeout=300, check=False)
     assert_array_equal(done.returncode, 0)

@@ -5,14 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 COMMAND = [sys.executable, "-m", "tests.solve.devices"]
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.sweep
 def test_sharded_arrays_and_shard_map():
     assert subprocess.run(COMMAND, cwd=ROOT, timeout=600).returncode == 0
 
 
+@pytest.mark.sweep
 def test_two_processes_on_loopback():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -29,6 +29,7 @@ def plan_entry(c, **options):
         {"eq": lambda u: u.prod() - 1},
     ],
 )
+@pytest.mark.sweep
 def test_sinkhorn_has_derivatives(x64, options):
     exact, f = lambda c: 0.5 / (1 + jnp.exp(c / 2)), lambda c: plan_entry(c, **options)
     with jax.enable_x64(x64):

@@ -138,6 +138,7 @@ def on_disc(p, solver=argmax, **options):
     return solver(lambda v: p * v[0] + v[1], jnp.zeros(2), ineq=lambda v: v @ v - 1, **options)
 
 
+@pytest.mark.sweep
 def test_higher_derivatives_of_point_price_and_value():
     def everything(p):
         value, v, m = fdiff.max_value(
@@ -155,6 +156,7 @@ def test_higher_derivatives_of_point_price_and_value():
     assert_allclose(series(everything), series(exact), rtol=1e-8)
 
 
+@pytest.mark.sweep
 def test_an_outer_solve_crosses_a_change_of_the_active_set():
     follower = lambda q: argmax(lambda r: r * (10 - q - r), 0.0, ineq=lambda r: r - 4)
     leader = lambda cost: argmax(lambda q: q * (10 - q - follower(q) - cost), 0.0)
@@ -214,6 +216,7 @@ def van_der_pol(p, steps, **options):
         (20, "newton-sparse", (3.48088, 8.19911)),
     ],
 )
+@pytest.mark.sweep
 def test_optimal_control(float32, steps, method, expected):
     both = jax.jit(jax.value_and_grad(lambda p: van_der_pol(p, steps, method=method)))
     assert_allclose(both(1.0), expected, rtol=1e-5)

@@ -39,16 +39,19 @@ def outcomes():
 STALLS = SLICE[3][0], 15
 
 
+@pytest.mark.sweep
 def test_there_is_no_other_false_success(outcomes):
     wrong = [str(o) for o in outcomes if o.false_success and (o.program, o.seed) != STALLS]
     assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.xfail(reason="the matrix-free verdict cannot tell this from a family")
+@pytest.mark.sweep
 def test_a_stalled_iteration_is_not_accepted(outcomes):
     assert not any(o.false_success for o in outcomes if (o.program, o.seed) == STALLS)
 
 
+@pytest.mark.sweep
 def test_at_most_one_percent_are_false_alarms(outcomes):
     alarms = [str(outcome) for outcome in outcomes if outcome.false_alarm]
     assert len(alarms) <= 0.01 * tally(outcomes)["well-conditioned"], "\n".join(alarms)

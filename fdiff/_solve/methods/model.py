@@ -17,7 +17,7 @@ from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Task
-from fdiff._solve.verdict import ROUNDINGS
+from fdiff._solve.verdict import ROUNDINGS, VARIATION
 
 # An operator is singular if its least singular value is within this many roundings of zero.
 _RANK = 4
@@ -181,7 +181,7 @@ def analyse(
     natural = when(deep, lambda: scaling.natural(operator, ask.size, task.minimise), roughly)
     swallowed = last.swallowed
     if operator.explicit:
-        swallowed = swallowed.at_least(ask.unmoved.where(abs(operator(ask.step)), 0))
+        swallowed = swallowed.at_least(_swallowed(operator, r, last, ask))
         natural = _with_hidden_terms(task, operator, natural, swallowed, ask.size)
     if task.is_fixed_point:
         natural = natural._replace(rows=natural.rows.at_least(ask.size * deep))
@@ -243,6 +243,17 @@ def analyse(
         isinstance(operator, Gram) and operator.has_full_rank(held.ravel()),
         swallowed,
     )
+
+
+def _swallowed(operator: Operator, r: Vector, last: Model, ask: Request) -> Vector:
+    """The change that each residual failed to show, if the slopes at both ends promised it.
+
+    Across a kink they do not agree, and then rounding is not to blame.
+    """
+    agree = abs(operator(last.step) + r).map(jnp.less, abs(r) * VARIATION)
+    promised = abs(operator(ask.step)).map(jnp.minimum, abs(r))
+    telling = promised.map(jnp.greater, abs(r) / ROUNDINGS**2)
+    return ask.unmoved.map(lambda a, b, c: a & b & c, agree, telling).where(promised, 0)
 
 
 def _with_hidden_terms(

@@ -270,14 +270,12 @@ class Survey(NamedTuple):
             # Where the iteration has stopped, all but null is null enough.
             wide = wide.at_least(scatter * (family & level) / (ZERO * task.tolerance.loose))
         error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))
-        zero = (error * _ROUNDING).map(jnp.greater_equal, abs(x))
-        zero = zero.map(jnp.logical_and, self.unsized(task, at, model, history))
-        unit = unit.at_least(zero.where(self._least(at), 0))
+        lent = self.unsized(task, at, model, history).where(self._least(at), 0)
         yes = jnp.ones((), bool)
         return Evidence(
             choose(x.finite(), x, at.x),
             choose(irregular, wide, unit),
-            history.reach,
+            history.reach.at_least(lent),
             free(at.side, error, step),
             condition,
             contraction,

@@ -191,3 +191,21 @@ def test_the_leader_chain_at_depth_three():
         return total(k - 1, supplied + argmax(profit, 1))
 
     assert jax.jit(total, static_argnums=0)(3, 0.0) == pytest.approx(6.225778671226194, rel=1e-12)
+
+
+@pytest.mark.parametrize("lanes", [20, 200])
+@pytest.mark.parametrize(("at", "power"), [(0, 3), (0, 5), (1, 3), (0.3, 3), (1, 5)])
+def test_a_multiple_root_in_float32_has_no_derivative(float32, at, power, lanes):
+    solve = lambda p, x0: fdiff.root(lambda x: (x - at) ** power - p, x0)
+    starts = at + np.linspace(-4, 3, lanes)
+    x, slopes = jax.jit(jax.vmap(jax.value_and_grad(solve), (None, 0)))(0.0, starts)
+    np.testing.assert_allclose(x, at, atol=1e-3)
+    assert not np.isfinite(slopes).any()
+
+
+@pytest.mark.parametrize("solver", [fdiff.argmin, fdiff.least_squares])
+def test_a_flat_minimum_in_float32_has_no_derivative(float32, solver):
+    solve = lambda p, x0: solver(lambda x: x**4 - p * x, x0)
+    x, slopes = jax.vmap(jax.value_and_grad(solve), (None, 0))(0.0, np.linspace(-4, 3, 20))
+    np.testing.assert_allclose(x, 0, atol=1e-3)
+    assert not np.isfinite(slopes).any()

@@ -37,6 +37,9 @@ _ABRUPT = 3
 # One that is zero only after this many long steps has.
 _FADING = 16
 
+# Between two of Newton's steps to a multiple root, the slope changes by at least twice this share.
+_COLLAPSE = 0.5
+
 # The bits of `_State.seen`.
 _CROSSED = 1  # The residual changes sign between `x` and `wall`.
 _BROKEN = 2  # The function is not finite at `wall`.
@@ -45,6 +48,7 @@ _MOVED = 8  # The last trial was better, and is now `x`.
 _FLAT = 16  # All is zero at `x`, and not by underflow: a double root, or a hinge loss's floor.
 _WALLED = 32  # The last trial set the wall.
 _ENDED = 64
+_SINGULAR = 128  # The slope has collapsed within a few grains, or on the verge of underflow.
 _ONE = 0x3F800000
 
 
@@ -144,6 +148,10 @@ def _after(
     # Far out, a wavy function's slopes agree by chance, over a span that it has not followed.
     telling &= (lax.abs(expected) <= 4 * (lax.abs(r) + lax.abs(s.r))) | (r == s.r) | (s.r == 0)
     steady &= telling | (lax.abs(r - s.r - expected) < lax.abs(expected) / 2)
+    # A multiple root ends by looking regular: its slopes match on both sides, or it underflows.
+    limits = jnp.finfo(x.dtype)
+    finest = (span <= ROUNDINGS * rules.grain(s.x, least)) | (lax.abs(r) < limits.tiny / limits.eps)
+    singular = (bend > _COLLAPSE) & finest & (r != 0) | s.has(_SINGULAR)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))
         crossed = lax.sign(r) * (x - s.x) > 0
@@ -178,6 +186,7 @@ def _after(
     bit = lambda holds, bit: lax.select(holds, jnp.int32(bit), jnp.int32(0))
     kind = bit(crossed, _CROSSED) | bit(~finite, _BROKEN)
     seen = lax.select(walled | first, kind, s.bits(_CROSSED | _BROKEN)) | bit(walled, _WALLED)
+    seen |= bit(singular, _SINGULAR)
     # A trial that fails although the slope is steady has met the noise of `f`.
     noisy = lax.abs(s.r / s.slope) <= tolerance.floor(Vector([s.x]), 1.0).leaves[0]
     small = lax.select(moved, is_last(tolerance, x, least, lax.abs(r / slope), bend), noisy)
@@ -239,11 +248,13 @@ def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) ->
     error = lax.select(enclosed & ~regular, jnp.fmin(lax.abs(gap), rules.grain(s.x, least)), error)
     if not rules.minimise:
         error = jnp.where(closed & ~inward & ~enclosed & ~regular, jnp.inf, error)
+    singular = s.has(_SINGULAR)
     if side is not None:
         held = (side.leaves[0] != 0) & ~_broken_start(s)
-        x, regular = box.pin(x, side), regular | held
+        x, regular, singular = box.pin(x, side), regular | held, singular & ~held
         size, error = jnp.where(held, 0, size), jnp.where(held, 0, error)
     bend = jnp.where(regular, 0, jnp.inf).astype(s.x.dtype)
+    sensitivity = jnp.where(singular, jnp.inf, bend)
     seen = Evidence(
         x,
         abs(x) + least / tolerance.eps**0.5,
@@ -252,7 +263,7 @@ def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) ->
         lax.full_like(bend, 1),
         bend,
         bend,
-        bend,
+        sensitivity,
         enclosed,
         jnp.zeros_like(enclosed),
         regular | enclosed | ~(rules.usable(s.slope) < 0),

@@ -203,9 +203,10 @@ def test_a_multiple_root_in_float32_has_no_derivative(float32, at, power, lanes)
     assert not np.isfinite(slopes).any()
 
 
+@pytest.mark.parametrize("at", [0, 1.3])
 @pytest.mark.parametrize("solver", [fdiff.argmin, fdiff.least_squares])
-def test_a_flat_minimum_in_float32_has_no_derivative(float32, solver):
-    solve = lambda p, x0: solver(lambda x: x**4 - p * x, x0)
-    x, slopes = jax.vmap(jax.value_and_grad(solve), (None, 0))(0.0, np.linspace(-4, 3, 20))
-    np.testing.assert_allclose(x, 0, atol=1e-3)
+def test_a_flat_minimum_in_float32_has_no_derivative(float32, solver, at):
+    solve = lambda p, x0: solver(lambda x: (x - at) ** 4 - p * x, x0)
+    x, slopes = jax.vmap(jax.value_and_grad(solve), (None, 0))(0.0, np.linspace(-4, 3, 60))
+    np.testing.assert_allclose(x, at, atol=1e-3)
     assert not np.isfinite(slopes).any()

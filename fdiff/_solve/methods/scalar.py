@@ -114,7 +114,10 @@ def _trial(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
     step = lax.clamp(-LONGEST * unit, step, LONGEST * unit)
     lost = lax.abs(step) <= grain / 2
     short = lax.select((s.r == 0) & (s.slope != 0), rules.stride(s.x, least), grain)
-    step = lax.select(lost | (s.r == 0) & (s.slope == 0), lax.select(step < 0, -short, short), step)
+    ledge = (s.r == 0) & (s.slope == 0)
+    if rules.minimise:  # The step back from a ledge must cross it, not land on it again.
+        short = lax.select(ledge, grain / 2, short)
+    step = lax.select(lost | ledge, lax.select(step < 0, -short, short), step)
     towards = lax.sign(step) * gap
     bisect = (towards > 0) & (lax.abs(step) > INSIDE * towards) | (towards < 0) & s.has(_CROSSED)
     step = lax.select(bisect, gap / 2, step)

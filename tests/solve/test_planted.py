@@ -57,6 +57,11 @@ def test_at_most_one_percent_are_false_alarms(outcomes):
     assert len(alarms) <= 0.01 * tally(outcomes)["well-conditioned"], "\n".join(alarms)
 
 
+def test_a_matrix_free_derivative_that_rounding_decides_is_refused():
+    program = Program("quartic", "argmax", "newton-krylov", 12, "tf32", "forward")
+    assert not any(outcome.false_success for outcome in run(program, [2004]))
+
+
 def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     program = Program("exponential", "least_squares", "lbfgs", 2, "tf32", "reverse")
     assert not any(outcome.false_success for outcome in run(program, [2035, 2043, 2069]))

@@ -85,6 +85,8 @@ class Request(NamedTuple):
     # for what the step `back` to the answer misses.
     probing: Array
     back: Vector
+    # Whether this probe measures the inverse afresh, even by an iterative solve.
+    gauging: Array
     # The step that led here, and which residuals it left as they were.
     step: Vector
     unmoved: Vector
@@ -211,7 +213,7 @@ def analyse(
         uneven = r.full(1) if task.minimise else abs(r.scattered())
         shifts = (columns / rows if task.is_fixed_point else uneven) * shift
         inverse = operator.factor(balanced, held + shifts, task.minimise)
-        first = 0 if operator.explicit else jnp.where(deep & ~ask.probing, 1, 2)
+        first = 0 if operator.explicit else jnp.where(deep & (~ask.probing | ask.gauging), 1, 2)
         limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (_RANK * gain * resolution))
         condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
         solve = partial(_through_residuals, operator, inverse, rows)

@@ -150,7 +150,8 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         thorough = _is_always_thorough(task) or s.thorough
         unmoved = abs(new.r - s.at.r).map(jnp.less, abs(new.r) * (ROUNDINGS * task.tolerance.eps))
         extent, taken = s.history.reach + abs(s.model.step), (x - s.at.x) * stepping
-        ask = Request(size, extent, thorough, s.forcing, probing, back, taken, unmoved)
+        probe = probing, back, s.survey.is_gauging & ~s.model.singular
+        ask = Request(size, extent, thorough, s.forcing, *probe, taken, unmoved)
         operator, held = operator_on(side, ask, unit), free(side, x * 0, 1)
         model = analyse(task, operator, new.r, held, s.model, ask)
         region = choose(

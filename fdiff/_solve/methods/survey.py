@@ -42,6 +42,8 @@ _CLEARANCE = 8
 _ROUNDING = 16
 # One within this many no longer moves a fixed point's iteration, whatever slope is left.
 _AT_REST = 2
+# An iterative solve measures the inverse to about this share.
+_ROUGH = 0.02
 # The typical rounding of a float, in units of `eps` times its size.
 _SPACING = 0.25
 # Newton's step leads this much of the way back to a root of multiplicity up to 20.
@@ -116,6 +118,11 @@ class Survey(NamedTuple):
         return cls(jnp.int32(probe), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
 
     @property
+    def is_gauging(self) -> Array:
+        """Two probes stay by the point itself, to see how rounding moves residual and inverse."""
+        return (self.probe == 2) | (self.probe == 3)
+
+    @property
     def is_steady(self) -> Array:
         """Along a family the drift is rounding, and varies by its own size. A valley's does not."""
         return 2 * self.drifts[0] > self.drifts[1]
@@ -169,8 +176,7 @@ class Survey(NamedTuple):
         clear = jnp.maximum(_CLEARANCE * ((self.high - self.low) / span).largest(), 1)
         sideways = along * jnp.where(self.probe % 2 == 0, clear, -clear)
         offset = free(at.side, choose(self.probe > SCATTER, sideways, random) * span, 0)
-        # Two probes stay by the point itself, to see how its residual is rounded.
-        centre = choose((self.probe == 2) | (self.probe == 3), at.x, target(task, at, model))
+        centre = choose(self.is_gauging, at.x, target(task, at, model))
         x = task.box.clip(centre + offset)
         return x if task.box.absent else task.box.on(x).where(task.box.clip(centre - offset), x)
 
@@ -206,6 +212,7 @@ class Survey(NamedTuple):
         terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
         change = jnp.abs(there.conditioning.number / model.conditioning.number - 1)
+        change = change if task.form and task.form.explicit else jnp.maximum(change - _ROUGH, 0)
         # Off the floor of a curved valley, the curvature along it is that of the wall.
         contraction = jnp.where((n == CHECK) & (change > task.tolerance.near), jnp.inf, contraction)
         return Survey(
@@ -214,11 +221,11 @@ class Survey(NamedTuple):
             choose(scattering, self.high.at_least(miss + unit * there.unsolved), self.high),
             choose(n > SCATTER, size.at_least(self.miss * (n % 2)), self.miss),
             choose(weaker & (there.unsolved < jnp.inf), miss, self.weak),
-            choose((n == 2) | (n == 3), self.jitter.at_least(abs(probe.r - at.r)), self.jitter),
+            choose(self.is_gauging, self.jitter.at_least(abs(probe.r - at.r)), self.jitter),
             jnp.where(scattering, drifts, self.drifts),
             jnp.where(scattering, jnp.inf, contraction),
             jnp.maximum(self.variation, variation),
-            jnp.where((n == 2) | (n == 3), jnp.fmax(self.sensitivity, change), self.sensitivity),
+            jnp.where(self.is_gauging, jnp.fmax(self.sensitivity, change), self.sensitivity),
             self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > noise)),
             self.rises | (probe.r.largest() > 0),
             self.faded | history.has_faded(task, free(at.side, terms, 1)) & (n > BESIDE),

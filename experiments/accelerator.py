@@ -5,7 +5,8 @@ matrix products at full float32 for all. The batched roots, fits, quadratic prog
 equilibrium layer are those of the sections above. The *ensemble* is Lorenz's equations to `t = 1`
 under `vmap`, each lane differentiated in its own parameter. The *neural ODE* is a batch of states
 under one network of two layers, differentiated in its first weights. Both are checked against 200
-steps of RK4 in float64, and diffrax runs Tsit5 in each mode that suits the job.
+steps of RK4 in float64, and diffrax runs Tsit5 in each mode that suits the job. Their ladder
+starts at 1e-3, since at looser tolerances fdiff sees no error, and so keeps its steps short.
 
 The captions give the sizes, which are small on a CPU and large on any other device.
 """
@@ -106,7 +107,8 @@ def main():
     for name, (problem, sizes, slack) in JOBS.items():
         chosen = {key: pair[large] for key, pair in sizes.items()}
         caption = ", ".join([name, *(f"{key} {n:,}" for key, n in chosen.items())])
-        tables[caption] = compare(partial(problem, **chosen), slack, False, ["float32"])
+        loosest = 1e-3 if problem in (ensemble, neural_ode) else 0.1
+        tables[caption] = compare(partial(problem, **chosen), slack, False, ["float32"], loosest)
     report("accelerator", __doc__, tables)
 
 

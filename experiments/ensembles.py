@@ -65,9 +65,9 @@ def with_fdiff(f, end, method, p, rtol):
     return (ys[-1, 0],) * 2
 
 
-def with_diffrax(f, end, solver, adjoint, p, rtol):
+def with_diffrax(f, end, solver, adjoint, p, rtol, **options):
     term, steps = diffrax.ODETerm(lambda t, y, p: f(y, p)), diffrax.PIDController(rtol, rtol / 100)
-    options = {"args": p, "stepsize_controller": steps, "adjoint": adjoint}
+    options |= {"args": p, "stepsize_controller": steps, "adjoint": adjoint}
     ys = diffrax.diffeqsolve(term, solver, 0, end, None, jnp.asarray(START), **options).ys
     return (ys[-1, 0],) * 2
 

@@ -6,7 +6,8 @@ one's programs in JAX's persistent cache, and so only traces and lowers.
 
 The *constrained* problem is the nearest point of a disc in a half-plane, and *control* has the 20
 steps of [the benchmark above](#constrained-solves-with-their-gradients). *Stiff* is Robertson's
-problem to `t = 40`; diffrax runs Kvaerno5 in both of its modes. Every answer is checked.
+problem to `t = 40`; diffrax runs Kvaerno5 in both of its modes, with `throw=False`. Every value is
+checked.
 """
 
 from functools import partial
@@ -32,7 +33,7 @@ def stiff(solve, *method):
     return lambda k: solve(robertson, 40.0, *method, jnp.array([0.04, 3e7, 1e4]) * k, 1e-7)
 
 
-kvaerno = partial(stiff, with_diffrax, diffrax.Kvaerno5())
+kvaerno = partial(stiff, partial(with_diffrax, throw=False), diffrax.Kvaerno5())
 # Name -> the mode, a function that returns its value twice, and that value at 1: a closed form,
 # IPOPT's, and SciPy's.
 JOBS = {

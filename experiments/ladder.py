@@ -10,7 +10,7 @@ ACCURACY = {"float32": 1e-4, "float64": 1e-8}
 TOLERANCES = [10.0**-k for k in range(1, 14)]
 
 
-def compare(problem, slack=1, counted=True, dtypes=tuple(ACCURACY)):
+def compare(problem, slack=1, counted=True, dtypes=tuple(ACCURACY), loosest=0.1):
     """Rows for each dtype. `problem(watch)` gives the solvers, a loss, its arguments and gradient.
 
     The error may be `slack` times the usual; if that is infinite, there is no ladder.
@@ -19,7 +19,7 @@ def compare(problem, slack=1, counted=True, dtypes=tuple(ACCURACY)):
     rows = []
     for dtype in dtypes:
         with jax.enable_x64(dtype == "float64"):
-            found = _rows(problem, ACCURACY[dtype] * slack, counted)
+            found = _rows(problem, ACCURACY[dtype] * slack, counted, loosest)
         rows += [{"dtype": dtype} | row for row in found]
     return rows
 
@@ -31,13 +31,13 @@ def _error(gradient, args, exact):
         return np.nan
 
 
-def _rows(problem, accuracy, counted):
+def _rows(problem, accuracy, counted, loosest):
     count, watching = Counter(), []
     solvers, loss, args, exact = problem(lambda x: count(x) if watching else x)
     args, chosen, rows = jax.device_put(args), {}, []
     gradient = lambda solve, tol: jax.jit(jax.grad(lambda *args: loss(solve, tol, *args)))
     for name, solve in solvers.items():
-        for tol in (t for t in TOLERANCES if t > np.finfo(args[0].dtype).eps / 2):
+        for tol in (t for t in TOLERANCES if loosest >= t > np.finfo(args[0].dtype).eps / 2):
             compiled = gradient(solve, tol).lower(*args).compile()
             error = _error(compiled, args, exact)
             if error <= accuracy:

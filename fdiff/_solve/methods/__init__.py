@@ -18,7 +18,8 @@ from fdiff._solve.methods.complementary import complementary
 from fdiff._solve.methods.constrained import constrained
 from fdiff._solve.methods.descent import descend
 from fdiff._solve.methods.iteration import contraction, iterate_map
-from fdiff._solve.methods.model import Model, is_determined
+from fdiff._solve.methods.jacobian import is_determined
+from fdiff._solve.methods.model import Model
 from fdiff._solve.methods.newton import newton
 from fdiff._solve.methods.optimizer import optimize
 from fdiff._solve.methods.pinned import pinned

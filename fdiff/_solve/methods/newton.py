@@ -17,7 +17,8 @@ from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import search, survey
-from fdiff._solve.methods.model import LOOSEST, Model, Request, analyse, linearized
+from fdiff._solve.methods.jacobian import Request, linearized
+from fdiff._solve.methods.model import LOOSEST, Model, analyse
 from fdiff._solve.methods.search import Point, Region
 from fdiff._solve.methods.survey import History, Survey
 from fdiff._solve.problem import free

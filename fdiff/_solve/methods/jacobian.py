@@ -1,0 +1,114 @@
+"""The operator at one point. That of a sum of squares is built so as not to square its Jacobian."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import either
+from fdiff._linalg.dense import Dense, Gram, columns_of
+from fdiff._linalg.operator import Operator
+from fdiff._linalg.vector import Vector
+from fdiff._solve.problem import free, masked
+from fdiff._solve.task import Task
+
+
+class Request(NamedTuple):
+    """How much to find out at a point."""
+
+    # The size of each unknown, above zero.
+    size: Vector
+    # How far each has ranged, or is about to.
+    extent: Vector
+    # Whether the model is to serve a verdict. If not, an iterative solve stops at `forcing`.
+    thorough: Any
+    forcing: Array
+    # A probe takes its units and its shift from the last model. An iterative solve there is only
+    # for what the step `back` to the answer misses.
+    probing: Array
+    back: Vector
+    # Whether this probe measures the inverse afresh, even by an iterative solve.
+    gauging: Array
+    # The step that led here, and which residuals it left as they were.
+    step: Vector
+    unmoved: Vector
+
+
+def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
+    """The residual, the value, and `(side, ask, unit) ->` the operator on the free components.
+
+    The Hessian of a sum of squares is Gauss and Newton's unless the model is to be thorough. Its
+    second derivatives are then weighted by the residuals that a short step would leave: those that
+    it removes would swamp the curvature along a weak direction. Where they do not exist, as on a
+    kink that an integration grazes, Gauss and Newton's stands.
+    """
+    problem, form = task.problem, task.form
+    assert form is not None
+    form = form.around(x)
+    if (residuals := task.residuals) is None:
+        r, matvec, value = problem.linearized(task.evaluate, x)
+        return r, value, lambda side, ask, unit: form.of(masked(matvec, side), x)
+
+    y, forward, _ = problem.linearized(lambda x: (residuals(x), None), x)
+    backward = lambda y: problem.with_gradient(lambda v: forward(v).dot(y), x)[0]
+
+    def bend(weights: Vector) -> Callable:
+        pulled = lambda x: problem.with_gradient(lambda x: residuals(x).dot(weights), x)
+        matvec = problem.linearized(pulled, x)[1]
+        return lambda v: matvec(v).map(lambda h: jnp.where(jnp.isnan(h), 0, h))
+
+    def hessian(side: Vector | None, ask: Request, weights: Vector) -> tuple[Any, Callable]:
+        second = bend(weights)
+        curved = lambda v: either(ask.thorough, lambda: second(v), lambda: v * 0)
+        return form.of(masked(lambda v: backward(forward(v)) + curved(v), side), x), curved
+
+    def matrix_free(side: Vector | None, ask: Request, unit: Vector) -> Operator:
+        return hessian(side, ask, y + forward(choose(ask.probing, ask.back, x * 0)))[0]
+
+    def sparse(side: Vector | None, ask: Request, unit: Vector) -> Operator:
+        def augmented(curved: Callable) -> Any:
+            def matvec(z: Vector) -> Vector:
+                v, s = free(side, Vector(z.leaves[:-1]), 0), z.leaves[-1]
+                top = free(side, backward(y.unravel(s)) + curved(v), 0)
+                return Vector([*top.leaves, forward(v).ravel() - s])
+
+            return form.augmented(y.size).of(matvec, Vector([*x.leaves, y.ravel()]))
+
+        def left() -> Vector:
+            step, rest = augmented(lambda v: v * 0).fitted(y.ravel(), free(side, x * 0, 1))
+            return choose(is_short(step, unit), y.unravel(rest), y)
+
+        leftover = when(ask.thorough & is_short(ask.step, unit), left, y)
+        operator, curved = hessian(side, ask, leftover)
+        return operator.gram(augmented(curved), x, y, leftover)
+
+    def is_short(step: Vector, unit: Vector) -> Array:
+        return ~abs(step).exceeds(unit * task.tolerance.near)
+
+    def dense(side: Vector | None, ask: Request, unit: Vector) -> Operator:
+        held = free(side, x * 0, 1).ravel()
+        jacobian = columns_of(lambda v: forward(free(side, v, 0)), x)
+        gram = Gram.of_jacobian(jacobian, None if side is None else held)
+        step = x.unravel(gram.fitted(y.ravel(), held))
+        short = is_short(step, unit)
+        leftover = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
+        second = when(ask.thorough, lambda: columns_of(masked(bend(leftover), side), x), gram.bend)
+        # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
+        deficient = ask.thorough & ~gram.has_full_rank(held)
+        passed = leftover * (short | deficient)
+        pull = Vector([*free(side, -backward(passed), 0).leaves, (passed - y).ravel()])
+        return gram.bent(second).at(x, y, leftover, pull)
+
+    operator = dense if isinstance(form, Dense) else sparse if form.explicit else matrix_free
+    return backward(y), y.dot(y) / 2, operator
+
+
+def is_determined(task: Task, x: Vector) -> Array | bool:
+    """Whether the Jacobian of a dense fit is known to have full rank."""
+    if not (task.is_lifted and isinstance(task.form, Dense)):
+        return False
+    residuals: Any = task.residuals
+    forward = task.problem.linearized(lambda x: (residuals(x), None), x)[1]
+    return Gram.of_jacobian(columns_of(forward, x)).has_full_rank((x * 0).ravel())

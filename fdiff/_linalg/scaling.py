@@ -49,8 +49,12 @@ def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:
     rows = operator.row_sizes(x)
     if (transposed := operator if symmetric else operator.transposed(x)) is None:
         return Scaling(rows, x)
-    columns = transposed.row_sizes((rows**-1).positive_or(0)) ** -1
-    return Scaling(rows, columns.positive_or(x).at_least(x))
+    return Scaling(rows, implied(transposed, rows).positive_or(x).at_least(x))
+
+
+def implied(transposed: Operator, rows: Vector) -> Vector:
+    """The least size at which each unknown would have a term as large as its row's unit."""
+    return transposed.row_sizes((rows**-1).positive_or(0)) ** -1
 
 
 def jacobi(operator: Operator, otherwise: Vector) -> Vector:

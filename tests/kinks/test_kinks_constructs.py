@@ -98,6 +98,7 @@ def test_an_integration_still_sees_a_moving_jump():
     rate = lambda c: resolve(lambda y, t: jnp.where(y > c, 2.0, 1.0))
     end = lambda y0, c: fdiff.odeint(rate(c), y0, np.array([0.0, 1.0]))[1]
     slope = jax.jit(fdiff.D(end))
+    close([slope(0.0, 0.5), slope(0.75, 0.5)], [2, 1])
     close([slope(0.0, c) for c in (0.5, 0.3, 0.41, 0.7, 0.9, -0.25)], [2, 2, 2, 2, 2, 1])
 
 

@@ -167,7 +167,7 @@ def _with_hidden_terms(
     seen, terms = natural.rows.at_least(size * task.is_fixed_point), swallowed / task.tolerance.eps
     rows = terms.map(jnp.greater, seen * ROUNDINGS).where(terms, natural.rows)
     transposed: Any = operator if task.minimise else operator.transposed(size)
-    columns = (transposed.row_sizes((rows**-1).positive_or(0)) ** -1).positive_or(0)
+    columns = scaling.implied(transposed, rows).positive_or(0)
     columns = columns.map(jnp.minimum, jnp.maximum(size.largest(), 1))
     return Scaling(rows, natural.columns.at_least(columns))
 

@@ -69,6 +69,10 @@ class _State(NamedTuple):
     def has(self, bit: int) -> Array:
         return self.bits(bit) != 0
 
+    @property
+    def is_ledge(self) -> Array:
+        return (self.r == 0) & (self.slope == 0)
+
 
 class _Rules(NamedTuple):
     """The settings that the solves of a nest share, so that their logic is traced once."""
@@ -114,7 +118,7 @@ def _trial(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
     step = lax.clamp(-LONGEST * unit, step, LONGEST * unit)
     lost = lax.abs(step) <= grain / 2
     short = lax.select((s.r == 0) & (s.slope != 0), rules.stride(s.x, least), grain)
-    ledge = (s.r == 0) & (s.slope == 0)
+    ledge = s.is_ledge
     if rules.minimise:  # The step back from a ledge must cross it, not land on it again.
         short = lax.select(ledge, grain / 2, short)
     step = lax.select(lost | ledge, lax.select(step < 0, -short, short), step)
@@ -161,7 +165,7 @@ def _after(
         # Near the minimum the change in value drowns in noise, and the gradient decides.
         better = (value <= s.value) | steady & (lax.abs(r) < lax.abs(s.r) / 2)
         # Where slope and curvature both vanish, only coming back tells a minimum from a ledge.
-        ledge = (s.r == 0) & (s.slope == 0)
+        ledge = s.is_ledge
         crossed &= ~ledge
         better |= ledge
         flat = (value == 0) & (r == 0) & (slope == 0) & (s.value > jnp.finfo(x.dtype).tiny ** 0.5)
@@ -172,7 +176,7 @@ def _after(
         rounding = ROUNDINGS * tolerance.eps * lax.abs(r)
         better |= (lax.abs(r - s.r) + lax.abs(expected) < rounding) & (span > lax.abs(s.x))
         better |= s.has(_CROSSED) & ~crossed & (s.r != 0)
-        flat = (s.r == 0) & (s.slope == 0) & (lax.abs(r) > _NO_UNDERFLOW * jnp.finfo(x.dtype).tiny)
+        flat = s.is_ledge & (lax.abs(r) > _NO_UNDERFLOW * jnp.finfo(x.dtype).tiny)
     # Newton's steps gain a factor of e on an exponential, and never shrink, until it underflows.
     long = lax.is_finite(s.r / s.slope) & (lax.abs(s.r / s.slope) > tolerance.loose * lax.abs(x))
     faint = (s.steps > _FADING) | (lax.abs(s.r) < jnp.finfo(x.dtype).tiny ** 0.75)

@@ -118,6 +118,10 @@ class Survey(NamedTuple):
         return cls(jnp.int32(probe), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
 
     @property
+    def is_scattering(self) -> Array:
+        return (self.probe > CHECK) & (self.probe <= SCATTER)
+
+    @property
     def is_gauging(self) -> Array:
         """Two probes stay by the point itself, to see how rounding moves residual and inverse."""
         return (self.probe == 2) | (self.probe == 3)
@@ -163,8 +167,7 @@ class Survey(NamedTuple):
             self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7
         )
         span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), span)
-        scattering = (self.probe > CHECK) & (self.probe <= SCATTER)
-        return (span * ~scattering).at_least(unit * (_ULPS * tolerance.eps))
+        return (span * ~self.is_scattering).at_least(unit * (_ULPS * tolerance.eps))
 
     def point(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """Where this probe lies."""
@@ -186,7 +189,7 @@ class Survey(NamedTuple):
         `x - f(x)` is a multiple of the spacing of floats at `x`, and stays the same one for as
         long as `f` all but keeps up with `x`.
         """
-        scattering = (self.probe > CHECK) & (self.probe <= SCATTER) & ~model.singular
+        scattering = self.is_scattering & ~model.singular
         share = jnp.where(self.probe % 2 == 0, _SPACING, -_SPACING) * scattering
         return x * x.scattered(self.probe // 2) * (share * jnp.finfo(x.dtype).eps).astype(x.dtype)
 
@@ -201,7 +204,7 @@ class Survey(NamedTuple):
         contraction = (size / span).largest() / (offset / span).largest()
         contraction = jnp.where(n % 2 == 1, jnp.maximum(contraction, self.contraction), contraction)
         contraction = jnp.where(n == CHECK, (size / span).largest() * 2, contraction)
-        scattering = (n > CHECK) & (n <= SCATTER)
+        scattering = self.is_scattering
         weaker = (n <= SCATTER) & ((miss / unit).largest() > (self.weak / unit).largest())
 
         columns = model.conditioning.balanced.columns

@@ -3,50 +3,67 @@
 from experiments.planted.family import Family, every, neighbour
 
 
-def spirals(xp, w, curvature):
-    """Each pair turns by an angle that grows with its radius."""
-    across = every(xp, w, 2, 1) * neighbour(xp, w, -1) - every(xp, w, 2, 0) * neighbour(xp, w, 1)
-    paired = xp.arange(w.size) < w.size - w.size % 2
-    angle = 0.3 * curvature * paired.astype(w.dtype) * xp.log(1 + w**2 + across**2)
-    return xp.cos(angle) * w + xp.sin(angle) * across
+def hyperbolas(xp, w, curvature):
+    """Each pair slides along its hyperbola, by an amount that depends on the product it keeps."""
+    first, second = every(xp, w, 2, 0), every(xp, w, 2, 1)
+    product = w * (first * neighbour(xp, w, 1) + second * neighbour(xp, w, -1))
+    return w * xp.exp(0.4 * xp.log1p(curvature) * (first - second) * xp.arctan(product))
 
 
-def gates(xp, w, curvature):
-    """The middle unknown of each three is scaled and moved by the other two."""
-    left, right = neighbour(xp, w, -1), neighbour(xp, w, 1)
-    gate = curvature * every(xp, w, 3, 1)
-    return w * xp.sqrt(1 + gate * left**2) + 0.5 * gate * left * right
+def corners(xp, w, curvature):
+    """In each three, an unknown turns a corner when the one before it, once moved, passes 0."""
+    for phase in (1, 2):
+        before = neighbour(xp, w, -1)
+        w = w + 0.3 * curvature * every(xp, w, 3, phase) * before * (1 + xp.tanh(before))
+    return w
 
 
-def transport(xp, w, curvature):
-    """A flux that is carried one way, over short and long distances."""
-    flux = w + curvature * xp.arcsinh(2 * w) / 2
-    return flux - 0.35 * neighbour(xp, flux, 1) + 0.25 * neighbour(xp, flux, 4)
+def springs(xp, w, curvature):
+    """The gradient of a convex energy: springs to second neighbours, stiff only when stretched."""
+
+    def tension(stretch):
+        return 0.2 * stretch + 0.25 * curvature * (stretch + xp.sqrt(0.25 + stretch**2))
+
+    return w + tension(w - neighbour(xp, w, -2)) - tension(neighbour(xp, w, 2) - w)
 
 
-def folds(xp, w, curvature):
-    """Two shears in a row: over a bump, then along a hyperbola."""
-    w = w + curvature * every(xp, w, 2, 1) / (1 + neighbour(xp, w, -1) ** 2)
-    return w + 0.3 * curvature * every(xp, w, 2, 0) * xp.sqrt(1 + neighbour(xp, w, 3) ** 2)
+def lenses(xp, w, curvature):
+    """Each four shrink by a factor that grows with their radius, and then leak into the next."""
+    sums = sum(neighbour(xp, w, k) ** 2 for k in range(4)) * every(xp, w, 4, 0)
+    squared_radius = sum(neighbour(xp, sums, -k) for k in range(4))
+    w = w / (1 + curvature * squared_radius / 4) ** 0.25
+    return w + 0.4 * neighbour(xp, w, -1)
 
+
+def ramp(xp, z):
+    """Quadratic on the right, and linear on the left."""
+    angle = xp.arcsinh(z)
+    return xp.exp(2 * angle) / 4 + angle / 2 - z
+
+
+STAIRS = (-2.5, 0, 2.5)  # Where a slope rises, with plateaus in between.
 
 FAMILIES = {
-    "spiral": Family(
-        spirals, lambda xp, z: xp.sqrt(1 + z**2), lambda xp, z: z / xp.sqrt(1 + z**2), extent=8
-    ),
-    "gated": Family(gates, lambda xp, z: xp.cosh(z), lambda xp, z: xp.sinh(z), extent=8),
-    "transport": Family(
-        transport,
-        lambda xp, z: z * xp.arctan(z) - xp.log1p(z**2) / 2,
-        lambda xp, z: xp.arctan(z),
-        extent=15,
-        reach=4,
-    ),
-    "folded": Family(
-        folds,
-        lambda xp, z: z**2 / 2 - 0.2 * xp.cos(1.5 * z),
-        lambda xp, z: z + 0.3 * xp.sin(1.5 * z),
+    "squeezed": Family(hyperbolas, ramp, lambda xp, z: xp.exp(xp.arcsinh(z)) - 1, extent=12),
+    "cornered": Family(
+        corners,
+        lambda xp, z: (1 + z**2) ** 0.75 / 1.5,
+        lambda xp, z: z / (1 + z**2) ** 0.25,
         extent=100,
-        reach=3,
+        reach=2,
+    ),
+    "sprung": Family(
+        springs,
+        lambda xp, z: sum(xp.logaddexp(z - stair, stair - z) for stair in STAIRS),
+        lambda xp, z: sum(xp.tanh(z - stair) for stair in STAIRS),
+        extent=5,
+        reach=2,
+    ),
+    "lensed": Family(
+        lenses,
+        lambda xp, z: 2 * xp.exp(z**2 / 4),
+        lambda xp, z: z * xp.exp(z**2 / 4),
+        extent=4.5,
+        reach=4,
     ),
 }

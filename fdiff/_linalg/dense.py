@@ -1,7 +1,7 @@
 """Dense matrices: LU and Cholesky, and QR for the Hessian of a sum of squares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax import Array, lax
 from fdiff._linalg.blocks import inverted
 from fdiff._linalg.factors import divided, inverse_of, qr
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
-from fdiff._linalg.vector import Vector, nonzero
+from fdiff._linalg.vector import Vector
 
 # A dependent column stands off by a rounding times the others' condition number.
 _CLEAR = 0.6
@@ -42,8 +42,8 @@ class Dense(Operator):
     def of(self, matvec: Callable, like: Vector) -> "Dense":
         return Dense(columns_of(matvec, like))
 
-    def augmented(self, residuals: int) -> Operator:
-        return Augmented()
+    def augmented(self, residuals: Vector) -> Operator:
+        return Augmented(len(residuals.leaves))
 
     def __call__(self, v: Vector) -> Vector:
         return v.unravel(_times(self.matrix, v.ravel()))
@@ -96,11 +96,8 @@ class Gram(Dense):
     q: Any = None
     r: Any = None
     bend: Any = None
-    # What a short step would leave of the residuals, and the augmented right-hand side of the step.
-    leftover: Any = None
+    # The augmented right-hand side of Newton's step.
     pull: Any = None
-    # The residuals' length over the model's. Their rounding is what `(JᵀJ)⁻¹` amplifies.
-    misfit: Any = 0.0
 
     @classmethod
     def of_jacobian(cls, jacobian: Array, held: Array | None = None) -> "Gram":
@@ -120,13 +117,8 @@ class Gram(Dense):
         r = jnp.abs(self.r) + jnp.diag(held)
         return (jnp.diag(r) > jnp.finfo(r.dtype).eps ** _CLEAR * r.max(0)).all()
 
-    def bent(self, bend: Array) -> "Gram":
-        return replace(self, matrix=self.matrix + bend, bend=bend)
-
-    def at(self, x: Vector, residuals: Vector, leftover: Vector, pull: Vector) -> "Gram":
-        model = Vector([self.r * x.ravel()]).norm()
-        misfit = residuals.norm() / nonzero(model + residuals.norm())
-        return replace(self, leftover=leftover.ravel(), pull=pull, misfit=misfit)
+    def bent(self, bend: Array, pull: Vector | None = None) -> "Gram":
+        return replace(self, matrix=self.matrix + bend, bend=bend, pull=pull)
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
         """The singular values of `J` are the square roots of this operator's."""
@@ -134,10 +126,8 @@ class Gram(Dense):
             scaling, held + shift * jnp.finfo(shift.dtype).eps ** 0.5 * _FINER, False
         )
 
-    def resolution(self, scaling: Scaling) -> Array:
-        eps = jnp.finfo(self.r.dtype).eps
-        bend = jnp.abs(_scaled(self.bend, scaling)).max()
-        return eps * jnp.minimum(eps + self.misfit + bend, 1)
+    def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
+        return super().resolution(scaling, misfit + jnp.abs(_scaled(self.bend, scaling)).max())
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         n = len(self.r)
@@ -160,9 +150,11 @@ class Gram(Dense):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Augmented(Operator):
-    """The form that makes a `Gram` of an augmented system, whose last leaf is the residuals."""
+    """The form that makes a `Gram` of an augmented system, whose last leaves are the residuals."""
+
+    leaves: int = field(metadata={"static": True})
 
     def of(self, matvec: Callable, like: Vector) -> Gram:
-        x, residuals = Vector(like.leaves[:-1]), jnp.zeros_like(like.leaves[-1])
-        columns = columns_of(lambda v: matvec(Vector([*v.leaves, residuals])), x)
+        x, residuals = like.split(-self.leaves)
+        columns = columns_of(lambda v: matvec(v.join(residuals.full(0))), x)
         return Gram.of_jacobian(columns[x.size :]).bent(columns[: x.size])

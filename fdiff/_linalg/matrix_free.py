@@ -12,7 +12,7 @@ from jax import Array, lax
 from fdiff._device.mesh import iterate
 from fdiff._linalg import krylov
 from fdiff._linalg.lanes import Lanes
-from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts
+from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import stage
 
@@ -33,12 +33,17 @@ class MatrixFree(Operator):
     point: Any = None
     flipped: bool = field(default=False, metadata={"static": True})
     patient: bool = field(default=True, metadata={"static": True})
+    # How many of its last leaves are the residuals of a fit, which a solve eliminates.
+    eliminated: int = field(default=0, metadata={"static": True})
     explicit = False
 
     def around(self, x: Vector | None) -> "MatrixFree":
         if x is None or self.precondition is None:
             return replace(self, precondition=None)
         return replace(self, point=lax.stop_gradient(x))
+
+    def augmented(self, residuals: Vector) -> "MatrixFree":
+        return replace(self, eliminated=len(residuals.leaves))
 
     def impatient(self) -> "MatrixFree":
         return replace(self, patient=False)
@@ -63,6 +68,8 @@ class MatrixFree(Operator):
         return iterate(lambda state: state[1] <= _SAMPLES, sample, (columns * 0, 1))[0]
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        if self.eliminated:
+            return self._by_elimination(scaling, shift, definite)
         shrink = scaling.rows**-1
         scaled = lambda v: self(v * scaling.columns) * shrink + v * shift
         inverse = self.precondition and self._roughly_inverted(scaling, shift)
@@ -94,6 +101,23 @@ class MatrixFree(Operator):
             each = jnp.asarray(shifts.values.repeat(b.shape[1]), b.dtype)
             x, left = lax.map(lambda pair: one(*pair), (each, b.reshape(len(each), -1)))
             return x.reshape(b.shape), Vector([left]).largest()
+
+        return solve
+
+    def _by_elimination(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
+        """Refined, these are the corrected seminormal equations, which are as good as QR."""
+        parts = lambda v: v.split(-self.eliminated)
+        (like, residuals), units = parts(shift * 0), Scaling(*(parts(v)[0] for v in scaling))
+        forward = lambda v: parts(self(v.join(residuals)))[1]
+        gathered = lambda v, s: parts(self(v.join(s)))[0]
+        hessian = replace(self, eliminated=0).of(lambda v: gathered(v, forward(v)), like)
+        inverse = hessian.factor(units, parts(shift)[0], definite)
+
+        def solve(b: Vector, goal: Goal) -> Solved:
+            top, below = parts(b)
+            top += gathered(like, below) / units.rows
+            found = inverse(top, goal._replace(weights=parts(goal.weights)[0]))
+            return found._replace(x=found.x.join(forward(found.x * units.columns) - below))
 
         return solve
 

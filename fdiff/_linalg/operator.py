@@ -88,8 +88,8 @@ class Operator:
         """This form for the Jacobian at `x`. With `None`, for one that no preconditioner fits."""
         return self
 
-    def augmented(self, residuals: int) -> "Operator":
-        """Of an explicit form: that for a fit's system `[[bend, Jᵀ], [J, -I]]`."""
+    def augmented(self, residuals: Vector) -> "Operator":
+        """The form for a fit's system `[[bend, Jᵀ], [J, -I]]`, whose last leaves are like these."""
         raise NotImplementedError
 
     def impatient(self) -> "Operator":
@@ -127,6 +127,11 @@ class Operator:
         """Like `factor`, if it is singular. An uneven shift is less likely to leave it so."""
         return self.factor(scaling, held + abs(held.scattered()) * shift, False)
 
-    def resolution(self, scaling: Scaling) -> Array | float:
-        """The singular value, in those units, that rounding cannot tell from zero."""
-        return float(jnp.finfo(scaling.rows.dtype).eps)
+    def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
+        """The singular value, in those units, that rounding cannot tell from zero.
+
+        `JᵀJ` amplifies only the rounding of a fit's residuals, as long as `J` is applied in turn
+        and never squared. `misfit` is their length over the model's; it is 1 if there is no fit.
+        """
+        eps = jnp.finfo(scaling.rows.dtype).eps
+        return eps * jnp.minimum(eps + misfit, 1)

@@ -46,14 +46,19 @@ class _Shift(NamedTuple):
 
 
 def least(
-    operator: Operator, scaling: Scaling, held: Vector, gradient: Vector, radius: Array
+    operator: Operator,
+    scaling: Scaling,
+    held: Vector,
+    gradient: Vector,
+    radius: Array,
+    smallest: Array,
 ) -> Vector:
     """Nearly the minimum of the quadratic model, by Moré and Sorensen's search for a shift.
 
     The operator is explicit and symmetric, with no entry above one. `held` is 1 on its empty rows.
+    A shift below `smallest` is lost in rounding.
     """
     pull, exactly = -gradient / radius, Goal(0.0, held)
-    smallest = operator.resolution(scaling)
 
     def advance(s: _Shift) -> _Shift:
         solve = operator.factor(scaling, held + s.value, definite=True)

@@ -40,13 +40,13 @@ def levelled(sizes: Vector) -> Vector:
     return _correction(sizes)[0]
 
 
-def natural(operator: Operator, x: Vector, symmetric: bool) -> Scaling:
+def natural(operator: Operator, x: Vector, symmetric: bool, least: Any = 0) -> Scaling:
     """The units that a point implies, which change as those of any row or unknown do.
 
     That of a row is its largest term, and that of an unknown the least size at which it would be
-    the largest term of some row. `x` is positive. An empty row has the unit zero.
+    the largest term of some row. `x` is positive. No row's unit is below `least`.
     """
-    rows = operator.row_sizes(x)
+    rows = operator.row_sizes(x).at_least(least)
     if (transposed := operator if symmetric else operator.transposed(x)) is None:
         return Scaling(rows, x)
     return Scaling(rows, implied(transposed, rows).positive_or(x).at_least(x))

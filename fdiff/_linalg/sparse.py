@@ -12,7 +12,7 @@ from jax import Array
 from fdiff._device.callbacks import callback
 from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.superlu import HostSolver
-from fdiff._linalg.vector import Vector, nonzero
+from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
 from fdiff._tracing.closures import Closure, stage
 
@@ -63,22 +63,18 @@ class Sparse(Operator):
         rows, columns = self._places
         return v.unravel(jax.ops.segment_sum(self.entries * v.ravel()[columns], rows, v.size))
 
-    def augmented(self, residuals: int) -> "Sparse":
-        return replace(self, eliminated=residuals)
+    def augmented(self, residuals: Vector) -> "Sparse":
+        return replace(self, eliminated=residuals.size)
 
-    def fitted(self, residuals: Array, held: Vector) -> tuple[Vector, Array]:
+    def fitted(self, residuals: Vector, held: Vector) -> tuple[Vector, Vector]:
         """By an augmented system: the step that leaves the least of `residuals`, and that rest."""
-        b, shift = Vector([*(held * 0).leaves, -residuals]), Vector([*held.leaves, residuals * 0])
+        b, shift = (held * 0).join(-residuals), held.join(residuals * 0)
         found = self.factor(Scaling(b.full(1), b.full(1)), shift, True)(b, Goal(0, b)).x
-        return Vector(found.leaves[:-1]), found.leaves[-1]
+        return found.split(len(held.leaves))
 
-    def gram(self, whole: "Sparse", x: Vector, residuals: Vector, leftover: Vector) -> "SparseGram":
-        """This Hessian of a sum of squares at `x`, to be solved through its augmented system."""
-        model = (abs(self.diagonal(x)) ** 0.5 * x).norm()
-        misfit = residuals.norm() / nonzero(model + residuals.norm())
-        return SparseGram(
-            self.entries, self.plans, whole=whole, leftover=leftover.ravel(), misfit=misfit
-        )
+    def gram(self, whole: "Sparse") -> "SparseGram":
+        """This Hessian of a sum of squares, to be solved through its augmented system."""
+        return SparseGram(self.entries, self.plans, whole=whole)
 
     def transposed(self, like: Vector) -> "Sparse":
         return replace(self, flipped=not self.flipped)
@@ -132,10 +128,6 @@ class SparseGram(Sparse):
     """
 
     whole: Any = None
-    # What a short step would leave of the residuals.
-    leftover: Any = None
-    # The residuals' length over the model's. Their rounding is what `(JᵀJ)⁻¹` amplifies.
-    misfit: Any = 0.0
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
         rest = jnp.zeros(self.whole.eliminated, shift.dtype)
@@ -144,6 +136,5 @@ class SparseGram(Sparse):
         inverse = self.whole.factor(units, longer(shift, 0), definite)
         return lambda b, goal: Solved.directly(Vector(inverse(longer(b, 0), goal).x.leaves[:-1]))
 
-    def resolution(self, scaling: Scaling) -> Array:
-        eps = jnp.finfo(self.entries.dtype).eps
-        return jnp.maximum(eps * jnp.minimum(eps + self.misfit, 1), np.finfo(np.float64).eps)
+    def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
+        return jnp.maximum(super().resolution(scaling, misfit), np.finfo(np.float64).eps)

@@ -115,6 +115,13 @@ class Vector:
     def sum(self) -> Array:
         return self._reduce(jnp.sum, operator.add)
 
+    def join(self, other: "Vector") -> "Vector":
+        return Vector(self.leaves + other.leaves)
+
+    def split(self, index: int) -> tuple["Vector", "Vector"]:
+        """The leaves before this one, and the rest."""
+        return Vector(self.leaves[:index]), Vector(self.leaves[index:])
+
     def ravel(self) -> Array:
         return jnp.concatenate([jnp.ravel(x) for x in self.leaves])
 

@@ -146,7 +146,7 @@ def _sparse(problem: Problem, start: Vector, banded: bool = False) -> Operator:
         penalised = lambda x: problem.objective(x) + (problem.constraints(x) ** 2).sum()
         plans.append(plan_of(lambda x: problem.with_gradient(penalised, x)[0], start))
     elif problem.kind == "squares":
-        lifted = Vector([*z.leaves, np.ones(problem.f.result.size, z.dtype)])
+        lifted = z.join(problem.f.result.map(lambda y: np.ones(y.shape, y.dtype)))
         plans.append(plan_of(lambda z: problem.condition(z, None), lifted))
         return Sparse(plans=tuple(plans), symmetric=True)
     return (Banded if banded else Sparse)(plans=tuple(plans))

@@ -32,23 +32,23 @@ _REPORTED: Any = dict.fromkeys(["status", "steps", "residual", "trial", "error",
 
 
 def is_lifted(problem: Problem, form: Operator | None) -> bool:
-    return form is not None and form.explicit and problem.kind == "squares" and problem.is_plain
+    return form is not None and problem.kind == "squares" and problem.is_plain
 
 
 def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
     """With a sum of squares' residuals as multipliers, so that no step squares its Jacobian."""
     if tools.linear_solve or not is_lifted(problem, tools.form):
         return found
-    s = problem.f(problem.box.pin(found.z, found.side)).ravel()
+    s = problem.f(problem.box.pin(found.z, found.side))
     if found.leftover is not None:
         s += lax.stop_gradient(found.leftover - s)
-    join = lambda v, last: v and Vector([*v.leaves, last])
-    longer = lambda units, unit: Scaling(*(join(v, jnp.full_like(s, unit)) for v in units))
+    join = lambda v, last: v and v.join(last)
+    longer = lambda units, unit: Scaling(*(join(v, s.full(unit)) for v in units))
     known = found.conditioning
     known = known._replace(
         balanced=longer(known.balanced, 1), natural=longer(known.natural, jnp.inf)
     )
-    side = join(found.side, jnp.zeros_like(s, jnp.int8))
+    side = join(found.side, s.full(0, jnp.int8))
     return found._replace(z=join(found.z, s), side=side, conditioning=known)
 
 
@@ -67,7 +67,7 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
     form: Any = tools.form
-    form = form.augmented(problem.f.result.size) if is_lifted(problem, form) else form
+    form = form.augmented(problem.f.result) if is_lifted(problem, form) else form
     form = form and form.around(z)
     given = (z, *tools.linear_solve) if tools.linear_solve else ()
     symmetric = problem.is_symmetric

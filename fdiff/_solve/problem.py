@@ -203,9 +203,8 @@ class Problem:
             subgradient = (self.unknowns(z) - x) / z.leaves[-1]
             return Vector((self.evaluate(x)[0] + subgradient).leaves + (multipliers * 0).leaves)
         if not self.is_constrained:
-            residuals = lambda x: Vector([self.f(x).ravel()])
-            gradient, _ = self.with_gradient(lambda x: multipliers.dot(residuals(x)), x)
-            return Vector(gradient.leaves + (residuals(x) - multipliers).leaves)
+            gradient, _ = self.with_gradient(lambda x: multipliers.dot(self.f(x)), x)
+            return gradient.join(self.f(x) - multipliers)
         if self.kind == "root" and (eq := self.eq):
             return Vector((self.f(x) + self.border(eq, x, multipliers)).leaves + eq(x).leaves)
         value = lambda x: self.objective(x) + multipliers.dot(self.constraints(x))

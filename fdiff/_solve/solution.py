@@ -72,7 +72,7 @@ class Solution(NamedTuple):
     error: Any
     accuracy: Array
     conditioning: Any
-    # The residuals of a sum of squares in a stored form, less what is only the rounding of `z`.
+    # The residuals of a sum of squares, less what is only the rounding of `z`.
     leftover: Any
     # Only with `side`: whether a constraint is weakly active.
     touches: Any

@@ -114,7 +114,7 @@ class Solve(Settings):
             error,
             number,
             known,
-            like(start.dtype, (problem.f.result.size,)) if lifts else None,
+            problem.f.result if lifts else None,
             flag if held else None,
             Dependence(flag, z) if problem.minimises and problem.is_constrained else None,
         )

@@ -10,7 +10,7 @@ from jax import Array
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector
-from fdiff._solve.problem import Box, Problem
+from fdiff._solve.problem import Box, Problem, free
 from fdiff._solve.verdict import ZERO, Evidence, Tolerance
 
 
@@ -43,6 +43,9 @@ class Task:
     rested: Array | bool = False
     # Whether to take every step: one that exchanges active constraints may well raise the merit.
     undamped: Array | bool = False
+    # Whether a search that fails is followed by one along Newton's path, and whether this is it.
+    retries: Array | bool = False
+    on_path: Array | bool = False
     # Whether it runs in so many lanes that the time of a call matters more than that to compile.
     wide: bool = False
     # Whether a method that brings no evidence is to be finished, and whether to be judged at all.
@@ -60,7 +63,7 @@ class Task:
 
     @property
     def is_lifted(self) -> bool:
-        return self.residuals is not None and self.form is not None and self.form.explicit
+        return self.residuals is not None and self.form is not None
 
     def aim(self, x: Vector, start: Vector) -> Vector:
         """For a method without a Jacobian, and so without a unit for each unknown."""
@@ -69,6 +72,20 @@ class Task:
     def progress(self, steps: Array, r: Vector) -> None:
         if self.report is not None:
             self.report(steps, r.largest())
+
+
+class Point(NamedTuple):
+    """An evaluated point. `r` is zero in the components that `side` says a bound holds."""
+
+    x: Vector
+    value: Array
+    r: Vector
+    side: Vector | None
+
+    @property
+    def held(self) -> Vector:
+        """1 in those components, where the operator is empty."""
+        return free(self.side, self.x * 0, 1)
 
 
 class Approach(NamedTuple):
@@ -99,7 +116,7 @@ class Outcome(NamedTuple):
     trial: Vector
     # For the derivative's linear solve; `None` for one unknown.
     conditioning: Conditioning | None = None
-    leftover: Array | None = None
+    leftover: Vector | None = None
     # Whether a constraint is weakly active, from a method that can tell better than the box.
     touches: Array | None = None
     dependence: Dependence | None = None

@@ -45,6 +45,11 @@ def _newton(task: Task, start: Vector) -> Outcome:
     return (scalar if task.form is None else newton)(task, start)
 
 
+def _from_start(task: Task, start: Vector) -> Outcome:
+    """An objective's own values guide a search well enough; a norm of residuals may not."""
+    return _newton(replace(task, retries=task.check and task.problem.kind != "minimum"), start)
+
+
 def _finish(task: Task, start: Vector, near: Approach) -> Outcome:
     """Newton's method, unless a contraction speaks for itself where linear solves are costly."""
     by_newton = lambda: _newton(replace(task, finishing=True, origin=abs(start)), near.x)
@@ -106,7 +111,8 @@ def _iterate_or_newton(task: Task, start: Vector) -> Outcome:
         radius, used = task.tolerance.radius(near.x), near.steps * (not alone)
         budget = jnp.where(patient, _FINISHING_STEPS * near.settled, left - used)
         leeway = None if alone else choose(patient, radius * _LEEWAY, x.full(jnp.inf))
-        end = _finish(replace(task, max_steps=budget, radius=leeway, rested=patient), start, near)
+        role = {"radius": leeway, "rested": patient, "retries": task.check and attempt == 1}
+        end = _finish(replace(task, max_steps=budget, **role), start, near)
         status, regular, _ = judge(end.evidence, task.tolerance)
         failed, steps = once(status, attempt) != Status.CONVERGED, last.steps + used + end.steps
         seen = end.evidence._replace(out_of_steps=steps >= task.max_steps)
@@ -129,8 +135,8 @@ def _given(task: Task, start: Vector) -> Approach:
 
 
 METHODS: dict[str, Callable[[Task, Vector], Outcome]] = {
-    "newton": _newton,
-    "levenberg-marquardt": lambda task, start: _newton(replace(task, gauss_newton=True), start),
+    "newton": _from_start,
+    "levenberg-marquardt": lambda task, start: _from_start(replace(task, gauss_newton=True), start),
     "iterate-or-newton": _iterate_or_newton,
     "interior-point": constrained,
     "proximal": proximal,

@@ -14,6 +14,9 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Task
 
+# Lengths that differ by less than this factor may do so by rounding alone.
+_LONGER = 1.001
+
 
 class Request(NamedTuple):
     """How much to find out at a point."""
@@ -29,15 +32,17 @@ class Request(NamedTuple):
     # for what the step `back` to the answer misses.
     probing: Array
     back: Vector
-    # Whether this probe measures the inverse afresh, even by an iterative solve.
+    # Whether this probe is the first, and whether it measures the inverse even by iterating.
+    checking: Array
     gauging: Array
-    # The step that led here, and which residuals it left as they were.
+    # The move that led here, and the residual before it.
     step: Vector
-    unmoved: Vector
+    before: Vector
 
 
-def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
-    """The residual, the value, and `(side, ask, unit) ->` the operator on the free components.
+def linearized(task: Task, x: Vector, leftover: Any) -> tuple[Vector, Array, Callable, Callable]:
+    """The residual, the value, `(side, ask, unit) ->` the operator on the free components, and
+    `step ->` what it leaves of a fit's residuals. The last step left `leftover`.
 
     The Hessian of a sum of squares is Gauss and Newton's unless the model is to be thorough. Its
     second derivatives are then weighted by the residuals that a short step would leave: those that
@@ -49,7 +54,7 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
     form = form.around(x)
     if (residuals := task.residuals) is None:
         r, matvec, value = problem.linearized(task.evaluate, x)
-        return r, value, lambda side, ask, unit: form.of(masked(matvec, side), x)
+        return r, value, lambda side, ask, unit: form.of(masked(matvec, side), x), lambda _: None
 
     y, forward, _ = problem.linearized(lambda x: (residuals(x), None), x)
     backward = lambda y: problem.with_gradient(lambda v: forward(v).dot(y), x)[0]
@@ -65,24 +70,26 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
         return form.of(masked(lambda v: backward(forward(v)) + curved(v), side), x), curved
 
     def matrix_free(side: Vector | None, ask: Request, unit: Vector) -> Operator:
-        return hessian(side, ask, y + forward(choose(ask.probing, ask.back, x * 0)))[0]
+        """Another solve would cost too much, so the last one's serves if it left no more."""
+        return hessian(side, ask, choose(leftover.norm() <= y.norm() * _LONGER, leftover, y))[0]
 
     def sparse(side: Vector | None, ask: Request, unit: Vector) -> Operator:
         def augmented(curved: Callable) -> Any:
             def matvec(z: Vector) -> Vector:
-                v, s = free(side, Vector(z.leaves[:-1]), 0), z.leaves[-1]
-                top = free(side, backward(y.unravel(s)) + curved(v), 0)
-                return Vector([*top.leaves, forward(v).ravel() - s])
+                v, s = z.split(len(x.leaves))
+                v = free(side, v, 0)
+                return free(side, backward(s) + curved(v), 0).join(forward(v) - s)
 
-            return form.augmented(y.size).of(matvec, Vector([*x.leaves, y.ravel()]))
+            return form.augmented(y).of(matvec, x.join(y))
 
         def left() -> Vector:
-            step, rest = augmented(lambda v: v * 0).fitted(y.ravel(), free(side, x * 0, 1))
-            return choose(is_short(step, unit), y.unravel(rest), y)
+            step, rest = augmented(lambda v: v * 0).fitted(y, free(side, x * 0, 1))
+            return choose(is_short(step, unit), rest, y)
 
-        leftover = when(ask.thorough & is_short(ask.step, unit), left, y)
-        operator, curved = hessian(side, ask, leftover)
-        return operator.gram(augmented(curved), x, y, leftover)
+        operator, curved = hessian(
+            side, ask, when(ask.thorough & (ask.probing | is_short(ask.step, unit)), left, y)
+        )
+        return operator.gram(augmented(curved))
 
     def is_short(step: Vector, unit: Vector) -> Array:
         return ~abs(step).exceeds(unit * task.tolerance.near)
@@ -93,16 +100,16 @@ def linearized(task: Task, x: Vector) -> tuple[Vector, Array, Callable]:
         gram = Gram.of_jacobian(jacobian, None if side is None else held)
         step = x.unravel(gram.fitted(y.ravel(), held))
         short = is_short(step, unit)
-        leftover = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
-        second = when(ask.thorough, lambda: columns_of(masked(bend(leftover), side), x), gram.bend)
+        weights = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
+        second = when(ask.thorough, lambda: columns_of(masked(bend(weights), side), x), gram.bend)
         # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
         deficient = ask.thorough & ~gram.has_full_rank(held)
-        passed = leftover * (short | deficient)
+        passed = weights * (short | deficient)
         pull = Vector([*free(side, -backward(passed), 0).leaves, (passed - y).ravel()])
-        return gram.bent(second).at(x, y, leftover, pull)
+        return gram.bent(second, pull)
 
     operator = dense if isinstance(form, Dense) else sparse if form.explicit else matrix_free
-    return backward(y), y.dot(y) / 2, operator
+    return backward(y), y.dot(y) / 2, operator, lambda step: y + forward(step)
 
 
 def is_determined(task: Task, x: Vector) -> Array | bool:

@@ -16,14 +16,14 @@ from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.jacobian import Request
-from fdiff._solve.task import Task
-from fdiff._solve.verdict import ROUNDINGS, VARIATION
+from fdiff._solve.methods.noise import Noise, first_offset
+from fdiff._solve.task import Point, Task
 
 # An operator is singular if its least singular value is within this many roundings of zero.
 _RANK = 4
 # A singular operator is shifted by its resolution to this power. A null direction then takes
 # only the square root of a rounding from the step, and a gap of that size sets it apart.
-_SHIFT = 0.75
+SHIFT = 0.75
 # A random vector of n components has about 1/√n of its length along any one direction. A solve
 # that leaves this much of that has met every direction, the weakest too, in all but
 # about one case in a thousand.
@@ -50,53 +50,59 @@ class Model(NamedTuple):
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
     products: Array
-    # Of a fit in a stored form: the residuals at the solution, which are its multipliers.
-    leftover: Array | None
+    # The least singular value that rounding leaves alone.
+    resolution: Array
+    # Of a fit: the residuals after the step, which are its multipliers.
+    leftover: Vector | None
     # Whether their Jacobian has full rank.
     determined: Array | bool
-    # For each equation, the largest change that its rounding has been seen to swallow.
-    swallowed: Vector
+    noise: Noise
 
     @classmethod
     def blank(cls, task: Task, x: Vector) -> "Model":
         zeros, ones, no = x.full(0), Scaling(x.full(1), x.full(1)), jnp.zeros((), bool)
         unknown = jnp.full((), jnp.inf, x.dtype)
         known = Conditioning(ones, ones, unknown)
-        leftover = jnp.zeros(task.problem.f.result.size, x.dtype) if task.is_lifted else None
-        products = jnp.int32(_RESCALE_AFTER + 1)
-        return cls(zeros, zeros, unknown, known, unknown, no, ~no, products, leftover, no, zeros)
+        zeroed = lambda y: jnp.zeros(y.shape, y.dtype)
+        leftover = task.problem.f.result.map(zeroed) if task.is_lifted else None
+        rest = jnp.int32(_RESCALE_AFTER + 1), unknown, leftover, no, Noise(zeros, zeros, zeros)
+        return cls(zeros, zeros, unknown, known, unknown, no, ~no, *rest)
 
     @property
     def unit(self) -> Vector:
         return self.conditioning.natural.columns
 
 
-def analyse(
-    task: Task, operator: Operator, r: Vector, held: Vector, last: Model, ask: Request
-) -> Model:
-    """`held` is 1 in the components that a bound holds, where the operator is empty."""
+def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request) -> Model:
+    r, held = at.r, at.held
     known, deep = last.conditioning, operator.explicit or ask.thorough
     stale = ~ask.probing & (deep | (last.products > _RESCALE_AFTER))
     balanced = when(stale, lambda: _balanced(task, operator, known, ask.extent), known.balanced)
     rows, columns = balanced
     typical = columns * ((ask.size / columns).norm() / r.size**0.5)
     roughly = Scaling(rows * 0, typical.at_least(ask.size))
-    natural = when(deep, lambda: scaling.natural(operator, ask.size, task.minimise), roughly)
-    swallowed = last.swallowed
+    noise = last.noise
     if operator.explicit:
-        swallowed = swallowed.at_least(_swallowed(operator, r, last, ask))
-        natural = _with_hidden_terms(task, operator, natural, swallowed, ask.size)
-    if task.is_fixed_point:
-        natural = natural._replace(rows=natural.rows.at_least(ask.size * deep))
+        noise = noise.at_least(noise.swallowed(task, operator, r, ask, known.natural))
+    natural = when(deep, lambda: noise.units(task, operator, ask, last.unit), roughly)
     weights = (rows / natural.rows).positive_or(0)
     # Entries of size one add up in a product, and so does their rounding.
     gain: Any = 1.0
     if operator.explicit:
         gain = jnp.maximum((operator(columns * r.scattered()) / rows).largest(), 1)
-    resolution = operator.resolution(balanced)
+    misfit: Any = 1.0
+    if task.is_lifted:
+        length = jnp.sqrt(2 * at.value)
+        misfit = length / nonzero((at.x / columns).norm() + length)
+    resolution = operator.resolution(balanced, misfit)
+    offset = choose(ask.probing, -ask.back, first_offset(task, at, natural.columns))
+    image = when(deep, lambda: operator(offset), r * 0)
+    telling = ask.checking & ~last.singular & (last.unsolved < jnp.inf)
+    missed = noise.at_first_probe(task, r, image, last.step, known.natural)
+    noise = Noise(noise.at_least(missed * telling).seen, offset, image)
     returning = not operator.explicit and ask.probing & ~last.singular
     back = choose(returning, ask.back, r * 0)
-    target = -when(returning, lambda: r + operator(back), r) / rows
+    target = choose(returning, image - r, -r) / rows
     # What an iterative solve leaves must not show beside the aim, or beside a probe's distance.
     aim = task.tolerance.aim(ask.size, natural.columns)
     fine = jnp.where(ask.probing, 1 / 8, 1 / 128) / (natural.columns / aim).largest()
@@ -108,7 +114,7 @@ def analyse(
 
     def attempt(state: tuple) -> tuple:
         shifted = state[1]
-        shift = jnp.where(shifted, gain * resolution**_SHIFT, 0).astype(r.dtype)
+        shift = jnp.where(shifted, gain * resolution**SHIFT, 0).astype(r.dtype)
         # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
         # It would leave a repeated equation singular, which an uneven shift rarely does.
         uneven = r.full(1) if task.minimise else abs(r.scattered())
@@ -142,34 +148,11 @@ def analyse(
         singular,
         found.sound | (not task.minimise),
         found.products,
-        getattr(operator, "leftover", None),
+        resolution,
+        last.leftover,
         isinstance(operator, Gram) and operator.has_full_rank(held.ravel()),
-        swallowed,
+        noise,
     )
-
-
-def _swallowed(operator: Operator, r: Vector, last: Model, ask: Request) -> Vector:
-    """The change that each residual failed to show, if the slopes at both ends promised it.
-
-    Across a kink they do not agree, and then rounding is not to blame.
-    """
-    agree = abs(operator(last.step) + r).map(jnp.less, abs(r) * VARIATION)
-    promised = abs(operator(ask.step)).map(jnp.minimum, abs(r))
-    telling = promised.map(jnp.greater, abs(r) / ROUNDINGS**2)
-    return ask.unmoved.map(lambda a, b, c: a & b & c, agree, telling).where(promised, 0)
-
-
-def _with_hidden_terms(
-    task: Task, operator: Operator, natural: Scaling, swallowed: Vector, size: Vector
-) -> Scaling:
-    """The Jacobian does not show the 1 in `exp(x) - 1`, but a change that its rounding swallows
-    does. An unknown gets no larger a unit from that than one, or the largest unknown."""
-    seen, terms = natural.rows.at_least(size * task.is_fixed_point), swallowed / task.tolerance.eps
-    rows = terms.map(jnp.greater, seen * ROUNDINGS).where(terms, natural.rows)
-    transposed: Any = operator if task.minimise else operator.transposed(size)
-    columns = scaling.implied(transposed, rows).positive_or(0)
-    columns = columns.map(jnp.minimum, jnp.maximum(size.largest(), 1))
-    return Scaling(rows, natural.columns.at_least(columns))
 
 
 def _balanced(task: Task, operator: Operator, known: Conditioning, extent: Vector) -> Scaling:

@@ -5,7 +5,7 @@ the depth of nested solves. That point is a step, a probe, or the current point 
 """
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,11 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import search, survey
 from fdiff._solve.methods.jacobian import Request, linearized
 from fdiff._solve.methods.model import LOOSEST, Model, analyse
-from fdiff._solve.methods.search import Point, Region
+from fdiff._solve.methods.search import Region
 from fdiff._solve.methods.survey import History, Survey
 from fdiff._solve.problem import free
-from fdiff._solve.task import Outcome, Task
-from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ROUNDINGS, ZERO, judge
+from fdiff._solve.task import Outcome, Point, Task, unexamined
+from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ZERO, judge
 
 # A step that is below this share of the last one is progress, even if the merit cannot show it.
 _SHRINKS = 0.95
@@ -31,6 +31,12 @@ _SHRINKS = 0.95
 _IDLE_STEPS = 30
 # A failed step within this many floors of the answer may be the noise of `f`: worth a survey.
 _NOISY = 4
+# A search that fails with a relative error above this has gone astray, rather than met rounding.
+_ASTRAY = 0.01
+# The most steps along Newton's path. One that is longer mostly leads to infinity.
+_PATH = 300
+# Noise is news if it is this many times what was known.
+_LOUDER = 4
 # A drift of up to this many roundings over the shift is not followed, as it may be only rounding.
 _DRIFT = 16
 
@@ -65,34 +71,61 @@ def newton(task: Task, start: Vector) -> Outcome:
     assert task.form is not None
     if task.form.explicit and [leaf.ndim for leaf in start.leaves] != [1]:
         return _on_one_leaf(task, start)
-    zero, no, none = jnp.zeros((), start.dtype), jnp.zeros((), bool), jnp.int32(0)
-    side = None if task.box.absent or not task.minimise else start.full(0, jnp.int8)
+    if task.retries is False:
+        return _searched(task, start, jnp.int32(0))[0]
+
+    def attempt(state: tuple) -> tuple:
+        number, first, least = state
+        most = jnp.minimum(
+            task.max_steps, jnp.where(number > 0, first.steps + _PATH, task.max_steps)
+        )
+        end, value = _searched(
+            replace(task, on_path=number > 0, max_steps=most), start, first.steps
+        )
+        status, regular, accuracy = judge(end.evidence, task.tolerance)
+        lost = (status != Status.CONVERGED) & (end.evidence.singular | ~(accuracy < _ASTRAY))
+        again = (number == 0) & task.retries & lost & (end.steps > 0) & (end.steps < task.max_steps)
+        kept = once(
+            (number == 0) | regular & (value <= least) | regular & (not task.is_lifted), number
+        )
+        return jnp.where(again, 1, 2), choose(kept, end, first._replace(steps=end.steps)), value
+
+    blank, zero = Model.blank(task, start), jnp.zeros((), start.dtype)
+    parts = unexamined(start, False, False), _sides(task, start), jnp.int32(0), zero, start
+    nothing = Outcome(*parts, blank.conditioning, blank.leftover)
+    return iterate(lambda state: state[0] < 2, attempt, (0, nothing, zero))[1]
+
+
+def _sides(task: Task, like: Vector) -> Vector | None:
+    return None if task.box.absent or not task.minimise else like.full(0, jnp.int8)
+
+
+def _searched(task: Task, start: Vector, steps: Array) -> tuple[Outcome, Array]:
+    """One search with its surveys, after so many `steps` of another, and the value at its end."""
+    zero, no, blank = jnp.zeros((), start.dtype), jnp.zeros((), bool), Model.blank(task, start)
+    reach, zeros = abs(start).at_least(task.origin or 0), start.full(0)
     first = _State(
-        Point(start, zero, start.full(0), side),
-        Model.blank(task, start),
-        History(
-            abs(start).at_least(task.origin or 0),
-            start.full(0),
-            start.full(0),
-            no,
-            no | task.determined,
-        ),
+        Point(start, zero, zeros, _sides(task, start)),
+        blank,
+        History(reach, zeros, zeros, no, no | task.determined),
         Region.around(task, start),
-        Survey.begin(start, 0),
+        Survey.begin(blank),
         start,
         ~no,
-        no | task.finishing | _is_always_thorough(task),
+        no | task.finishing | _must_be_thorough(task),
         no,
-        *(zero, zero + LOOSEST, no, no, zero + jnp.inf, ~no, none, none, no),
+        *(zero, zero + LOOSEST, no, no, zero + jnp.inf, ~no, jnp.int32(0), steps, no),
     )
     end = iterate(lambda s: ~s.ended, lambda s: _turn(task, start, s), first)
-    seen = end.survey.evidence(task, end.at, end.model, end.history)
-    x = choose(end.survey.probe > 0, seen.x, end.at.x)
+    seen, surveyed = end.survey.evidence(task, end.at, end.model, end.history), end.survey.probe > 0
+    x = choose(surveyed, seen.x, end.at.x)
     seen = seen._replace(x=x, finite=end.finite, out_of_steps=end.steps >= task.max_steps)
     if task.finishing:
         seen = seen._replace(out_of_steps=no)
-    residual, known = end.at.r.largest(), end.model.conditioning
-    return Outcome(seen, end.at.side, end.steps, residual, end.trial, known, end.model.leftover)
+    known = end.model.conditioning, choose(surveyed, end.survey.leftover, end.model.leftover)
+    return Outcome(
+        seen, end.at.side, end.steps, end.at.r.largest(), end.trial, *known
+    ), end.at.value
 
 
 def _on_one_leaf(task: Task, like: Vector) -> Outcome:
@@ -103,15 +136,21 @@ def _on_one_leaf(task: Task, like: Vector) -> Outcome:
     )
     flat = lambda tree: each(lambda v: Vector([v.ravel()]), tree)
     shaped = lambda tree: each(lambda v: like.unravel(v.leaves[0]), tree)
-    on_flat: Any = lambda f: f and (lambda x: flat(f(shaped(x))))
-    functions = {"evaluate": on_flat(task.evaluate), "residuals": on_flat(task.residuals)}
-    vectors = flat({key: getattr(task, key) for key in ("box", "radius", "origin")})
-    flattened = replace(task, **functions, **vectors)
-    return shaped(newton(flattened, flat(like)))
+    squares = task.residuals
+    changes = flat({key: getattr(task, key) for key in ("box", "radius", "origin")})
+    changes["evaluate"] = lambda x: flat(task.evaluate(shaped(x)))
+    changes["residuals"] = squares and (lambda x: squares(shaped(x)))
+    end = newton(replace(task, **changes), flat(like))
+    return shaped(end._replace(leftover=None))._replace(leftover=end.leftover)
 
 
 def _is_always_thorough(task: Task) -> bool:
     return task.form is not None and task.form.explicit and not task.gauss_newton
+
+
+def _must_be_thorough(task: Task) -> Array | bool:
+    """Newton's path is lost by a loose iterative solve."""
+    return _is_always_thorough(task) if task.form and task.form.explicit else task.on_path
 
 
 def _size(task: Task, start: Vector, x: Vector) -> Vector:
@@ -132,7 +171,7 @@ def _step(task: Task, s: _State, at: Point, model: Model) -> Vector:
 
 def _turn(task: Task, start: Vector, s: _State) -> _State:
     probing, x, unit = s.survey.probe > 0, s.trial, s.model.unit
-    gradient, value, operator_on = linearized(task, x)
+    gradient, value, operator_on, left_by = linearized(task, x, s.model.leftover)
     if task.is_fixed_point:
         gradient += s.survey.dither(task, s.model, x)
     side = s.region.sides(task, x, gradient)
@@ -143,27 +182,28 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     stepping = ~probing & ~s.revisit
     seen = search.progress(task, s.at, s.model, s.region, new)
     near = ~abs(x - s.at.x).exceeds(unit * task.tolerance.near) & s.model.convex
-    plausible = seen.clear | seen.level | near & ~s.doubted | task.undamped
+    plausible = seen.clear | seen.level | near & ~s.doubted | task.undamped | task.on_path
 
     def modelled() -> tuple[Model, Region]:
         size = _size(task, start, choose(probing, s.at.x, x))
         back = free(side, survey.target(task, s.at, s.model) - x, 0)
         thorough = _is_always_thorough(task) or s.thorough
-        unmoved = abs(new.r - s.at.r).map(jnp.less, abs(new.r) * (ROUNDINGS * task.tolerance.eps))
-        extent, taken = s.history.reach + abs(s.model.step), (x - s.at.x) * stepping
-        probe = probing, back, s.survey.is_gauging & ~s.model.singular
-        ask = Request(size, extent, thorough, s.forcing, *probe, taken, unmoved)
-        operator, held = operator_on(side, ask, unit), free(side, x * 0, 1)
-        model = analyse(task, operator, new.r, held, s.model, ask)
-        region = choose(
-            stepping & ~jnp.asarray(task.undamped), s.region.accepted(seen.gain), s.region
-        )
+        extent = s.history.reach + abs(s.model.step)
+        kinds = s.survey.probe == survey.CHECK, s.survey.is_gauging & ~s.model.singular
+        ask = Request(size, extent, thorough, s.forcing, probing, back, *kinds, x - s.at.x, s.at.r)
+        operator = operator_on(side, ask, unit)
+        model = analyse(task, operator, new, s.model, ask)
+        model = model._replace(leftover=left_by(model.step))
+        gain = seen.gain
+        if task.on_path is not False:
+            gain = jnp.where(task.on_path, search.along_path(s.at, s.model, new, model)[1], gain)
+        region = choose(stepping & ~jnp.asarray(task.undamped), s.region.accepted(gain), s.region)
         region = region._replace(
             radius=jnp.where(probing, jnp.where(model.convex, jnp.inf, jnp.nan), region.radius),
             rejections=region.rejections * s.revisit,
         )
         step = _step(task, s, new, model)
-        return model, region.planned(task, operator, new, model, step, held)
+        return model, region.planned(task, operator, new, model, step)
 
     unknown = s.model._replace(unsolved=jnp.full_like(value, jnp.inf))
     model, region = when(finite & (~stepping | plausible), modelled, (unknown, s.region))
@@ -173,6 +213,9 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     stepped = stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely)
     stepped &= near | seen.decisive | ~search.flattens(s.at, s.model, model)
     stepped |= stepping & finite & task.undamped
+    if task.on_path is not False:
+        keeps = search.along_path(s.at, s.model, new, model)[0] | near & shrinks
+        stepped = jnp.where(task.on_path, stepping & finite & keeps, stepped)
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
     # search goes on from there only if it has come down since it last did.
     escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)
@@ -193,9 +236,13 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     # A fit's leftover residuals are found in the units of the model before.
     has_units = ~jnp.isinf(s.model.strain) | (not task.is_lifted)
     rejected = s.region.rejected(task, new._replace(r=gradient))
+    # A probe that noise has spoilt was too near. With that noise known, the survey begins again.
+    louder = model.noise.seen.exceeds(s.model.noise.seen * _LOUDER)
+    spoilt = probing & ~converged & louder & (s.idle < 2 * _IDLE_STEPS)
+    noise = s.model.noise.at_least(model.noise.seen * spoilt)
     s = s._replace(
         at=choose(moved, new, s.at),
-        model=choose(moved, model, s.model),
+        model=choose(moved, model, s.model._replace(noise=noise)),
         history=choose(moved, s.history.after(task, s.at, s.model, new), s.history),
         region=choose(moved, region, choose(stepping, rejected, s.region)),
         survey=found,
@@ -208,11 +255,17 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         steps=s.steps + (stepping | escapes),
     )
     task.progress(s.steps, s.at.r)
-    return _next(task, start, s, probing & ~escapes, converged & ~escapes, fruitless)
+    return _next(task, start, s, probing & ~escapes, converged & ~escapes, fruitless, spoilt)
 
 
 def _next(
-    task: Task, start: Vector, s: _State, probing: Array, converged: Array, fruitless: Array
+    task: Task,
+    start: Vector,
+    s: _State,
+    probing: Array,
+    converged: Array,
+    fruitless: Array,
+    spoilt: Array,
 ) -> _State:
     """The state with the next turn's point: a probe, the current point again, or a step."""
     tolerance, at, model = task.tolerance, s.at, s.model
@@ -222,7 +275,9 @@ def _next(
     # Slow convergence goes on to the end: the function may only have detail finer than the aim.
     given = tolerance.given_rtol is not None or tolerance.given_atol is not None
     close = ~error.exceeds(aim) & ((s.contraction <= CONTRACTION) | given)
-    noisy = fruitless & ~newton.exceeds(tolerance.floor(at.x, model.unit) * _NOISY)
+    # A component that may be zero has no unit until a probe has shown its noise.
+    trace = s.history.reach.at_least(at.x.largest()) * (tolerance.eps * _NOISY)
+    noisy = fruitless & ~newton.exceeds(tolerance.floor(at.x, model.unit).at_least(trace) * _NOISY)
     least = _size(task, start, at.x) - abs(at.x)
     exact = ~newton.exceeds(rounding * 8 + least * tolerance.eps**0.5) & model.convex
     stuck = ~abs(s.region.step).exceeds(rounding + least * tolerance.eps) | ~step.finite()
@@ -233,19 +288,18 @@ def _next(
     ready = ~probing & (final | (close | noisy) & model.convex & ~s.doubted)
 
     # A survey that fails early sends the search on, now to the very end.
-    refuted = (
-        probing & ~converged & (s.survey.probe >= s.survey.last_probe(task, at, model, s.history))
-    )
+    refuted = probing & ~converged & ~spoilt & (s.survey.probe >= survey.WIDE)
     far = error.exceeds(tolerance.floor(at.x, s.history.reach.at_least(model.unit) / ZERO) * _NOISY)
     hopeless = ready & s.examined & ~model.convex | spent & ~probing & far
+    hopeless |= task.on_path & model.singular
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
     ended = once(ended, s.steps)
     begins = once(ready & s.examined & ~ended, s.steps)
-    found = choose(begins, Survey.begin(at.x, 0), s.survey)
-    goes_on = (begins | probing & ~refuted) & ~ended
+    found = choose(begins, Survey.begin(model), s.survey)
+    goes_on = (begins | probing & ~refuted & ~spoilt) & ~ended
     probe = jnp.where(ended & probing, found.probe, (found.probe + 1) * goes_on)
     found = found._replace(probe=probe.astype(jnp.int32))
-    afresh = refuted | ready & ~s.examined
+    afresh = refuted | spoilt | ready & ~s.examined
     revisit = afresh | ~goes_on & s.region.wants_new_direction & ~s.revisit
     beside = when(goes_on, lambda: found.point(task, at, model, s.history), step)
 
@@ -258,7 +312,7 @@ def _next(
         survey=found,
         trial=choose(ended & ~probing, s.trial, choose(revisit | ended, at.x, beside)),
         revisit=revisit,
-        thorough=thorough | _is_always_thorough(task),
+        thorough=thorough | _must_be_thorough(task),
         doubted=s.doubted | refuted,
         idle=s.idle + afresh,
         final=jnp.where(begins, final, s.final),

@@ -11,7 +11,7 @@ from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.model import STRAINED, Model
 from fdiff._solve.problem import free
-from fdiff._solve.task import Task
+from fdiff._solve.task import Point, Task
 
 # The roundings by which two values or residuals must differ for that to mean anything.
 _NOISE = 8
@@ -33,20 +33,13 @@ _FLATTER = 10.0
 _DECISIVE = 0.01
 # A root's search that can take only this share of Newton's step is nearing a singular Jacobian.
 _SLIVER = 1e-4
+# Along Newton's path, the point that Newton's step aims at moves by at most this share of it.
+_TURN = 0.5
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 _TO_BOUNDARY = 0.01
 # Within this share of its last step, an unknown that presses on a bound is held there. It would
 # otherwise cut the others' steps short (Bertsekas 1982).
 _ALMOST_ON = 0.1
-
-
-class Point(NamedTuple):
-    """An evaluated point. `r` is zero in the components that `side` says a bound holds."""
-
-    x: Vector
-    value: Array
-    r: Vector
-    side: Vector | None
 
 
 class Progress(NamedTuple):
@@ -91,6 +84,21 @@ def flattens(old: Point, model: Model, there: Model) -> Array:
     )
     grows = abs(there.step + there.drift).exceeds(unit * _FLATTER)
     return model.convex & there.convex & (grows | there.singular & (model.strain < STRAINED))
+
+
+def along_path(old: Point, model: Model, new: Point, there: Model) -> tuple[Array, Array]:
+    """Whether a step has kept to Newton's path, and a gain that stands for how closely.
+
+    On that path all residuals shrink in proportion, and Newton's step changes slowly. Unlike their
+    norm, this does not depend on how the equations are scaled or combined (Deuflhard 2004). So it
+    neither crawls along a narrow valley nor trades a weak equation for a strong one.
+    """
+    unit = model.unit + abs(model.step)
+    unit += old.x.map(lambda x: x == 0).where(there.unit + abs(there.step), 0)
+    turn = ((new.x + there.step - old.x - model.step) / unit).largest()
+    turn /= (model.step / unit).largest()
+    keeps = (turn <= _TURN) & ~there.singular & there.convex
+    return keeps, jnp.where(turn <= _TURN / 2, 2 * _GOOD, 2 * _POOR).astype(turn.dtype)
 
 
 class Region(NamedTuple):
@@ -138,7 +146,7 @@ class Region(NamedTuple):
         return Region(step, (step / self.metric).norm(), self.units, self.rejections + 1, open)
 
     def planned(
-        self, task: Task, operator: Operator, at: Point, model: Model, newton: Vector, held: Vector
+        self, task: Task, operator: Operator, at: Point, model: Model, newton: Vector
     ) -> "Region":
         """The step from a new point, where Newton's would be `newton`."""
         rows, metric = model.conditioning.balanced
@@ -173,13 +181,16 @@ class Region(NamedTuple):
             if not operator.explicit:
                 length = jnp.where(model.convex, radius, jnp.minimum(radius, extent / _CAUTIOUS))
                 return newton * (length / nonzero(newton.norm()))
+            straight = newton * (radius / newton.norm())
             if task.minimise:
-                return region.least(operator, Scaling(rows, metric), held, r, radius)
+                units = Scaling(rows, metric)
+                bent = region.least(operator, units, at.held, r, radius, model.resolution)
+                return choose(task.on_path & model.convex, straight, bent)
             # Newton's direction lowers every residual, the faintest too. Only where it fails does
             # the step turn towards the steepest descent of their norm.
             bent = region.dogleg(operator, Scaling(rows, metric), r, newton, radius)
             failed = model.singular | (self.rejections > 0) | (radius < _SLIVER * newton.norm())
-            return choose(failed, bent, newton * (radius / newton.norm()))
+            return choose(failed & ~jnp.asarray(task.on_path), bent, straight)
 
         step = when(~model.convex | (newton.norm() > radius), shortened, newton)
         if at.side is not None:

@@ -6,8 +6,6 @@ They go in rounds, and end as soon as the verdict accepts the answer. Most need 
 2. Four, a few roundings away. The scatter of their Newton steps is the error that is really there.
 3. Two, on either side along the direction that led back worst.
 4. The same further out, for a solution that is singular or that rounding has flattened.
-5. For a well-conditioned answer, or a component without a unit, twice more and further still.
-   Zero has no size of its own, so these go by a unit of one, and then by the largest component.
 """
 
 from typing import NamedTuple
@@ -17,25 +15,16 @@ from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.model import STRAINED, Model
-from fdiff._solve.methods.search import Point
+from fdiff._solve.methods.model import SHIFT, STRAINED, Model
+from fdiff._solve.methods.noise import first_span
 from fdiff._solve.problem import free
-from fdiff._solve.task import Task
-from fdiff._solve.verdict import (
-    CONTRACTION,
-    NEGLIGIBLE,
-    VARIATION,
-    ZERO,
-    Evidence,
-    is_well_conditioned,
-)
+from fdiff._solve.task import Point, Task
+from fdiff._solve.verdict import CONTRACTION, VARIATION, ZERO, Evidence
 
 # The last probe of each round.
-CHECK, SCATTER, BESIDE, WIDE, WIDER, WIDEST = 1, 5, 7, 9, 11, 13
+CHECK, SCATTER, BESIDE, WIDE = 1, 5, 7, 9
 # So many roundings move every component, and also cover those that add up in one equation.
 _ULPS = 4
-# The farthest that the first probe goes, as a share of the unit, however loose the tolerance.
-_FARTHEST = 1e-2
 # The third round stays this many times the scatter away, so that scatter is not taken for a miss.
 _CLEARANCE = 8
 # A residual within this many times its rounding, predicted and measured, may be only rounding.
@@ -44,6 +33,8 @@ _ROUNDING = 16
 _AT_REST = 2
 # An iterative solve measures the inverse to about this share.
 _ROUGH = 0.02
+# The larger of two samples of rounding is often only half of what the next one is.
+_UNLUCKY = 2
 # The typical rounding of a float, in units of `eps` times its size.
 _SPACING = 0.25
 # Newton's step leads this much of the way back to a root of multiplicity up to 20.
@@ -74,12 +65,12 @@ class History(NamedTuple):
             reach, peak, size.positive_or(self.last), blind, self.determined | model.determined
         )
 
-    def has_underflowed(self, at: Point) -> Array:
+    def has_underflowed(self, task: Task, at: Point, terms: Vector) -> Array:
+        """Whether a residual is zero only by underflow, as it would also be at the probes."""
         limits = jnp.finfo(at.x.dtype)
         least = (self.peak * limits.tiny**0.75).at_least(limits.tiny / limits.eps**0.5)
-        return at.r.map(
-            lambda r, last, a: (r == 0) & (last > 0) & (last < a), self.last, least
-        ).any()
+        last = self.last.at_least(terms * task.tolerance.eps * self.last.map(jnp.sign))
+        return at.r.map(lambda r, last, a: (r == 0) & (last > 0) & (last < a), last, least).any()
 
     def has_faded(self, task: Task, terms: Vector) -> Array:
         """Whether an equation has dwindled to nothing, slope and all, as `exp` and `tanh` do."""
@@ -95,6 +86,9 @@ class Survey(NamedTuple):
     low: Vector
     high: Vector
     miss: Vector
+    # Their mean, and that of a fit's leftover residuals, which must belong to the same point.
+    mean: Vector
+    leftover: Vector | None
     # The largest miss of the first two rounds.
     weak: Vector
     # The largest change of each residual within a few roundings.
@@ -111,11 +105,12 @@ class Survey(NamedTuple):
     faded: Array
 
     @classmethod
-    def begin(cls, x: Vector, probe: int) -> "Survey":
+    def begin(cls, model: Model) -> "Survey":
+        x = model.step
         zeros, zero, no = x.full(0), jnp.zeros((), x.dtype), jnp.zeros((), bool)
         drifts = jnp.ones(2, x.dtype)
-        vectors = zeros, zeros, zeros, zeros, zeros
-        return cls(jnp.int32(probe), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
+        vectors = zeros, zeros, zeros, zeros, model.leftover, zeros, zeros
+        return cls(jnp.int32(0), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
 
     @property
     def is_scattering(self) -> Array:
@@ -131,42 +126,14 @@ class Survey(NamedTuple):
         """Along a family the drift is rounding, and varies by its own size. A valley's does not."""
         return 2 * self.drifts[0] > self.drifts[1]
 
-    def unsized(self, task: Task, at: Point, model: Model, history: History) -> Vector:
-        """Which components are noisier than the conditioning explains, and have no unit but their
-        own size. Such is the zero of `exp(x) - 1`, whose equation hides its terms."""
-        tolerance, unit, condition = task.tolerance, model.unit, model.conditioning.number
-        coarser = tolerance.eps / float(jnp.finfo(unit.dtype).eps)
-        amplified = jnp.maximum(model.strain * coarser, condition**0.5 * tolerance.eps)
-        own = abs(at.x) + jnp.minimum(nonzero(history.reach.largest()), 1) * NEGLIGIBLE
-        noise = (self.high - self.low).at_least(abs(self.weak)) / unit
-        return noise.map(
-            lambda noise, share: (noise > tolerance.loose / _ROUNDING) & (share > 1 / _ULPS),
-            own / unit * (amplified <= tolerance.loose),
-        )
-
-    def last_probe(self, task: Task, at: Point, model: Model, history: History) -> Array:
-        further = is_well_conditioned(model.conditioning.number, task.tolerance)
-        further |= self.unsized(task, at, model, history).any()
-        return jnp.where(further & ~model.singular, WIDEST, WIDE)
-
-    def _least(self, at: Point) -> Array:
-        """The unit by which this round goes for a component that has none."""
-        return jnp.maximum(at.x.largest() * (self.probe > WIDER), 1) * (self.probe > WIDE)
-
     def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """How far this probe may go in each component."""
         tolerance, unit = task.tolerance, model.unit
-        check = tolerance.aim(at.x, unit).map(jnp.minimum, unit * _FARTHEST)
-        weak = abs(self.weak / unit)
-        least = self._least(at)
-        widened = weak.map(lambda w: jnp.where(w >= _INWARD * weak.largest(), least, 0))
-        plain = is_well_conditioned(model.conditioning.number, tolerance)
-        widened = self.unsized(task, at, model, history).where(least, widened * plain)
-        wide = (history.reach.positive_or(1) / ZERO).at_least(unit).at_least(widened)
+        wide = (history.reach.positive_or(1) / ZERO).at_least(unit)
         span = choose(
             self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7
         )
-        span = choose(self.probe == CHECK, check.at_least(unit * tolerance.eps**0.5), span)
+        span = choose(self.probe == CHECK, first_span(task, at.x, unit), span)
         return (span * ~self.is_scattering).at_least(unit * (_ULPS * tolerance.eps))
 
     def point(self, task: Task, at: Point, model: Model, history: History) -> Vector:
@@ -205,13 +172,17 @@ class Survey(NamedTuple):
         contraction = jnp.where(n % 2 == 1, jnp.maximum(contraction, self.contraction), contraction)
         contraction = jnp.where(n == CHECK, (size / span).largest() * 2, contraction)
         scattering = self.is_scattering
+        counts, count = scattering & (there.unsolved < jnp.inf), n.astype(miss.dtype)
+        averaged = lambda mean, new: choose(counts, mean + (new - mean) / count, mean)
         weaker = (n <= SCATTER) & ((miss / unit).largest() > (self.weak / unit).largest())
 
-        columns = model.conditioning.balanced.columns
+        rows, columns = model.conditioning.balanced
         length = nonzero((model.drift / columns).norm())
         drift = (there.drift / columns / length).dot(model.drift / columns / length)
         drifts = jnp.stack([jnp.minimum(drift, self.drifts[0]), jnp.maximum(drift, self.drifts[1])])
-        noise = 2 * (self.drifts[1] - self.drifts[0])
+        # The larger residual here has its own rounding, and the drift is that over the shift.
+        rounding = (probe.r / rows).norm() * task.tolerance.eps / model.resolution**SHIFT
+        noise = jnp.maximum(2 * (self.drifts[1] - self.drifts[0]), rounding / length)
         terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
         change = jnp.abs(there.conditioning.number / model.conditioning.number - 1)
@@ -223,6 +194,8 @@ class Survey(NamedTuple):
             choose(scattering, self.low.map(jnp.minimum, miss - unit * there.unsolved), self.low),
             choose(scattering, self.high.at_least(miss + unit * there.unsolved), self.high),
             choose(n > SCATTER, size.at_least(self.miss * (n % 2)), self.miss),
+            averaged(self.mean, miss),
+            self.leftover and averaged(self.leftover, there.leftover),
             choose(weaker & (there.unsolved < jnp.inf), miss, self.weak),
             choose(self.is_gauging, self.jitter.at_least(abs(probe.r - at.r)), self.jitter),
             jnp.where(scattering, drifts, self.drifts),
@@ -238,7 +211,7 @@ class Survey(NamedTuple):
         """After the last probe of a round; otherwise, or with no probe, it proves nothing."""
         eps, n, unit = task.tolerance.eps, self.probe, model.unit
         condition, terms = model.conditioning.number, model.conditioning.natural.rows
-        x = task.box.clip(target(task, at, model) + (self.low + self.high) / 2)
+        x = task.box.clip(target(task, at, model) + self.mean)
         step = abs(target(task, at, model) - at.x).at_least(abs(model.step))
         predicted = step + unit * (model.unsolved + _ULPS * eps * condition * (n == CHECK))
         measured = (self.high - self.low).at_least(self.miss) + unit * model.unsolved
@@ -251,7 +224,8 @@ class Survey(NamedTuple):
         # Of a fixed point, its user may ask no more than that the iteration has come to rest.
         lenient = level & (task.is_fixed_point and not task.isolated)
         lenient |= task.rested & ~abs(at.r).exceeds((terms * eps + self.jitter) * _AT_REST)
-        family = model.singular & ~history.has_underflowed(at)
+        underflowed = history.has_underflowed(task, at, terms)
+        family = model.singular & ~underflowed
         family &= ~self.is_steady & ~history.blind | lenient
         # An iterative solve may only have failed, and then the probes lead part of the way back.
         family &= task.form.explicit or lenient | (self.contraction > 1 - CONTRACTION)
@@ -262,7 +236,7 @@ class Survey(NamedTuple):
         inward = jnp.where(model.singular, bracketed, multiple)
         enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
         contraction = jnp.where(
-            model.singular | (n % 2 == 0) | history.has_underflowed(at), jnp.inf, self.contraction
+            model.singular | (n % 2 == 0) | underflowed, jnp.inf, self.contraction
         )
         if not task.form.explicit:
             # Its probes take their condition number from `at`, which must then be near the answer.
@@ -280,17 +254,16 @@ class Survey(NamedTuple):
             # Where the iteration has stopped, all but null is null enough.
             wide = wide.at_least(scatter * (family & level) / (ZERO * task.tolerance.loose))
         error = choose(irregular, scatter, choose(n > SCATTER, measured, predicted))
-        lent = self.unsized(task, at, model, history).where(self._least(at), 0)
         yes = jnp.ones((), bool)
         return Evidence(
             choose(x.finite(), x, at.x),
             choose(irregular, wide, unit),
-            history.reach.at_least(lent),
+            history.reach,
             free(at.side, error, step),
             condition,
             contraction,
             jnp.where(n >= WIDE, contraction, self.variation),
-            self.sensitivity,
+            self.sensitivity * _UNLUCKY,
             enclosed,
             model.singular,
             model.convex,

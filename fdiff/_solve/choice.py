@@ -88,7 +88,7 @@ def settle(
         return "proximal", Tools(form, condensed=_matrix_free(problem))
     if problem.is_complementarity:
         return "normal-map", Tools(form)
-    if kind is None and name == "least_squares":
+    if kind in (None, "newton-sparse") and name == "least_squares":
         return "levenberg-marquardt", Tools(form)
     if kind is None and name == "fixed_point":
         return "iterate-or-newton", Tools(form)

@@ -264,3 +264,31 @@ def test_gradient_descent_on_tiny_values(float32):
     residual = lambda x: 1e-12 * (jnp.array([1, 2, 1.5]) * x - 3)
     found = least_squares(residual, jnp.zeros(3), method="gradient-descent")
     assert_allclose(found, [3, 1.5, 2], rtol=FLOOR)
+
+
+@pytest.mark.parametrize("method", ["newton", "newton-krylov"])
+@pytest.mark.parametrize("solver", [root, least_squares])
+def test_the_noise_of_a_zero_gives_it_its_unit(float32, solver, method):
+    def solve(c, unit):
+        f = lambda x: (jnp.exp(x[0] / unit + c) - jnp.exp(c) * 1.0000001, x[1] ** 3 + x[1] - 2)
+        return solver(f, jnp.array([0.0, 0.5]), method=method) / jnp.array([unit, 1])
+
+    c, unit = np.random.default_rng(0).normal(size=30), np.geomspace(1e-10, 1, 30)
+    assert_allclose(jax.vmap(solve)(c, unit), np.tile([0, 1], (30, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_a_matrix_free_fit_does_not_square_its_condition_number(float32, mode):
+    t = np.linspace(0, 1, 40)
+    a = np.float32(np.vander(t, 6))
+    assert np.linalg.cond(a) > 3e3
+
+    def fit(p):
+        b = p * a.sum(1)
+        f = lambda w: {"early": a[:15] @ w - b[:15], "late": (a[15:] @ w - b[15:]).reshape(5, 5)}
+        return (least_squares(f, jnp.zeros(6), method="newton-krylov"),) * 2
+
+    slopes, w = mode(fit, has_aux=True)(2.0)
+    exact = np.linalg.lstsq(np.float64(a), np.float64(a.sum(1)))[0]
+    assert_allclose(w, 2 * exact, rtol=FLOOR)
+    assert_allclose(slopes, exact, rtol=8e-3)

@@ -52,3 +52,26 @@ def test_derivative_of_a_large_batch_of_nests():
 def test_a_large_batch_leaves_a_maximum():
     starts = np.r_[0, np.linspace(2.5, 3.5, 1000)]
     assert_allclose(jnp.cos(jax.vmap(lambda x0: argmin(jnp.cos, x0))(starts)), -1)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.every_case
+def test_overshoots_and_warm_starts_end_as_without_the_fast_path(x64):
+    def solve(p, x0, **options):
+        return jax.value_and_grad(lambda p: root(lambda x: x**3 + x - p, x0, **options))(p)
+
+    with jax.enable_x64(x64):
+        x = np.r_[0, 2, np.linspace(-9, 9, 298)]
+        p, rtol = x**3 + x, 1e-12 if x64 else 2e-6
+        for starts in (np.ones_like(x), x, x * (1 + 1e-7)):
+            for options in ({}, {"bounds": (-np.inf, np.inf)}):
+                found = jax.vmap(lambda p, x0, options=options: solve(p, x0, **options))(p, starts)
+                assert_allclose(found, [x, 1 / (3 * x**2 + 1)], rtol=rtol, atol=1e-15)
+
+
+def test_a_warm_start_beside_a_multiple_root_has_no_derivative(float32):
+    solve = lambda p, x0: root(lambda x: (x - 1) ** 3 - p, x0)
+    starts = 1 + np.r_[np.geomspace(1e-7, 1e-2, 100), -np.geomspace(1e-7, 1e-2, 100)]
+    x, slopes = jax.vmap(jax.value_and_grad(solve), (None, 0))(0.0, starts)
+    assert_allclose(x, 1, atol=1e-3)
+    assert not np.isfinite(slopes).any()

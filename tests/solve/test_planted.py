@@ -67,6 +67,24 @@ def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     assert not any(outcome.false_success for outcome in run(program, [2035, 2043, 2069]))
 
 
+def test_a_large_misfit_does_not_bend_the_derivative():
+    program = Program("folded", "least_squares", "None", 30, "tf32", "reverse")
+    assert not any(outcome.false_success for outcome in run(program, [2068]))
+
+
+@pytest.mark.parametrize(
+    ("program", "seeds"),
+    [
+        (Program("spiral", "fixed_point", "newton", 3, "tf32", "forward"), [2010, 2080, 2082]),
+        (Program("folded", "root", "newton-krylov", 2, "float32", "reverse"), [2001, 2034]),
+        (Program("transport", "least_squares", "None", 3, "float32", "forward"), [2061]),
+    ],
+)
+def test_newtons_path_arrives_where_the_residuals_norm_misleads(program, seeds):
+    for outcome in run(program, seeds):
+        assert outcome.converged and outcome.has_derivative and not outcome.false_success, outcome
+
+
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 @pytest.mark.parametrize("solver", METHODS)
 def test_the_planted_answer_is_that_of_the_posed_function(solver, mode):

@@ -5,6 +5,7 @@ the depth of nested solves. That point is a step, a probe, or the current point 
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods import search, survey
+from fdiff._solve.methods import path, search, survey
 from fdiff._solve.methods.jacobian import Request, linearized
 from fdiff._solve.methods.model import LOOSEST, Model, analyse
 from fdiff._solve.methods.search import Region
@@ -31,10 +32,6 @@ _SHRINKS = 0.95
 _IDLE_STEPS = 30
 # A failed step within this many floors of the answer may be the noise of `f`: worth a survey.
 _NOISY = 4
-# A search that fails with a relative error above this has gone astray, rather than met rounding.
-_ASTRAY = 0.01
-# The most steps along Newton's path. One that is longer mostly leads to infinity.
-_PATH = 300
 # Noise is news if it is this many times what was known.
 _LOUDER = 4
 # A drift of up to this many roundings over the shift is not followed, as it may be only rounding.
@@ -71,36 +68,20 @@ def newton(task: Task, start: Vector) -> Outcome:
     assert task.form is not None
     if task.form.explicit and [leaf.ndim for leaf in start.leaves] != [1]:
         return _on_one_leaf(task, start)
+    zero = jnp.zeros((), start.dtype)
     if task.retries is False:
-        return _searched(task, start, jnp.int32(0))[0]
-
-    def attempt(state: tuple) -> tuple:
-        number, first, least = state
-        most = jnp.minimum(
-            task.max_steps, jnp.where(number > 0, first.steps + _PATH, task.max_steps)
-        )
-        end, value = _searched(
-            replace(task, on_path=number > 0, max_steps=most), start, first.steps
-        )
-        status, regular, accuracy = judge(end.evidence, task.tolerance)
-        lost = (status != Status.CONVERGED) & (end.evidence.singular | ~(accuracy < _ASTRAY))
-        again = (number == 0) & task.retries & lost & (end.steps > 0) & (end.steps < task.max_steps)
-        kept = once(
-            (number == 0) | regular & (value <= least) | regular & (not task.is_lifted), number
-        )
-        return jnp.where(again, 1, 2), choose(kept, end, first._replace(steps=end.steps)), value
-
-    blank, zero = Model.blank(task, start), jnp.zeros((), start.dtype)
-    parts = unexamined(start, False, False), _sides(task, start), jnp.int32(0), zero, start
-    nothing = Outcome(*parts, blank.conditioning, blank.leftover)
-    return iterate(lambda state: state[0] < 2, attempt, (0, nothing, zero))[1]
+        return _searched(start, task, jnp.int32(0))[0]
+    model, unseen = Model.blank(task, start), unexamined(start, False, False)
+    known = model.conditioning, model.leftover
+    blank = Outcome(unseen, _sides(task, start), jnp.int32(0), zero, start, *known)
+    return path.retried(partial(_searched, start), task, blank)
 
 
 def _sides(task: Task, like: Vector) -> Vector | None:
     return None if task.box.absent or not task.minimise else like.full(0, jnp.int8)
 
 
-def _searched(task: Task, start: Vector, steps: Array) -> tuple[Outcome, Array]:
+def _searched(start: Vector, task: Task, steps: Array) -> tuple[Outcome, Array]:
     """One search with its surveys, after so many `steps` of another, and the value at its end."""
     zero, no, blank = jnp.zeros((), start.dtype), jnp.zeros((), bool), Model.blank(task, start)
     reach, zeros = abs(start).at_least(task.origin or 0), start.full(0)
@@ -123,9 +104,8 @@ def _searched(task: Task, start: Vector, steps: Array) -> tuple[Outcome, Array]:
     if task.finishing:
         seen = seen._replace(out_of_steps=no)
     known = end.model.conditioning, choose(surveyed, end.survey.leftover, end.model.leftover)
-    return Outcome(
-        seen, end.at.side, end.steps, end.at.r.largest(), end.trial, *known
-    ), end.at.value
+    outcome = Outcome(seen, end.at.side, end.steps, end.at.r.largest(), end.trial, *known)
+    return outcome, end.at.value
 
 
 def _on_one_leaf(task: Task, like: Vector) -> Outcome:
@@ -194,10 +174,11 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         operator = operator_on(side, ask, unit)
         model = analyse(task, operator, new, s.model, ask)
         model = model._replace(leftover=left_by(model.step))
-        gain = seen.gain
+        region = s.region.accepted(seen.gain)
         if task.on_path is not False:
-            gain = jnp.where(task.on_path, search.along_path(s.at, s.model, new, model)[1], gain)
-        region = choose(stepping & ~jnp.asarray(task.undamped), s.region.accepted(gain), s.region)
+            closely = path.turn(s.at, s.model, new, model) <= path.TURN / 2
+            region = choose(task.on_path, s.region.followed(closely), region)
+        region = choose(stepping & ~jnp.asarray(task.undamped), region, s.region)
         region = region._replace(
             radius=jnp.where(probing, jnp.where(model.convex, jnp.inf, jnp.nan), region.radius),
             rejections=region.rejections * s.revisit,
@@ -214,7 +195,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     stepped &= near | seen.decisive | ~search.flattens(s.at, s.model, model)
     stepped |= stepping & finite & task.undamped
     if task.on_path is not False:
-        keeps = search.along_path(s.at, s.model, new, model)[0] | near & shrinks
+        keeps = (path.turn(s.at, s.model, new, model) <= path.TURN) | near & shrinks
         stepped = jnp.where(task.on_path, stepping & finite & keeps, stepped)
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
     # search goes on from there only if it has come down since it last did.

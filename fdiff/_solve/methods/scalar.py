@@ -21,7 +21,7 @@ from fdiff._device.mesh import either, iterate
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.walker import equations
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.plain import INSIDE, LONGEST, is_last, plain_steps
+from fdiff._solve.methods.plain import ABRUPT, INSIDE, LONGEST, is_last, plain_steps
 from fdiff._solve.problem import Box
 from fdiff._solve.task import Outcome, Task
 from fdiff._solve.verdict import NEGLIGIBLE, ROUNDINGS, Evidence, Tolerance
@@ -32,9 +32,7 @@ _SHORT = 100
 _JUMP = 1e3
 # A residual this many times the least float is no remnant of underflow.
 _NO_UNDERFLOW = 1e6
-# A residual that is zero within so few steps has not merely faded away.
-_ABRUPT = 3
-# One that is zero only after this many long steps has.
+# A residual that is zero only after this many long steps has faded away.
 _FADING = 16
 
 # Between two of Newton's steps to a multiple root, the slope changes by at least twice this share.
@@ -117,7 +115,9 @@ def _trial(rules: _Rules, box: Box, least: Array, s: _State) -> Array:
     step = lax.select(rules.usable(s.slope) > 0, -s.r / s.slope, downhill)
     step = lax.clamp(-LONGEST * unit, step, LONGEST * unit)
     lost = lax.abs(step) <= grain / 2
-    short = lax.select((s.r == 0) & (s.slope != 0), rules.stride(s.x, least), grain)
+    # A start beside a multiple root could find an equal slope a grain away, on its other side.
+    wary = (s.r == 0) | (s.steps == 0) | ~s.has(_MOVED)
+    short = lax.select(wary & (s.slope != 0), rules.stride(s.x, least), grain)
     ledge = s.is_ledge
     if rules.minimise:  # The step back from a ledge must cross it, not land on it again.
         short = lax.select(ledge, grain / 2, short)
@@ -248,7 +248,8 @@ def _outcome(rules: _Rules, box: Box, x0: Array, max_steps: Array, s: _State) ->
     else:
         # Newton's step leads away from a pole, and into a root.
         inward = lax.sign(s.r) * lax.sign(s.slope) * gap < 0
-        enclosed = near & inward | (s.r == 0) & ((s.slope != 0) | (s.steps <= _ABRUPT))
+        unfaded = (s.slope != 0) | (s.steps <= ABRUPT) | s.has(_CROSSED)
+        enclosed = near & inward | (s.r == 0) & unfaded
     enclosed = (closed & enclosed | s.has(_FLAT)) & ~_broken_start(s)
     x = box.clip(Vector([lax.select(regular, s.x - step, s.x)]))
     error = lax.abs(step) * jnp.where(regular & s.has(_MOVED), tolerance.near, 1)

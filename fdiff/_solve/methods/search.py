@@ -33,8 +33,6 @@ _FLATTER = 10.0
 _DECISIVE = 0.01
 # A root's search that can take only this share of Newton's step is nearing a singular Jacobian.
 _SLIVER = 1e-4
-# Along Newton's path, the point that Newton's step aims at moves by at most this share of it.
-_TURN = 0.5
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 _TO_BOUNDARY = 0.01
 # Within this share of its last step, an unknown that presses on a bound is held there. It would
@@ -86,21 +84,6 @@ def flattens(old: Point, model: Model, there: Model) -> Array:
     return model.convex & there.convex & (grows | there.singular & (model.strain < STRAINED))
 
 
-def along_path(old: Point, model: Model, new: Point, there: Model) -> tuple[Array, Array]:
-    """Whether a step has kept to Newton's path, and a gain that stands for how closely.
-
-    On that path all residuals shrink in proportion, and Newton's step changes slowly. Unlike their
-    norm, this does not depend on how the equations are scaled or combined (Deuflhard 2004). So it
-    neither crawls along a narrow valley nor trades a weak equation for a strong one.
-    """
-    unit = model.unit + abs(model.step)
-    unit += old.x.map(lambda x: x == 0).where(there.unit + abs(there.step), 0)
-    turn = ((new.x + there.step - old.x - model.step) / unit).largest()
-    turn /= (model.step / unit).largest()
-    keeps = (turn <= _TURN) & ~there.singular & there.convex
-    return keeps, jnp.where(turn <= _TURN / 2, 2 * _GOOD, 2 * _POOR).astype(turn.dtype)
-
-
 class Region(NamedTuple):
     """The next step, and the radius in the `units` of the unknowns; NaN if to be chosen anew."""
 
@@ -129,6 +112,10 @@ class Region(NamedTuple):
         if self.open is None or not task.minimise:
             return None
         return task.box.pressed(x, gradient, self.open.where(0, abs(self.step) * _ALMOST_ON))
+
+    def followed(self, closely: Array) -> "Region":
+        """After a step along Newton's path."""
+        return self.accepted(jnp.where(closely, 2 * _GOOD, 2 * _POOR))
 
     def accepted(self, gain: Array) -> "Region":
         length = (self.step / self.metric).norm()

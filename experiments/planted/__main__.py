@@ -13,7 +13,8 @@ A *false success* is a converged answer with a component off by more than
 component, or convergence where there is no solution. A *false alarm* is a failure or a NaN
 derivative on a *well-conditioned* case: one whose condition number in the planted units, times
 `eps`, is under 1e-3. It is *forced* if one rounding of the equations moves the solution by more
-than a success allows. The solvers were tuned on the development families only.
+than a success allows. The solvers were tuned on eight development families. The four held-out ones
+were written apart from them, and no case of theirs has been looked into.
 """
 
 import argparse

@@ -67,16 +67,17 @@ class Outcome(NamedTuple):
 
 
 def judge(case, x, derivative, status, steps):
+    finite = np.isfinite(derivative)
     outcome = Outcome(case.program, case.seed, case.traits, status, steps)
+    outcome = outcome._replace(has_derivative=bool(finite.all()))
     if case.answer is None:
         return outcome
-    right, eps, finite = case.answer, case.program.eps, np.isfinite(derivative)
+    right, eps = case.answer, case.program.eps
     floors = floor(right.solution, case.data.unit, eps)
     off = abs(derivative - right.derivative)[finite].max(initial=0)
     return outcome._replace(
         error=float((abs(x - right.solution) / floors).max()),
         derivative_error=float(off / derivative_bound(right.derivative, eps)),
-        has_derivative=bool(finite.all()),
         condition=right.condition,
         jitter=float((abs(right.jitter) / floors).max()),
     )
@@ -88,6 +89,8 @@ def tally(outcomes):
         "without a solution": sum(bool(o.traits["flaw"]) for o in outcomes),
         "well-conditioned": sum(o.well_conditioned for o in outcomes),
         "false successes": sum(o.false_success for o in outcomes),
+        "of which well-conditioned": sum(o.false_success and o.well_conditioned for o in outcomes),
+        "of which with a derivative": sum(o.false_success and o.has_derivative for o in outcomes),
         "false alarms": sum(o.false_alarm for o in outcomes),
         "of which forced": sum(o.false_alarm and o.jitter > 1 for o in outcomes),
     }

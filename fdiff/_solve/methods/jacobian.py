@@ -69,9 +69,13 @@ def linearized(task: Task, x: Vector, leftover: Any) -> tuple[Vector, Array, Cal
         curved = lambda v: either(ask.thorough, lambda: second(v), lambda: v * 0)
         return form.of(masked(lambda v: backward(forward(v)) + curved(v), side), x), curved
 
+    def inherited(ask: Request, unit: Vector) -> Vector:
+        """The weights if Gauss and Newton's step costs too much, or is long for lack of rank."""
+        near = ask.probing | is_short(ask.step, unit)
+        return choose(near & (leftover.norm() <= y.norm() * _LONGER), leftover, y)
+
     def matrix_free(side: Vector | None, ask: Request, unit: Vector) -> Operator:
-        """Another solve would cost too much, so the last one's serves if it left no more."""
-        return hessian(side, ask, choose(leftover.norm() <= y.norm() * _LONGER, leftover, y))[0]
+        return hessian(side, ask, inherited(ask, unit))[0]
 
     def sparse(side: Vector | None, ask: Request, unit: Vector) -> Operator:
         def augmented(curved: Callable) -> Any:
@@ -84,7 +88,7 @@ def linearized(task: Task, x: Vector, leftover: Any) -> tuple[Vector, Array, Cal
 
         def left() -> Vector:
             step, rest = augmented(lambda v: v * 0).fitted(y, free(side, x * 0, 1))
-            return choose(is_short(step, unit), rest, y)
+            return choose(is_short(step, unit), rest, inherited(ask, unit))
 
         operator, curved = hessian(
             side, ask, when(ask.thorough & (ask.probing | is_short(ask.step, unit)), left, y)
@@ -100,7 +104,9 @@ def linearized(task: Task, x: Vector, leftover: Any) -> tuple[Vector, Array, Cal
         gram = Gram.of_jacobian(jacobian, None if side is None else held)
         step = x.unravel(gram.fitted(y.ravel(), held))
         short = is_short(step, unit)
-        weights = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
+        weights = choose(
+            short, y + y.unravel((jacobian * step.ravel()).sum(1)), inherited(ask, unit)
+        )
         second = when(ask.thorough, lambda: columns_of(masked(bend(weights), side), x), gram.bend)
         # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
         deficient = ask.thorough & ~gram.has_full_rank(held)

@@ -60,7 +60,8 @@ class History(NamedTuple):
         drifted = length > 2 * (model.step / model.unit).largest()
         strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
         blind = jnp.where(model.singular, drifted | self.blind, strained)
-        blind = jnp.where(length > _ULPS * task.tolerance.loose, blind, self.blind)
+        # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
+        blind = jnp.where((length > _ULPS * task.tolerance.loose) & model.convex, blind, self.blind)
         return History(
             reach, peak, size.positive_or(self.last), blind, self.determined | model.determined
         )

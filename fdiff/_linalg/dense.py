@@ -14,8 +14,8 @@ from fdiff._linalg.factors import divided, inverse_of, qr
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.vector import Vector
 
-# A dependent column stands off by a rounding times the others' condition number.
-_CLEAR = 0.6
+# The rounding of the data and of the factors lifts a singular value of zero by fewer roundings.
+CLEAR = 64
 # Brings the shift of a fit to about eps**1.5, where its null space costs no more than four digits.
 _FINER = 1 / 8
 # Shifted matrices up to this size are inverted without a library, whose calls would cost more.
@@ -113,9 +113,10 @@ class Gram(Dense):
         return -divided(self.r + jnp.diag(held), _times(residuals, self.q))
 
     def has_full_rank(self, held: Array) -> Array:
-        """Whether each column stands clear of those before it, by far more than their rounding."""
-        r = jnp.abs(self.r) + jnp.diag(held)
-        return (jnp.diag(r) > jnp.finfo(r.dtype).eps ** _CLEAR * r.max(0)).all()
+        """Whether its singular values, with columns of one size, are all far above rounding."""
+        r = self.r + jnp.diag(held)
+        inverse = divided(r / jnp.abs(r).max(0), jnp.eye(len(r), dtype=r.dtype))
+        return Vector([inverse]).largest() * (CLEAR * jnp.finfo(r.dtype).eps) < 1
 
     def bent(self, bend: Array, pull: Vector | None = None) -> "Gram":
         return replace(self, matrix=self.matrix + bend, bend=bend, pull=pull)

@@ -9,6 +9,11 @@ from jax import Array
 
 from fdiff._linalg.vector import Vector
 
+# A random vector of n components has about 1/√n of its length along any one direction. A solve
+# that leaves this much of that has met every direction, the weakest too, in all but
+# about one case in a thousand.
+EVERY_DIRECTION = 2e-3
+
 
 class Scaling(NamedTuple):
     """A unit for each equation and each unknown. `A` in these units is `A * columns / rows`."""

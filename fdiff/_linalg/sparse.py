@@ -98,6 +98,10 @@ class Sparse(Operator):
         solve = self._on_host(self.scaled(scaling, shift), definite)
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
 
+    def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
+        """The host squares the Jacobian of a fit, in double precision."""
+        return jnp.maximum(super().resolution(scaling, misfit), np.finfo(np.float64).eps)
+
     def shifted_entries(self, shifts: Shifts) -> Array:
         """A row of entries for each shift."""
         (rows, columns), dtype = self._places, shifts.dtype
@@ -135,6 +139,3 @@ class SparseGram(Sparse):
         units = Scaling(longer(scaling.rows, 1), longer(scaling.columns, 1))
         inverse = self.whole.factor(units, longer(shift, 0), definite)
         return lambda b, goal: Solved.directly(Vector(inverse(longer(b, 0), goal).x.leaves[:-1]))
-
-    def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
-        return jnp.maximum(super().resolution(scaling, misfit), np.finfo(np.float64).eps)

@@ -93,7 +93,8 @@ def _keywords(solve: Settings, problem: Problem, tools: Tools, found: Solution) 
         yield "Check that precondition is near the Jacobian's inverse."
     elif isinstance(tools.form, MatrixFree):
         yield 'Its linear solves were iterative: try precondition, or method="newton-sparse".'
-    if problem.is_fixed_point and problem.eq is None and solve.isolated and found.singular:
+    lenient = problem.is_fixed_point or problem.kind == "squares"
+    if lenient and problem.is_plain and solve.isolated and found.singular:
         yield "The Jacobian is singular. If any member of a family will do, pass isolated=False."
     if int(found.status) == Status.MAX_STEPS:
         yield "To go on with the last iterate, as in training, pass check=False."

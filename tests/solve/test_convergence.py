@@ -292,3 +292,12 @@ def test_a_matrix_free_fit_does_not_square_its_condition_number(float32, mode):
     exact = np.linalg.lstsq(np.float64(a), np.float64(a.sum(1)))[0]
     assert_allclose(w, 2 * exact, rtol=FLOOR)
     assert_allclose(slopes, exact, rtol=8e-3)
+
+
+def test_a_derivative_in_a_steep_valley_is_right_or_refused(float32):
+    valley = lambda a, k: lambda v: (a - v[0]) ** 2 + k * (v[1] - v[0] ** 2) ** 2
+    slope = jax.jacfwd(lambda a, k: argmin(valley(a, k), jnp.array([-1.2, 1]))[0])
+    a, k = np.random.default_rng(0).uniform(0.5, 3, 400), np.geomspace(10, 1e5, 400)
+    slopes = jax.vmap(slope)(a, k)
+    assert np.isfinite(slopes[k < 300]).all()
+    assert np.nanmax(abs(slopes - 1)) < 8e-3

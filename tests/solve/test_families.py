@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import curve_fit
 
 import fdiff
 from fdiff import ConvergenceError, NotDifferentiableError, argmin, fixed_point, least_squares, root
@@ -172,3 +173,57 @@ def test_a_repeated_equation_whatever_its_signs(x64):
         slopes = jax.jit(lambda *args: [mode(seen)(3.0, *args) for mode in MODES])
         for pair in [[[1, -1], [-1, 1]], [[1, 1], [1, -1]], [[1, 0], [1, 1]], [[1, 2], [1, 1]]]:
             assert_allclose(slopes(*np.array(pair, float)), 1, rtol=1e-5, err_msg=str(pair))
+
+
+TIMES = np.linspace(0, 4, 20)
+# Models with a parameter too many, and the same without it.
+REDUNDANT = {
+    "product": (lambda v: v[0] * v[1] * jnp.exp(-v[2] * TIMES), lambda t, a, c: a * np.exp(-c * t)),
+    "ratio": (lambda v: v[0] / (v[1] + v[2] * TIMES**2), lambda t, a, c: a / (1 + c * t**2)),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("solver", "name", "x64"),
+    [(least_squares, "product", False), (argmin, "ratio", False), (argmin, "product", True)],
+)
+def test_a_nonlinear_model_with_a_parameter_too_many(solver, name, x64):
+    model, reduced = REDUNDANT[name]
+    noise = np.geomspace(1e-4, 0.1, 20)[:, None] * np.random.default_rng(0).normal(size=(20, 20))
+    data = 2 * np.exp(-TIMES) + noise
+
+    def fitted(y):
+        misfit = lambda v: model(v) - y
+        f = misfit if solver is least_squares else lambda v: (misfit(v) ** 2).sum()
+        return model(solver(f, jnp.array([1, 0.5, 0.3])))
+
+    with jax.enable_x64(x64):
+        found = jax.vmap(fitted)(data)
+    exact = [reduced(TIMES, *curve_fit(reduced, TIMES, y, ftol=1e-14)[0]) for y in data]
+    assert_allclose(found, exact, rtol=1e-4 if not x64 else 1e-6)
+
+
+def test_columns_that_repeat_others_up_to_rounding(float32):
+    rng = np.random.default_rng(0)
+    groups, z = np.eye(5)[rng.integers(5, size=(8, 3000))], rng.normal(size=(8, 3000, 2)) + 3
+    z = np.float32(np.dstack([z, z @ [0.3, 0.7]]))
+    a = np.dstack([groups, np.ones((8, 3000)), (z - z.mean(1)[:, None]) / z.std(1)[:, None]])
+    b = a @ rng.normal(size=9) + rng.normal(size=(8, 3000))
+    fitted = jax.vmap(lambda a, b: a @ least_squares(lambda x: a @ x - b, jnp.zeros(9)))(a, b)
+    assert_allclose(fitted, np.matvec(a, np.matvec(np.linalg.pinv(a, rtol=1e-4), b)), atol=1e-3)
+
+
+@pytest.mark.parametrize("method", [None, "newton-krylov", "newton-sparse"])
+def test_an_ill_conditioned_fit_with_a_large_misfit_is_no_family(float32, method):
+    rng = np.random.default_rng(0)
+    left, right = (np.linalg.qr(rng.normal(size=(12, n, 4)))[0] for n in (20, 4))
+    a, b = (
+        np.float32(left * np.geomspace(1, 4e-5, 4) @ right),
+        np.float32(rng.normal(size=(12, 20))),
+    )
+    b += np.float32(np.matvec(a, np.ones(4)) - np.matvec(left, np.matvec(left.mT, b)))
+    fit = jax.jit(lambda a, b: least_squares(lambda x: a @ x - b, jnp.zeros(4), method=method))
+    for a_, b_ in zip(a, b):
+        x, exact = fit(a_, b_), np.linalg.lstsq(np.float64(a_), np.float64(b_))[0]
+        assert np.isnan(x).all() or np.allclose(x, exact, rtol=2e-3)

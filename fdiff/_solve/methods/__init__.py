@@ -13,6 +13,8 @@ from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
+from fdiff._linalg.dense import Dense
+from fdiff._linalg.operator import Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.methods.complementary import complementary
 from fdiff._solve.methods.constrained import constrained
@@ -68,7 +70,9 @@ def _finished(approach: Callable, foreign: bool, task: Task, start: Vector) -> O
     budget *= task.check or task.problem.eq is not None
     radius = task.tolerance.radius(near.x) if foreign else None
     task = replace(task, max_steps=budget, radius=radius, report=None)
-    end = _finish(replace(task, determined=is_determined(task, start)), start, near)
+    if task.is_lifted and isinstance(task.form, Dense):
+        task = replace(task, determined=is_determined(task, start, None, Scaling(start, start)))
+    end = _finish(task, start, near)
     kept = (judge(end.evidence, task.tolerance).status != Status.CONVERGED) & foreign
     if task.problem.eq is not None:
         return end._replace(steps=near.steps + end.steps)

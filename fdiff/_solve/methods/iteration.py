@@ -8,10 +8,9 @@ from jax import Array
 from fdiff._device.lanes import choose
 from fdiff._device.mesh import iterate
 from fdiff._linalg import scaling
-from fdiff._linalg.operator import Scaling
+from fdiff._linalg.operator import EVERY_DIRECTION, Scaling
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.model import EVERY_DIRECTION
 from fdiff._solve.task import Approach, Outcome, Task
 from fdiff._solve.verdict import NEGLIGIBLE, Evidence
 

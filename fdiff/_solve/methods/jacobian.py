@@ -8,8 +8,8 @@ from jax import Array
 
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import either
-from fdiff._linalg.dense import Dense, Gram, columns_of
-from fdiff._linalg.operator import Operator
+from fdiff._linalg.dense import CLEAR, Dense, Gram, columns_of
+from fdiff._linalg.operator import EVERY_DIRECTION, Goal, Operator, Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import free, masked
 from fdiff._solve.task import Task
@@ -104,13 +104,12 @@ def linearized(task: Task, x: Vector, leftover: Any) -> tuple[Vector, Array, Cal
         gram = Gram.of_jacobian(jacobian, None if side is None else held)
         step = x.unravel(gram.fitted(y.ravel(), held))
         short = is_short(step, unit)
-        weights = choose(
-            short, y + y.unravel((jacobian * step.ravel()).sum(1)), inherited(ask, unit)
-        )
+        rest = choose(short, y + y.unravel((jacobian * step.ravel()).sum(1)), y)
+        weights = choose(short, rest, inherited(ask, unit))
         second = when(ask.thorough, lambda: columns_of(masked(bend(weights), side), x), gram.bend)
         # A pass through `f` is rounded afresh at each probe, which factors of its Jacobian are not.
         deficient = ask.thorough & ~gram.has_full_rank(held)
-        passed = weights * (short | deficient)
+        passed = rest * (short | deficient)
         pull = Vector([*free(side, -backward(passed), 0).leaves, (passed - y).ravel()])
         return gram.bent(second, pull)
 
@@ -118,10 +117,24 @@ def linearized(task: Task, x: Vector, leftover: Any) -> tuple[Vector, Array, Cal
     return backward(y), y.dot(y) / 2, operator, lambda step: y + forward(step)
 
 
-def is_determined(task: Task, x: Vector) -> Array | bool:
-    """Whether the Jacobian of a dense fit is known to have full rank."""
-    if not (task.is_lifted and isinstance(task.form, Dense)):
-        return False
-    residuals: Any = task.residuals
-    forward = task.problem.linearized(lambda x: (residuals(x), None), x)[1]
-    return Gram.of_jacobian(columns_of(forward, x)).has_full_rank((x * 0).ravel())
+def is_determined(task: Task, x: Vector, side: Vector | None, units: Scaling) -> Array:
+    """Whether the Jacobian of a fit is seen to have full rank, in the units that equilibrate it."""
+    form, residuals = task.form, task.residuals
+    assert form is not None and residuals is not None
+    y, forward, _ = task.problem.linearized(lambda x: (residuals(x), None), x)
+    backward = lambda y: task.problem.with_gradient(lambda v: forward(v).dot(y), x)[0]
+    held, none = free(side, x * 0, 1), y.full(0)
+
+    def matvec(z: Vector) -> Vector:
+        v, s = z.split(len(x.leaves))
+        return free(side, backward(s), 0).join(forward(free(side, v, 0)) - s)
+
+    whole = form.around(x).augmented(y).of(matvec, x.join(y))
+    if isinstance(whole, Gram):
+        return whole.has_full_rank(held.ravel())
+    inverse = whole.factor(Scaling(*(v.join(y.full(1)) for v in units)), held.join(none), True)
+    b = x.scattered().join(none)
+    found = inverse(b, Goal(EVERY_DIRECTION / x.size**0.5, b * 0))
+    least = CLEAR**2 * whole.resolution(units, 0)
+    met = found.sound & (found.left <= 2 * EVERY_DIRECTION / x.size**0.5)
+    return met & (found.x.split(len(x.leaves))[0].largest() * least < 1)

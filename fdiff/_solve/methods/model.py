@@ -12,7 +12,7 @@ from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._linalg import scaling
 from fdiff._linalg.dense import Gram
-from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, Solved
+from fdiff._linalg.operator import EVERY_DIRECTION, Goal, Inverse, Operator, Scaling, Solved
 from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.jacobian import Request
@@ -21,13 +21,15 @@ from fdiff._solve.task import Point, Task
 
 # An operator is singular if its least singular value is within this many roundings of zero.
 _RANK = 4
+# Rounding makes the rank waver. So one that was singular a short step ago still is within this
+# many, and within twice what it had then.
+_STILL = 64
+# Beside a curved family of minima the curvature along it is negative, by about the relative size of
+# the gradient. Up to this many times that is shifted away (Li, Fukushima, Qi and Yamashita 2004).
+_BESIDE_FAMILY = 4
 # A singular operator is shifted by its resolution to this power. A null direction then takes
 # only the square root of a rounding from the step, and a gap of that size sets it apart.
 SHIFT = 0.75
-# A random vector of n components has about 1/√n of its length along any one direction. A solve
-# that leaves this much of that has met every direction, the weakest too, in all but
-# about one case in a thousand.
-EVERY_DIRECTION = 2e-3
 # From this strain on, rounding disturbs a step about as much as a fading slope guides it.
 STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
@@ -112,26 +114,33 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         share = jnp.clip(share, task.tolerance.eps**2, jnp.where(ask.probing, 1, LOOSEST))
         return Goal(jnp.where(ask.thorough & (condition < jnp.inf), share, ask.forcing), weights)
 
+    short = ~abs(ask.step).exceeds(last.unit * task.tolerance.near)
+    still = last.singular & last.convex & short
+    rank = jnp.where(still, jnp.maximum(_STILL, 2 / last.strain), _RANK)
+    least = (gain * resolution**SHIFT).astype(r.dtype)
+    slope = (r / rows).largest() / (natural.columns / columns).largest() * _BESIDE_FAMILY
+    beside = (slope > least) & (slope < task.tolerance.near) & task.minimise
+
     def attempt(state: tuple) -> tuple:
-        shifted = state[1]
-        shift = jnp.where(shifted, gain * resolution**SHIFT, 0).astype(r.dtype)
+        """Without a shift; with the least; with that which the gradient excuses."""
+        shifted, excused = state[1] > 0, state[1] > 1
+        shift = jnp.where(excused, slope, least * shifted)
         # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
         # It would leave a repeated equation singular, which an uneven shift rarely does.
         uneven = r.full(1) if task.minimise else abs(r.scattered())
         shifts = (columns / rows if task.is_fixed_point else uneven) * shift
         inverse = operator.factor(balanced, held + shifts, task.minimise)
         first = 0 if operator.explicit else jnp.where(deep & (~ask.probing | ask.gauging), 1, 2)
-        limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (_RANK * gain * resolution))
+        limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (rank * gain * resolution))
         condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
         solve = partial(_through_residuals, operator, inverse, rows)
         found = _solves(solve, target, goal, shifts, limit, first, condition.astype(r.dtype))
-        again = ~found.sound & ~shifted & deep & ~ask.probing
-        return found, shifted | again, again
+        again = ~found.sound & deep & jnp.where(shifted, beside & ~excused, ~ask.probing)
+        return found, state[1] + again, again
 
-    nothing = _Solves.start(r, 0, known.number)
-    found, singular, _ = iterate(
-        lambda state: state[2], attempt, (nothing, ask.probing & last.singular, True)
-    )
+    start = _Solves.start(r, 0, known.number), jnp.int32(ask.probing & last.singular), True
+    found, attempts, _ = iterate(lambda state: state[2], attempt, start)
+    singular = attempts > 0
     condition = found.condition * gain
     unsolved = jnp.where(found.left > 0, condition * found.left * (target * weights).norm(), 0)
     step = choose(found.step.finite(), found.step, target)

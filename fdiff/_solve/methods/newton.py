@@ -16,9 +16,10 @@ from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
+from fdiff._linalg.dense import Dense
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import path, search, survey
-from fdiff._solve.methods.jacobian import Request, linearized
+from fdiff._solve.methods.jacobian import Request, is_determined, linearized
 from fdiff._solve.methods.model import LOOSEST, Model, analyse
 from fdiff._solve.methods.search import Region
 from fdiff._solve.methods.survey import History, Survey
@@ -101,6 +102,12 @@ def _searched(start: Vector, task: Task, steps: Array) -> tuple[Outcome, Array]:
     seen, surveyed = end.survey.evidence(task, end.at, end.model, end.history), end.survey.probe > 0
     x = choose(surveyed, seen.x, end.at.x)
     seen = seen._replace(x=x, finite=end.finite, out_of_steps=end.steps >= task.max_steps)
+    if task.is_lifted and task.isolated and not isinstance(task.form, Dense):
+        # Only dense factors show the rank as they go.
+        units = end.model.conditioning.balanced
+        determined = partial(is_determined, task, end.at.x, end.at.side, units)
+        alone = when(seen.enclosed & seen.singular, determined, no)
+        seen = seen._replace(enclosed=seen.enclosed & ~alone)
     if task.finishing:
         seen = seen._replace(out_of_steps=no)
     known = end.model.conditioning, choose(surveyed, end.survey.leftover, end.model.leftover)
@@ -220,10 +227,17 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     # A probe that noise has spoilt was too near. With that noise known, the survey begins again.
     louder = model.noise.seen.exceeds(s.model.noise.seen * _LOUDER)
     spoilt = probing & ~converged & louder & (s.idle < 2 * _IDLE_STEPS)
+    # So it does if a minimum's Hessian is not even definite a few roundings away: it is singular.
+    wavers = s.survey.is_scattering & finite & ~model.convex & ~s.model.singular
+    wavers &= s.idle < 2 * _IDLE_STEPS
     noise = s.model.noise.at_least(model.noise.seen * spoilt)
+    kept, spoilt = (
+        s.model._replace(noise=noise, singular=s.model.singular | wavers),
+        spoilt | wavers,
+    )
     s = s._replace(
         at=choose(moved, new, s.at),
-        model=choose(moved, model, s.model._replace(noise=noise)),
+        model=choose(moved, model, kept),
         history=choose(moved, s.history.after(task, s.at, s.model, new), s.history),
         region=choose(moved, region, choose(stepping, rejected, s.region)),
         survey=found,

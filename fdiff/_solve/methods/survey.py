@@ -33,7 +33,8 @@ _ROUNDING = 16
 _AT_REST = 2
 # An iterative solve measures the inverse to about this share.
 _ROUGH = 0.02
-# The larger of two samples of rounding is often only half of what the next one is.
+# A fit's model undoes a probe's offset, which leaves only rounding to be seen. The larger of two
+# samples of that is often half of the next.
 _UNLUCKY = 2
 # The typical rounding of a float, in units of `eps` times its size.
 _SPACING = 0.25
@@ -57,7 +58,9 @@ class History(NamedTuple):
     def after(self, task: Task, old: Point, model: Model, new: Point) -> "History":
         size, length = abs(new.r), (abs(new.x - old.x) / model.unit).largest()
         reach, peak = self.reach.at_least(abs(new.x)), self.peak.at_least(size)
-        drifted = length > 2 * (model.step / model.unit).largest()
+        # Beside a curved family, the drift has a part of the square of the step over the shift.
+        step = (model.step / model.unit).largest()
+        drifted = length > 2 * step + _CLEARANCE * step**2 / model.resolution**SHIFT
         strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
         blind = jnp.where(model.singular, drifted | self.blind, strained)
         # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
@@ -188,6 +191,15 @@ class Survey(NamedTuple):
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
         change = jnp.abs(there.conditioning.number / model.conditioning.number - 1)
         change = change if task.form and task.form.explicit else jnp.maximum(change - _ROUGH, 0)
+        # Rounding may leave the matrix as it was at the nearest probes. The first one shows what
+        # it then hides, up to the strain.
+        ratio = there.conditioning.number / model.conditioning.number
+        hidden = jnp.maximum(ratio, 1 / ratio) - 1
+        hidden = jnp.where(
+            there.convex, hidden * task.tolerance.eps / (span / unit).largest(), jnp.nan
+        )
+        sensitivity = jnp.where(self.is_gauging, change, 0)
+        sensitivity = jnp.where(n == CHECK, jnp.fmin(hidden, model.strain), sensitivity)
         # Off the floor of a curved valley, the curvature along it is that of the wall.
         contraction = jnp.where((n == CHECK) & (change > task.tolerance.near), jnp.inf, contraction)
         return Survey(
@@ -202,7 +214,7 @@ class Survey(NamedTuple):
             jnp.where(scattering, drifts, self.drifts),
             jnp.where(scattering, jnp.inf, contraction),
             jnp.maximum(self.variation, variation),
-            jnp.where(self.is_gauging, jnp.fmax(self.sensitivity, change), self.sensitivity),
+            jnp.fmax(self.sensitivity, sensitivity),
             self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > noise)),
             self.rises | (probe.r.largest() > 0),
             self.faded | history.has_faded(task, free(at.side, terms, 1)) & (n > BESIDE),
@@ -230,7 +242,9 @@ class Survey(NamedTuple):
         family &= ~self.is_steady & ~history.blind | lenient
         # An iterative solve may only have failed, and then the probes lead part of the way back.
         family &= task.form.explicit or lenient | (self.contraction > 1 - CONTRACTION)
-        family &= ~history.determined | (at.value == 0) & (at.r.largest() == 0)
+        family &= (
+            ~history.determined | (at.value == 0) & (at.r.largest() == 0) | (not task.isolated)
+        )
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
         # Where the search lost sight of a slope, a drift that is rounding may point back by chance.
         bracketed = self.bracketed & (self.is_steady | ~history.blind)
@@ -264,7 +278,7 @@ class Survey(NamedTuple):
             condition,
             contraction,
             jnp.where(n >= WIDE, contraction, self.variation),
-            self.sensitivity * _UNLUCKY,
+            self.sensitivity * (_UNLUCKY if task.is_lifted else 1),
             enclosed,
             model.singular,
             model.convex,

@@ -32,8 +32,9 @@ class Request(NamedTuple):
     # for what the step `back` to the answer misses.
     probing: Array
     back: Vector
-    # Whether this probe is the first, and whether it measures the inverse even by iterating.
+    # Whether this probe is the first; a few roundings away; to measure the inverse by iterating.
     checking: Array
+    scattering: Array
     gauging: Array
     # The move that led here, and the residual before it.
     step: Vector

@@ -18,6 +18,7 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods.jacobian import Request
 from fdiff._solve.methods.noise import Noise, first_offset
 from fdiff._solve.task import Point, Task
+from fdiff._solve.verdict import ROUNDINGS
 
 # An operator is singular if its least singular value is within this many roundings of zero.
 _RANK = 4
@@ -30,6 +31,8 @@ _BESIDE_FAMILY = 4
 # A singular operator is shifted by its resolution to this power. A null direction then takes
 # only the square root of a rounding from the step, and a gap of that size sets it apart.
 SHIFT = 0.75
+# A drift of up to this many roundings over the shift may be only rounding.
+_DRIFT = 16
 # From this strain on, rounding disturbs a step about as much as a fading slope guides it.
 STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
@@ -49,6 +52,8 @@ class Model(NamedTuple):
     # The condition number times the resolution. Near one, rounding swallows a direction.
     strain: Array
     singular: Array
+    # Whether it took more than the least shift. Its step then leads nearer, but proves nothing.
+    excused: Array
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
     products: Array
@@ -68,7 +73,17 @@ class Model(NamedTuple):
         zeroed = lambda y: jnp.zeros(y.shape, y.dtype)
         leftover = task.problem.f.result.map(zeroed) if task.is_lifted else None
         rest = jnp.int32(_RESCALE_AFTER + 1), unknown, leftover, no, Noise(zeros, zeros, zeros)
-        return cls(zeros, zeros, unknown, known, unknown, no, ~no, *rest)
+        return cls(zeros, zeros, unknown, known, unknown, no, no, ~no, *rest)
+
+    @property
+    def has_drift(self) -> Array:
+        """Whether it is more than rounding could be."""
+        return (self.drift / self.unit).largest() > _DRIFT * jnp.finfo(self.step.dtype).eps ** 0.25
+
+    @property
+    def is_on_floor(self) -> Array:
+        """Whether the step is too short for its square to show in the drift or the curvature."""
+        return (self.step / self.unit).largest() <= jnp.finfo(self.step.dtype).eps ** SHIFT
 
     @property
     def unit(self) -> Vector:
@@ -115,16 +130,14 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         return Goal(jnp.where(ask.thorough & (condition < jnp.inf), share, ask.forcing), weights)
 
     short = ~abs(ask.step).exceeds(last.unit * task.tolerance.near)
-    still = last.singular & last.convex & short
+    still = last.singular & ~last.excused & last.convex & short
     rank = jnp.where(still, jnp.maximum(_STILL, 2 / last.strain), _RANK)
     least = (gain * resolution**SHIFT).astype(r.dtype)
     slope = (r / rows).largest() / (natural.columns / columns).largest() * _BESIDE_FAMILY
-    beside = (slope > least) & (slope < task.tolerance.near) & task.minimise
 
     def attempt(state: tuple) -> tuple:
-        """Without a shift; with the least; with that which the gradient excuses."""
-        shifted, excused = state[1] > 0, state[1] > 1
-        shift = jnp.where(excused, slope, least * shifted)
+        """Without a shift; with the least; then with that which the gradient excuses."""
+        shift, shifted = state[1], state[1] > 0
         # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
         # It would leave a repeated equation singular, which an uneven shift rarely does.
         uneven = r.full(1) if task.minimise else abs(r.scattered())
@@ -135,12 +148,15 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
         solve = partial(_through_residuals, operator, inverse, rows)
         found = _solves(solve, target, goal, shifts, limit, first, condition.astype(r.dtype))
-        again = ~found.sound & deep & jnp.where(shifted, beside & ~excused, ~ask.probing)
-        return found, state[1] + again, again
+        # Curvature that turns negative within a few roundings of the answer is always excused.
+        more = jnp.where(shifted, jnp.where(ask.scattering, shift * ROUNDINGS, slope), least)
+        excusable = (more > shift) & (more < task.tolerance.near) & task.minimise
+        again = ~found.sound & deep & jnp.where(shifted, excusable, ~ask.probing)
+        return found, jnp.where(again, more, shift), again
 
-    start = _Solves.start(r, 0, known.number), jnp.int32(ask.probing & last.singular), True
-    found, attempts, _ = iterate(lambda state: state[2], attempt, start)
-    singular = attempts > 0
+    start = _Solves.start(r, 0, known.number), least * (ask.probing & last.singular), True
+    found, shift, _ = iterate(lambda state: state[2], attempt, start)
+    singular = shift > 0
     condition = found.condition * gain
     unsolved = jnp.where(found.left > 0, condition * found.left * (target * weights).norm(), 0)
     step = choose(found.step.finite(), found.step, target)
@@ -150,11 +166,12 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     amplified = jnp.where(condition < jnp.inf, condition, step.norm() / nonzero(target.norm()))
     return Model(
         (step - found.drift) * columns + back,
-        found.drift * columns,
+        found.drift * columns * jnp.where(ask.probing, shift / least, 1),
         jnp.where(found.sound, unsolved, jnp.inf),
         Conditioning(balanced, natural, condition),
         jnp.where(singular, 1, amplified * resolution),
         singular,
+        shift > least,
         found.sound | (not task.minimise),
         found.products,
         resolution,

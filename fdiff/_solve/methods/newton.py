@@ -35,8 +35,6 @@ _IDLE_STEPS = 30
 _NOISY = 4
 # Noise is news if it is this many times what was known.
 _LOUDER = 4
-# A drift of up to this many roundings over the shift is not followed, as it may be only rounding.
-_DRIFT = 16
 
 
 class _State(NamedTuple):
@@ -89,7 +87,7 @@ def _searched(start: Vector, task: Task, steps: Array) -> tuple[Outcome, Array]:
     first = _State(
         Point(start, zero, zeros, _sides(task, start)),
         blank,
-        History(reach, zeros, zeros, no, no | task.determined),
+        History(reach, zeros, zeros, jnp.int32(0), no | task.determined),
         Region.around(task, start),
         Survey.begin(blank),
         start,
@@ -150,9 +148,7 @@ def _size(task: Task, start: Vector, x: Vector) -> Vector:
 
 def _step(task: Task, s: _State, at: Point, model: Model) -> Vector:
     """Newton's step, with the drift once that is more than rounding, or a survey has said so."""
-    eps = float(jnp.finfo(at.x.dtype).eps)
-    follow = s.doubted | ((model.drift / model.unit).largest() > _DRIFT * eps**0.25)
-    step = model.step + model.drift * follow
+    step = model.step + model.drift * (s.doubted | model.has_drift)
     return step if at.side is None else free(at.side, step, task.box.pin(at.x, at.side) - at.x)
 
 
@@ -176,7 +172,8 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         back = free(side, survey.target(task, s.at, s.model) - x, 0)
         thorough = _is_always_thorough(task) or s.thorough
         extent = s.history.reach + abs(s.model.step)
-        kinds = s.survey.probe == survey.CHECK, s.survey.is_gauging & ~s.model.singular
+        gauging = s.survey.is_gauging & ~s.model.singular
+        kinds = s.survey.probe == survey.CHECK, s.survey.is_scattering, gauging
         ask = Request(size, extent, thorough, s.forcing, probing, back, *kinds, x - s.at.x, s.at.r)
         operator = operator_on(side, ask, unit)
         model = analyse(task, operator, new, s.model, ask)
@@ -207,6 +204,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     # Beside an inflection the curvature is negative. Beside some flat minima it is too, so the
     # search goes on from there only if it has come down since it last did.
     escapes = (s.survey.probe > survey.SCATTER) & finite & ~model.convex & (s.at.value < s.ledge)
+    escapes &= ~abs(x - s.at.x).exceeds(s.survey.widest(task, s.at, s.model, s.history) * _NOISY)
     ledge = s.at.value - jnp.abs(value - s.at.value) - task.tolerance.eps * jnp.abs(s.at.value)
     moved = once(stepped | escapes | s.revisit & finite, s.steps)
 
@@ -229,7 +227,7 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     spoilt = probing & ~converged & louder & (s.idle < 2 * _IDLE_STEPS)
     # So it does if a minimum's Hessian is not even definite a few roundings away: it is singular.
     wavers = s.survey.is_scattering & finite & ~model.convex & ~s.model.singular
-    wavers &= s.idle < 2 * _IDLE_STEPS
+    wavers &= s.model.is_on_floor & (s.idle < 2 * _IDLE_STEPS)
     noise = s.model.noise.at_least(model.noise.seen * spoilt)
     kept, spoilt = (
         s.model._replace(noise=noise, singular=s.model.singular | wavers),
@@ -270,6 +268,7 @@ def _next(
     # Slow convergence goes on to the end: the function may only have detail finer than the aim.
     given = tolerance.given_rtol is not None or tolerance.given_atol is not None
     close = ~error.exceeds(aim) & ((s.contraction <= CONTRACTION) | given)
+    close &= ~model.singular | model.is_on_floor
     # A component that may be zero has no unit until a probe has shown its noise.
     trace = s.history.reach.at_least(at.x.largest()) * (tolerance.eps * _NOISY)
     noisy = fruitless & ~newton.exceeds(tolerance.floor(at.x, model.unit).at_least(trace) * _NOISY)
@@ -280,7 +279,7 @@ def _next(
     if task.radius is not None:
         spent |= abs(step - start).exceeds(task.radius)
     final = exact | stuck | spent | (s.idle >= _IDLE_STEPS)
-    ready = ~probing & (final | (close | noisy) & model.convex & ~s.doubted)
+    ready = ~probing & (final | (close | noisy) & model.convex & ~model.excused & ~s.doubted)
 
     # A survey that fails early sends the search on, now to the very end.
     refuted = probing & ~converged & ~spoilt & (s.survey.probe >= survey.WIDE)

@@ -48,9 +48,8 @@ class History(NamedTuple):
     reach: Vector
     peak: Vector
     last: Vector
-    # Whether the last long step ran along a direction that rounding had all but swallowed. The
-    # search then did not arrive: it lost sight of a slope.
-    blind: Array
+    # How many long steps in a row have run along a direction that rounding had all but swallowed.
+    groping: Array
     # Whether the data have determined every parameter of a fit. If they cease to, the fit has not
     # found a family but run onto a plateau.
     determined: Array
@@ -61,13 +60,26 @@ class History(NamedTuple):
         # Beside a curved family, the drift has a part of the square of the step over the shift.
         step = (model.step / model.unit).largest()
         drifted = length > 2 * step + _CLEARANCE * step**2 / model.resolution**SHIFT
+        if task.minimise:
+            idle = _CLEARANCE * (abs(old.r.dot(model.step)) + task.tolerance.eps * abs(old.value))
+            drifted &= model.has_drift | (old.value - new.value > idle)
         strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
-        blind = jnp.where(model.singular, drifted | self.blind, strained)
-        # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
-        blind = jnp.where((length > _ULPS * task.tolerance.loose) & model.convex, blind, self.blind)
-        return History(
-            reach, peak, size.positive_or(self.last), blind, self.determined | model.determined
+        groping = jnp.where(
+            model.singular, self.groping + 2 * drifted, (self.groping + 1) * strained
         )
+        # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
+        counts = (length > _ULPS * task.tolerance.loose) & model.convex
+        groping = jnp.where(counts, groping, self.groping)
+        last = size.positive_or(self.last)
+        return History(reach, peak, last, groping, self.determined | model.determined)
+
+    @property
+    def blind(self) -> Array:
+        """Whether the search did not arrive, but lost sight of a slope.
+
+        One step that rounding has strained may be chance. One that follows a drift counts twice.
+        """
+        return self.groping > 1
 
     def has_underflowed(self, task: Task, at: Point, terms: Vector) -> Array:
         """Whether a residual is zero only by underflow, as it would also be at the probes."""
@@ -127,16 +139,19 @@ class Survey(NamedTuple):
 
     @property
     def is_steady(self) -> Array:
-        """Along a family the drift is rounding, and varies by its own size. A valley's does not."""
-        return 2 * self.drifts[0] > self.drifts[1]
+        """Along a family the drift is rounding, and changes its sign. A valley's does not."""
+        return _CLEARANCE * self.drifts[0] > self.drifts[1]
+
+    def widest(self, task: Task, at: Point, model: Model, history: History) -> Vector:
+        """The span of the last round."""
+        wide = (history.reach.positive_or(1) / ZERO).at_least(model.unit)
+        return task.tolerance.floor(at.x, wide) / 2
 
     def _span(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """How far this probe may go in each component."""
         tolerance, unit = task.tolerance, model.unit
-        wide = (history.reach.positive_or(1) / ZERO).at_least(unit)
-        span = choose(
-            self.probe > BESIDE, tolerance.floor(at.x, wide) / 2, unit * tolerance.eps**0.7
-        )
+        widest = self.widest(task, at, model, history)
+        span = choose(self.probe > BESIDE, widest, unit * tolerance.eps**0.7)
         span = choose(self.probe == CHECK, first_span(task, at.x, unit), span)
         return (span * ~self.is_scattering).at_least(unit * (_ULPS * tolerance.eps))
 
@@ -249,6 +264,7 @@ class Survey(NamedTuple):
         # Where the search lost sight of a slope, a drift that is rounding may point back by chance.
         bracketed = self.bracketed & (self.is_steady | ~history.blind)
         inward = jnp.where(model.singular, bracketed, multiple)
+        rounding &= ~model.excused
         enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
         contraction = jnp.where(
             model.singular | (n % 2 == 0) | underflowed, jnp.inf, self.contraction

@@ -227,3 +227,21 @@ def test_an_ill_conditioned_fit_with_a_large_misfit_is_no_family(float32, method
     for a_, b_ in zip(a, b):
         x, exact = fit(a_, b_), np.linalg.lstsq(np.float64(a_), np.float64(b_))[0]
         assert np.isnan(x).all() or np.allclose(x, exact, rtol=2e-3)
+
+
+def test_a_cluster_that_may_turn_and_move(float32):
+    pairs = np.triu_indices(4, 1)
+    lengths = lambda p: jnp.linalg.norm(p[pairs[0]] - p[pairs[1]], axis=-1)
+    energy = lambda p: (lengths(p) ** -12 - 2 * lengths(p) ** -6).sum()
+    corners = np.array([[0, 0, 0], [1, 0, 0], [0.5, 0.9, 0], [0.5, 0.3, 0.8]])
+    starts = corners + np.random.default_rng(0).normal(size=(10, 4, 3)) / 15
+    # Four atoms form a regular tetrahedron, each at the minimum of the others' potential.
+    assert_allclose(jax.vmap(lambda p: lengths(argmin(energy, p)))(starts), 1, rtol=1e-4)
+
+
+def test_a_valley_that_fades_along_a_hyperbola_is_no_family(float32):
+    rng = np.random.default_rng(0)
+    f = lambda c, level: lambda v: c * (v[0] * v[1] - 1) ** 2 + v[0] ** 2 + level
+    solve = lambda c, level, x0: argmin(f(c, level), x0, max_steps=1500)
+    cases = 10 ** rng.uniform(-1, 3, 200), rng.choice([0.0, 1], 200), rng.normal(size=(200, 2))
+    assert np.isnan(jax.vmap(solve)(*cases)).all()

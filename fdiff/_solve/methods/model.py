@@ -52,7 +52,7 @@ class Model(NamedTuple):
     # The condition number times the resolution. Near one, rounding swallows a direction.
     strain: Array
     singular: Array
-    # Whether it took more than the least shift. Its step then leads nearer, but proves nothing.
+    # Whether it took more of a shift than rounding needs. Its step then leads nearer, but proves nothing.
     excused: Array
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
@@ -171,7 +171,7 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         Conditioning(balanced, natural, condition),
         jnp.where(singular, 1, amplified * resolution),
         singular,
-        shift > least,
+        shift > gain * jnp.finfo(r.dtype).eps ** SHIFT * 2,
         found.sound | (not task.minimise),
         found.products,
         resolution,

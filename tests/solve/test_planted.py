@@ -67,6 +67,11 @@ def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     assert not any(outcome.false_success for outcome in run(program, [2035, 2043, 2069]))
 
 
+def test_a_hessian_that_overflows_ends_the_search():
+    program = Program("spiral", "argmax", "None", 6, "float32", "reverse")
+    assert not any(outcome.false_success for outcome in run(program, range(2000, 2010)))
+
+
 def test_a_large_misfit_does_not_bend_the_derivative():
     program = Program("folded", "least_squares", "None", 30, "tf32", "reverse")
     assert not any(outcome.false_success for outcome in run(program, [2068]))

@@ -52,7 +52,7 @@ class Model(NamedTuple):
     # The condition number times the resolution. Near one, rounding swallows a direction.
     strain: Array
     singular: Array
-    # Whether it took more of a shift than rounding needs. Its step then leads nearer, but proves nothing.
+    # Whether it took more of a shift than rounding needs. It then proves nothing.
     excused: Array
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
@@ -132,7 +132,7 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     short = ~abs(ask.step).exceeds(last.unit * task.tolerance.near)
     still = last.singular & ~last.excused & last.convex & short
     rank = jnp.where(still, jnp.maximum(_STILL, 2 / last.strain), _RANK)
-    least = (gain * resolution**SHIFT).astype(r.dtype)
+    least = nonzero(gain * resolution**SHIFT).astype(r.dtype)
     slope = (r / rows).largest() / (natural.columns / columns).largest() * _BESIDE_FAMILY
 
     def attempt(state: tuple) -> tuple:
@@ -150,8 +150,8 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         found = _solves(solve, target, goal, shifts, limit, first, condition.astype(r.dtype))
         # Curvature that turns negative within a few roundings of the answer is always excused.
         more = jnp.where(shifted, jnp.where(ask.scattering, shift * ROUNDINGS, slope), least)
-        excusable = (more > shift) & (more < task.tolerance.near) & task.minimise
-        again = ~found.sound & deep & jnp.where(shifted, excusable, ~ask.probing)
+        excusable = (more < task.tolerance.near) & task.minimise
+        again = ~found.sound & deep & (more > shift) & jnp.where(shifted, excusable, ~ask.probing)
         return found, jnp.where(again, more, shift), again
 
     start = _Solves.start(r, 0, known.number), least * (ask.probing & last.singular), True

@@ -287,6 +287,8 @@ def _next(
     hopeless = ready & s.examined & ~model.convex | spent & ~probing & far
     hopeless |= task.on_path & model.singular
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
+    # Each fresh look at the same point counts as idle, so this ends any circle of them.
+    ended |= ~probing & (s.idle > 4 * _IDLE_STEPS)
     ended = once(ended, s.steps)
     begins = once(ready & s.examined & ~ended, s.steps)
     found = choose(begins, Survey.begin(model), s.survey)

@@ -26,7 +26,7 @@ _RANK = 4
 # many, and within twice what it had then.
 _STILL = 64
 # Beside a curved family of minima the curvature along it is negative, by about the relative size of
-# the gradient. Up to this many times that is shifted away (Li, Fukushima, Qi and Yamashita 2004).
+# the gradient. Up to this many times that is shifted away.
 _BESIDE_FAMILY = 4
 # A singular operator is shifted by its resolution to this power. A null direction then takes
 # only the square root of a rounding from the step, and a gap of that size sets it apart.

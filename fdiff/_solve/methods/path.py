@@ -2,7 +2,7 @@
 
 The first search lowers the norm of the residuals. That is quick, but it crawls along a narrow
 valley, and may trade a weak equation for a strong one and land on a plateau. On Newton's path all
-residuals shrink in proportion, however the equations are scaled or combined (Deuflhard 2004). It
+residuals shrink in proportion, however the equations are scaled or combined. It
 ends where the Jacobian is singular, which the first search can pass; so it comes second.
 """
 

@@ -102,7 +102,7 @@ class Survey(NamedTuple):
     low: Vector
     high: Vector
     miss: Vector
-    # Their mean, and that of a fit's leftover residuals, which must belong to the same point.
+    # The second round's mean, and that of a fit's residuals, which must belong to the same point.
     mean: Vector
     leftover: Vector | None
     # The largest miss of the first two rounds.

@@ -91,7 +91,8 @@ def plain_steps(task: Task, evaluate: Callable, start: Array, least: Array) -> t
         # All else is written after `ended` has read the old state, so that XLA copies nothing.
         live, back = ended == 0, ended == _RETREATING
         early = live & (s.steps <= ABRUPT) & (size < shortest)
-        step = lax.select(early, lax.select(step < 0, -shortest, shortest), step)
+        # That step leads away: across a multiple root, the slope could be the same.
+        step = lax.select(early, lax.select(step < 0, shortest, -shortest), step)
         x = lax.select(live | (ended == now), s.x + step, lax.select(back, s.x - s.step / 2, s.x))
         kept = choose(live, (step, slope, value, room), (s.step / 2, s.slope * 2, s.value, last))
         return _State(x, *kept, ended, s.steps + 1)  # type: ignore[call-arg]

@@ -34,21 +34,23 @@ def outcomes():
     return [outcome for program, cases in SLICE for outcome in run(program, range(cases))]
 
 
-# A plain iteration that rounding stalls, at a condition number of 5e4, is taken for one that has
-# come to rest on a family. See the solvers' limits in the manual.
-STALLS = SLICE[3][0], 15
+# These are taken for members of a family, and get no derivative: a plain iteration that rounding
+# stalls at a condition number of 5e4, and a fit whose Jacobian has one of 1 / eps. See the solvers'
+# limits in the manual.
+SINGULAR = [(SLICE[3][0], 15), (SLICE[13][0], 46)]
 
 
 @pytest.mark.sweep
 def test_there_is_no_other_false_success(outcomes):
-    wrong = [str(o) for o in outcomes if o.false_success and (o.program, o.seed) != STALLS]
+    excused = lambda o: (o.program, o.seed) in SINGULAR and not o.has_derivative
+    wrong = [str(o) for o in outcomes if o.false_success and not excused(o)]
     assert not wrong, "\n".join(wrong)
 
 
-@pytest.mark.xfail(reason="the matrix-free verdict cannot tell this from a family")
+@pytest.mark.xfail(reason="the verdict cannot tell these from a family")
 @pytest.mark.sweep
-def test_a_stalled_iteration_is_not_accepted(outcomes):
-    assert not any(o.false_success for o in outcomes if (o.program, o.seed) == STALLS)
+def test_what_is_singular_to_rounding_is_not_accepted(outcomes):
+    assert not any(o.false_success for o in outcomes if (o.program, o.seed) in SINGULAR)
 
 
 @pytest.mark.sweep

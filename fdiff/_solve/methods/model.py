@@ -115,8 +115,9 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     offset = choose(ask.probing, -ask.back, first_offset(task, at, natural.columns))
     image = when(deep, lambda: operator(offset), r * 0)
     telling = ask.checking & ~last.singular & (last.unsolved < jnp.inf)
-    missed = noise.at_first_probe(task, r, image, last.step, known.natural)
-    noise = Noise(noise.at_least(missed * telling).seen, offset, image)
+    miss = when(telling, lambda: r - ask.before - operator(ask.step), r * 0)
+    missed = noise.at_first_probe(task, miss, image, last.step, known.natural)
+    noise = Noise(noise.at_least(missed).seen, offset, image)
     returning = not operator.explicit and ask.probing & ~last.singular
     back = choose(returning, ask.back, r * 0)
     target = choose(returning, image - r, -r) / rows

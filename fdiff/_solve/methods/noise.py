@@ -56,12 +56,12 @@ class Noise(NamedTuple):
         return self._replace(seen=self.seen.at_least(seen.positive_or(0)))
 
     def at_first_probe(
-        self, task: Task, r: Vector, image: Vector, step: Vector, units: Scaling
+        self, task: Task, miss: Vector, image: Vector, step: Vector, units: Scaling
     ) -> Vector:
-        """What the residual misses there, past Newton's `step`. `image` is of the actual offset."""
+        """The part of a `miss` there, past Newton's `step`, that is noise. `image` is as above."""
         moved = 1 + (step / abs(self.offset).positive_or(jnp.inf)).largest()
         bent = abs(image - self.image) * (_UNEXPLAINED * moved)
-        return _beyond(abs(r - image), _least(task, image, units.rows).at_least(bent))
+        return _beyond(abs(miss), _least(task, image, units.rows).at_least(bent))
 
     def swallowed(
         self, task: Task, operator: Operator, r: Vector, ask: Request, units: Scaling

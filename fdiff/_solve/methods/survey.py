@@ -57,16 +57,16 @@ class History(NamedTuple):
     def after(self, task: Task, old: Point, model: Model, new: Point) -> "History":
         size, length = abs(new.r), (abs(new.x - old.x) / model.unit).largest()
         reach, peak = self.reach.at_least(abs(new.x)), self.peak.at_least(size)
-        # Beside a curved family, the drift has a part of the square of the step over the shift.
         step = (model.step / model.unit).largest()
-        drifted = length > 2 * step + _CLEARANCE * step**2 / model.resolution**SHIFT
+        drifted = length > 2 * step
+        strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
         if task.minimise:
+            # Beside a curved family, the drift has a part of the square of the step over the shift.
+            drifted &= length > _CLEARANCE * step**2 / model.resolution**SHIFT
             idle = _CLEARANCE * (abs(old.r.dot(model.step)) + task.tolerance.eps * abs(old.value))
             drifted &= model.has_drift | (old.value - new.value > idle)
-        strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
-        groping = jnp.where(
-            model.singular, self.groping + 2 * drifted, (self.groping + 1) * strained
-        )
+        guided = (self.groping + (1 if task.minimise else 2)) * strained
+        groping = jnp.where(model.singular, self.groping + 2 * drifted, guided)
         # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
         counts = (length > _ULPS * task.tolerance.loose) & model.convex
         groping = jnp.where(counts, groping, self.groping)
@@ -77,7 +77,7 @@ class History(NamedTuple):
     def blind(self) -> Array:
         """Whether the search did not arrive, but lost sight of a slope.
 
-        One step that rounding has strained may be chance. One that follows a drift counts twice.
+        Beside a family of minima, one strained step may be chance. Any other counts twice.
         """
         return self.groping > 1
 

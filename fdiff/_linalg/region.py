@@ -14,6 +14,8 @@ from fdiff._linalg.vector import Vector, nonzero
 _SLACK = 0.1
 # Bisection of the shift's exponent and then of its digits takes fewer rounds than this.
 _ROUNDS = 30
+# The most conjugate directions in one step. The next step goes on where it ends.
+_DIRECTIONS = 30
 # A step along the gradient that is below this share of the radius may be nearing a saddle.
 _SADDLE = 1e-3
 
@@ -33,6 +35,33 @@ def dogleg(
     first, slant = cauchy.norm(), cauchy.dot(leg)
     onward = jnp.sqrt(slant**2 + 1 - first**2) - slant
     return choose(first >= 1, cauchy / first, cauchy + leg * onward) * radius
+
+
+def shortest(
+    operator: Operator, scaling: Scaling, r: Vector, enough: Array | float
+) -> tuple[Vector, Array]:
+    """Nearly the shortest step that leaves only the share `enough` of the residual `r`, or else the
+    least of it; and the share that it leaves.
+
+    Conjugate gradients on the normal equations come to the weak directions last.
+    """
+    transposed, faint = operator.transposed(r), jnp.finfo(r.dtype).eps ** 0.5
+    assert transposed is not None
+
+    def advance(state: tuple) -> tuple:
+        step, left, direction, before, _, rounds = state
+        downhill = transposed(left / scaling.rows) * scaling.columns
+        slope = downhill.dot(downhill)
+        direction = downhill + direction * (slope / before)
+        image = operator(direction * scaling.columns) / scaling.rows
+        going = (slope > faint**2 * (left.dot(left) + faint)) & (left.norm() > enough)
+        length = jnp.where(going, slope / image.dot(image), 0)
+        return step + direction * length, left - image * length, direction, slope, going, rounds + 1
+
+    size = nonzero(r.norm())
+    first = r * 0, -r / size, r * 0, size, True, 0
+    step, left, *_ = iterate(lambda state: state[4] & (state[5] < _DIRECTIONS), advance, first)
+    return step * size, left.norm()
 
 
 class _Shift(NamedTuple):

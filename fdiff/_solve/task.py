@@ -37,15 +37,14 @@ class Task:
     radius: Vector | None = None
     # The sizes that the unknowns had before that method ran.
     origin: Vector | None = None
-    # Whether the data of a fit determined every parameter there.
-    determined: Array | bool = False
     # Whether that method has shown that a residual of a few roundings is all that can be asked.
     rested: Array | bool = False
     # Whether to take every step: one that exchanges active constraints may well raise the merit.
     undamped: Array | bool = False
-    # Whether a search that fails is followed by one along Newton's path, and whether this is it.
+    # Whether a search that fails is followed by others, and which of them this is.
     retries: Array | bool = False
     on_path: Array | bool = False
+    regularised: Array | bool = False
     # Whether it runs in so many lanes that the time of a call matters more than that to compile.
     wide: bool = False
     # Whether a method that brings no evidence is to be finished, and whether to be judged at all.

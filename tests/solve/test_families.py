@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import curve_fit
 
 import fdiff
+from experiments.families import outcomes
 from fdiff import ConvergenceError, NotDifferentiableError, argmin, fixed_point, least_squares, root
 from tests.support import is_loud
 
@@ -245,3 +246,40 @@ def test_a_valley_that_fades_along_a_hyperbola_is_no_family(float32):
     solve = lambda c, level, x0: argmin(f(c, level), x0, max_steps=1500)
     cases = 10 ** rng.uniform(-1, 3, 200), rng.choice([0.0, 1], 200), rng.normal(size=(200, 2))
     assert np.isnan(jax.vmap(solve)(*cases)).all()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Rayleigh quotient",
+        "Mexican hat from an axis",
+        "circle",
+        "circle from an axis",
+        "circle with a varying factor",
+        "product of parameters",
+        "too few residuals",
+    ],
+)
+def test_a_curved_family_is_reached_from_nearly_every_start(float32, name):
+    found = outcomes(name, 60)
+    assert "wrong" not in found and found.count("failed") <= 3
+
+
+def test_a_family_from_which_newtons_steps_run_away(float32):
+    """The gradient of a quotient halves where the unknowns double."""
+    found = outcomes("stationary quotient", 20)
+    assert "wrong" not in found and found.count("failed") <= 4
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("fading parabola", None),
+        ("slope along a valley", "lbfgs"),
+        ("fading valley", "lbfgs"),
+        ("separable classes", "lbfgs"),
+        ("root at infinity", "newton-krylov"),
+    ],
+)
+def test_no_start_finds_a_solution_where_there_is_none(float32, name, method):
+    assert set(outcomes(name, 20, method=method)) == {"failed"}

@@ -13,16 +13,13 @@ from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
-from fdiff._linalg.dense import Dense
-from fdiff._linalg.operator import Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.methods.complementary import complementary
 from fdiff._solve.methods.constrained import constrained
 from fdiff._solve.methods.descent import descend
 from fdiff._solve.methods.iteration import contraction, iterate_map
-from fdiff._solve.methods.jacobian import is_determined
 from fdiff._solve.methods.model import Model
-from fdiff._solve.methods.newton import newton
+from fdiff._solve.methods.newton import blank, newton
 from fdiff._solve.methods.optimizer import optimize
 from fdiff._solve.methods.pinned import pinned
 from fdiff._solve.methods.proximal import proximal
@@ -61,6 +58,31 @@ def _finish(task: Task, start: Vector, near: Approach) -> Outcome:
     return when(judge(quick.evidence, task.tolerance).status != Status.CONVERGED, by_newton, quick)
 
 
+def _finish_and_retrace(task: Task, start: Vector, near: Approach) -> Outcome:
+    """A member of a family looks like a point far out on a slope that has faded, and only the way
+    there tells them apart. So Newton's method, which watches for that, goes all the way again.
+    The answer stands if that ends on a family too, or out of steps with a slope still to follow.
+    A regular solution takes its place, unless it was the user's own.
+    """
+    underflow = jnp.finfo(start.dtype).tiny ** 0.5
+
+    def attempt(state: tuple) -> tuple:
+        _, second, first = state
+        radius = task.radius and choose(second, start.full(jnp.inf), task.radius)
+        origin = near._replace(x=choose(second, start, near.x))
+        end = _finish(replace(task, radius=radius), start, origin)
+        status, regular, _ = judge(end.evidence, task.tolerance)
+        converged = once(status, end.steps) == Status.CONVERGED
+        under_way = (end.steps >= task.max_steps) & (end.residual > underflow)
+        seen = first.evidence._replace(enclosed=converged & ~regular | under_way)
+        replaces = regular & (task.radius is None)
+        again = ~second & converged & ~regular & end.evidence.singular
+        return again, again, choose(second & ~replaces, first._replace(evidence=seen), end)
+
+    no = jnp.zeros((), bool)
+    return iterate(lambda state: state[0], attempt, (~no, no, blank(task, start)))[2]
+
+
 def _finished(approach: Callable, foreign: bool, task: Task, start: Vector) -> Outcome:
     """The user's own method is `foreign`: Newton's steps may confirm its answer, not replace it."""
     near: Approach = approach(task, start)
@@ -70,9 +92,8 @@ def _finished(approach: Callable, foreign: bool, task: Task, start: Vector) -> O
     budget *= task.check or task.problem.eq is not None
     radius = task.tolerance.radius(near.x) if foreign else None
     task = replace(task, max_steps=budget, radius=radius, report=None)
-    if task.is_lifted and isinstance(task.form, Dense):
-        task = replace(task, determined=is_determined(task, start, None, Scaling(start, start)))
-    end = _finish(task, start, near)
+    retraced = task.minimise and task.form is not None and task.check and approach is not _given
+    end = (_finish_and_retrace if retraced and not task.problem.eq else _finish)(task, start, near)
     kept = (judge(end.evidence, task.tolerance).status != Status.CONVERGED) & foreign
     if task.problem.eq is not None:
         return end._replace(steps=near.steps + end.steps)

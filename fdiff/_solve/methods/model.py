@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
@@ -37,6 +37,10 @@ _DRIFT = 16
 STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
 LOOSEST = 0.1
+# The shift covers a blur of this many resolutions, and grows with a larger one.
+_COVERED = 16
+# The seed of an uneven shift. Its first entries lie well apart, which few unknowns need.
+_UNEVEN = 2
 # After an iterative solve of more products than this, a new scaling is cheap beside the next one.
 _RESCALE_AFTER = 24
 
@@ -54,6 +58,8 @@ class Model(NamedTuple):
     singular: Array
     # Whether it took more of a shift than rounding needs. It then proves nothing.
     excused: Array
+    # The most by which its blur has widened the shift. Step and drift may be so much too short.
+    widened: Array
     # If false, an iterative solve's `step` follows negative curvature.
     convex: Array
     products: Array
@@ -72,8 +78,8 @@ class Model(NamedTuple):
         known = Conditioning(ones, ones, unknown)
         zeroed = lambda y: jnp.zeros(y.shape, y.dtype)
         leftover = task.problem.f.result.map(zeroed) if task.is_lifted else None
-        rest = jnp.int32(_RESCALE_AFTER + 1), unknown, leftover, no, Noise(zeros, zeros, zeros)
-        return cls(zeros, zeros, unknown, known, unknown, no, no, ~no, *rest)
+        rest = jnp.int32(_RESCALE_AFTER + 1), unknown, leftover, no, Noise(*[zeros] * 5)
+        return cls(zeros, zeros, unknown, known, unknown, no, no, ones.rows.largest(), ~no, *rest)
 
     @property
     def has_drift(self) -> Array:
@@ -90,37 +96,65 @@ class Model(NamedTuple):
         return self.conditioning.natural.columns
 
 
-def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request) -> Model:
-    r, held = at.r, at.held
-    known, deep = last.conditioning, operator.explicit or ask.thorough
+class _Gauge(NamedTuple):
+    """What is known of an operator before it is factored."""
+
+    balanced: Scaling
+    natural: Scaling
+    # Entries of size one add up in a product, and so does their rounding.
+    gain: Array | float
+    resolution: Array
+    # In balanced units.
+    blur: Vector
+    noise: Noise
+
+
+def _gauge(task: Task, operator: Operator, at: Point, last: Model, ask: Request) -> _Gauge:
+    r, known, deep = at.r, last.conditioning, operator.explicit or ask.thorough
     stale = ~ask.probing & (deep | (last.products > _RESCALE_AFTER))
     balanced = when(stale, lambda: _balanced(task, operator, known, ask.extent), known.balanced)
     rows, columns = balanced
     typical = columns * ((ask.size / columns).norm() / r.size**0.5)
     roughly = Scaling(rows * 0, typical.at_least(ask.size))
     noise = last.noise
+    gain: Any = 1.0
+    sample, blur = noise.sample, noise.blur
     if operator.explicit:
         noise = noise.at_least(noise.swallowed(task, operator, r, ask, known.natural))
-    natural = when(deep, lambda: noise.units(task, operator, ask, last.unit), roughly)
-    weights = (rows / natural.rows).positive_or(0)
-    # Entries of size one add up in a product, and so does their rounding.
-    gain: Any = 1.0
-    if operator.explicit:
-        gain = jnp.maximum((operator(columns * r.scattered()) / rows).largest(), 1)
+        sample = operator(columns * r.scattered())
+        gain = jnp.maximum((sample / rows).largest(), 1)
+        blur = blur if task.is_lifted else noise.blur_after(task, operator, ask, known)
+    singular = last.singular | task.regularised
+    natural = when(deep, lambda: noise.units(task, operator, ask, last.unit, singular), roughly)
     misfit: Any = 1.0
     if task.is_lifted:
         length = jnp.sqrt(2 * at.value)
         misfit = length / nonzero((at.x / columns).norm() + length)
-    resolution = operator.resolution(balanced, misfit)
     offset = choose(ask.probing, -ask.back, first_offset(task, at, natural.columns))
     image = when(deep, lambda: operator(offset), r * 0)
     telling = ask.checking & ~last.singular & (last.unsolved < jnp.inf)
+    # After a long step, rounding swallows the offset, and with it the change of slope.
+    telling &= ~abs(noise.offset).exceeds(abs(offset) * 2)
     miss = when(telling, lambda: r - ask.before - operator(ask.step), r * 0)
     missed = noise.at_first_probe(task, miss, image, last.step, known.natural)
-    noise = Noise(noise.at_least(missed).seen, offset, image)
+    return _Gauge(
+        balanced,
+        natural,
+        gain,
+        operator.resolution(balanced, misfit),
+        choose(ask.probing, noise.blur, blur) * columns / rows,
+        Noise(noise.at_least(missed).seen, offset, image, sample, blur),
+    )
+
+
+def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request) -> Model:
+    r, known, deep = at.r, last.conditioning, operator.explicit or ask.thorough
+    balanced, natural, gain, resolution, blur, noise = _gauge(task, operator, at, last, ask)
+    rows, columns = balanced
+    weights = (rows / natural.rows).positive_or(0)
     returning = not operator.explicit and ask.probing & ~last.singular
     back = choose(returning, ask.back, r * 0)
-    target = choose(returning, image - r, -r) / rows
+    target = choose(returning, noise.image - r, -r) / rows
     # What an iterative solve leaves must not show beside the aim, or beside a probe's distance.
     aim = task.tolerance.aim(ask.size, natural.columns)
     fine = jnp.where(ask.probing, 1 / 8, 1 / 128) / (natural.columns / aim).largest()
@@ -133,6 +167,8 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     short = ~abs(ask.step).exceeds(last.unit * task.tolerance.near)
     still = last.singular & ~last.excused & last.convex & short
     rank = jnp.where(still, jnp.maximum(_STILL, 2 / last.strain), _RANK)
+    margin = (blur * 2).at_least(rank * gain * resolution)
+    widening = (blur / (_COVERED * gain * resolution)).at_least(1)
     least = nonzero(gain * resolution**SHIFT).astype(r.dtype)
     slope = (r / rows).largest() / (natural.columns / columns).largest() * _BESIDE_FAMILY
 
@@ -141,14 +177,14 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         shift, shifted = state[1], state[1] > 0
         # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
         # It would leave a repeated equation singular, which an uneven shift rarely does.
-        uneven = r.full(1) if task.minimise else abs(r.scattered())
-        shifts = (columns / rows if task.is_fixed_point else uneven) * shift
-        inverse = operator.factor(balanced, held + shifts, task.minimise)
+        uneven = r.full(1) if task.minimise else r.scattered(_UNEVEN).map(jnp.exp2)
+        shifts = (columns / rows if task.is_fixed_point else uneven) * widening * shift
+        inverse = operator.factor(balanced, at.held + shifts, task.minimise)
         first = 0 if operator.explicit else jnp.where(deep & (~ask.probing | ask.gauging), 1, 2)
-        limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (rank * gain * resolution))
+        needed = choose(shifted | ask.probing, r.full(0), margin)
         condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
         solve = partial(_through_residuals, operator, inverse, rows)
-        found = _solves(solve, target, goal, shifts, limit, first, condition.astype(r.dtype))
+        found = _solves(solve, target, goal, shifts, needed, first, condition.astype(r.dtype))
         # Curvature that turns negative within a few roundings of the answer is always excused.
         more = jnp.where(shifted, jnp.where(ask.scattering, shift * ROUNDINGS, slope), least)
         excusable = (more < task.tolerance.near) & task.minimise
@@ -166,18 +202,19 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     # Where nothing has measured the inverse, the step shows how large it is at least.
     amplified = jnp.where(condition < jnp.inf, condition, step.norm() / nonzero(target.norm()))
     return Model(
-        (step - found.drift) * columns + back,
+        (step - found.drift - found.slide) * columns + back,
         found.drift * columns * jnp.where(ask.probing, shift / least, 1),
         jnp.where(found.sound, unsolved, jnp.inf),
         Conditioning(balanced, natural, condition),
         jnp.where(singular, 1, amplified * resolution),
         singular,
         shift > gain * jnp.finfo(r.dtype).eps ** SHIFT * 2,
+        jnp.where(singular, widening.largest(), 1),
         found.sound | (not task.minimise),
         found.products,
         resolution,
         last.leftover,
-        isinstance(operator, Gram) and operator.has_full_rank(held.ravel()),
+        isinstance(operator, Gram) and operator.has_full_rank(at.held.ravel()),
         noise,
     )
 
@@ -210,6 +247,7 @@ class _Solves(NamedTuple):
     condition: Array
     step: Vector
     drift: Vector
+    slide: Vector
     left: Array
     sound: Array
     products: Array
@@ -217,7 +255,7 @@ class _Solves(NamedTuple):
     @classmethod
     def start(cls, like: Vector, stage: Any, condition: Array) -> "_Solves":
         zeros, zero = like.full(0), jnp.zeros((), like.dtype)
-        return cls(jnp.int32(stage), condition, zeros, zeros, zero, zero == 0, jnp.int32(0))
+        return cls(jnp.int32(stage), condition, zeros, zeros, zeros, zero, zero == 0, jnp.int32(0))
 
 
 def _solves(
@@ -225,33 +263,36 @@ def _solves(
     target: Vector,
     goal: Callable[[Array], Goal],
     shift: Vector,
-    limit: Array,
+    margin: Vector,
     first: Array | int,
     condition: Array,
 ) -> _Solves:
-    """Up to four solves in one loop, so that the solver is compiled once.
+    """Up to five solves in one loop, so that the solver is compiled once.
 
-    Stages 0 and 1 solve for random vectors, which measures the inverse: above `limit`, it is not
-    sound. Stage 2 solves for `target`. With a shift, stage 3 filters the null part from that step.
+    Stages 0 and 1 solve for random vectors, which measures the inverse: if a change of `margin`
+    could make the operator singular, it is not sound. Stage 2 solves for `target`. With a shift,
+    stage 3 filters the null part from that step, and stage 4 what the first filter let slide.
     """
     everywhere = Goal(jnp.full((), EVERY_DIRECTION / target.size**0.5, shift.dtype), target * 0)
 
     def advance(s: _Solves) -> _Solves:
         sampling, stepping = s.stage < 2, s.stage == 2
-        b = choose(sampling, target.scattered(s.stage), choose(stepping, target, s.step * shift))
+        filtered = choose(s.stage == 3, s.step, s.drift) * shift
+        b = choose(sampling, target.scattered(s.stage), choose(stepping, target, filtered))
         wanted = choose(sampling, everywhere, goal(s.condition))
         x, left, sound, products = solve(b, wanted, stepping)
         size = jnp.where(left <= 2 * everywhere.share, x.largest(), jnp.inf)
-        sound &= ~sampling | (lax.max(size, x.norm()) <= limit)
+        sound &= ~sampling | ~margin.exceeds(0) | (size < jnp.inf) & ((x * margin).norm() <= 1)
         return _Solves(
             s.stage + 1,
             jnp.where(sampling, jnp.maximum(s.condition, size), s.condition),
             choose(stepping | ~sound, x, s.step),
             choose((s.stage == 3) & sound, x, s.drift),
+            choose((s.stage == 4) & sound, s.drift - x, s.slide),
             jnp.where(stepping, left, s.left),
             sound,
             jax.lax.select(stepping, jnp.int32(products), s.products),
         )
 
-    going = lambda s: s.sound & (s.stage < 3 + (shift.largest() > 0))
+    going = lambda s: s.sound & (s.stage < 3 + 2 * (shift.largest() > 0))
     return iterate(going, advance, _Solves.start(target, first, condition))

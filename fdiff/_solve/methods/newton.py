@@ -31,6 +31,9 @@ from fdiff._solve.verdict import CONTRACTION, NEGLIGIBLE, ZERO, judge
 _SHRINKS = 0.95
 # After so many steps without progress of either kind, there is none to be had.
 _IDLE_STEPS = 30
+# A fresh look at the same point counts as idle too. Up to the first count, a survey may begin
+# again; the second ends any circle of them.
+_IDLE_SURVEYS, _IDLE_TURNS = 2 * _IDLE_STEPS, 4 * _IDLE_STEPS
 # A failed step within this many floors of the answer may be the noise of `f`: worth a survey.
 _NOISY = 4
 # Noise is news if it is this many times what was known.
@@ -52,8 +55,9 @@ class _State(NamedTuple):
     # The size of Newton's step here over that at the last point; zero at the first.
     contraction: Array
     forcing: Array
-    # Whether a survey has failed before, and whether the one under way is the last.
-    doubted: Array
+    # 1 if a survey has failed before, or 2 if one of a singular model has.
+    doubts: Array
+    # Whether the one under way is the last.
     final: Array
     # The value below which negative curvature at a probe is news.
     ledge: Array
@@ -62,18 +66,25 @@ class _State(NamedTuple):
     steps: Array
     ended: Array
 
+    def doubted(self, model: Model) -> Array:
+        """Beside a family, a regular model's failure says nothing against the singular one."""
+        return self.doubts > model.singular
+
 
 def newton(task: Task, start: Vector) -> Outcome:
     assert task.form is not None
     if task.form.explicit and [leaf.ndim for leaf in start.leaves] != [1]:
         return _on_one_leaf(task, start)
-    zero = jnp.zeros((), start.dtype)
     if task.retries is False:
         return _searched(start, task, jnp.int32(0))[0]
-    model, unseen = Model.blank(task, start), unexamined(start, False, False)
-    known = model.conditioning, model.leftover
-    blank = Outcome(unseen, _sides(task, start), jnp.int32(0), zero, start, *known)
-    return path.retried(partial(_searched, start), task, blank)
+    return path.retried(partial(_searched, start), task, blank(task, start))
+
+
+def blank(task: Task, like: Vector) -> Outcome:
+    """An outcome like that of `newton`, for a loop to begin with."""
+    model, unseen = Model.blank(task, like), unexamined(like, False, False)
+    zero, known = jnp.zeros((), like.dtype), (model.conditioning, model.leftover)
+    return Outcome(unseen, _sides(task, like), jnp.int32(0), zero, like, *known)
 
 
 def _sides(task: Task, like: Vector) -> Vector | None:
@@ -87,18 +98,18 @@ def _searched(start: Vector, task: Task, steps: Array) -> tuple[Outcome, Array]:
     first = _State(
         Point(start, zero, zeros, _sides(task, start)),
         blank,
-        History(reach, zeros, zeros, jnp.int32(0), no | task.determined),
+        History(reach, zeros, zeros, zero, no),
         Region.around(task, start),
         Survey.begin(blank),
         start,
         ~no,
         no | task.finishing | _must_be_thorough(task),
         no,
-        *(zero, zero + LOOSEST, no, no, zero + jnp.inf, ~no, jnp.int32(0), steps, no),
+        *(zero, zero + LOOSEST, jnp.int32(0), no, zero + jnp.inf, ~no, jnp.int32(0), steps, no),
     )
     end = iterate(lambda s: ~s.ended, lambda s: _turn(task, start, s), first)
     seen, surveyed = end.survey.evidence(task, end.at, end.model, end.history), end.survey.probe > 0
-    x = choose(surveyed, seen.x, end.at.x)
+    x = choose(surveyed & (seen.enclosed | (seen.contraction <= CONTRACTION)), seen.x, end.at.x)
     seen = seen._replace(x=x, finite=end.finite, out_of_steps=end.steps >= task.max_steps)
     if task.is_lifted and task.isolated and not isinstance(task.form, Dense):
         # Only dense factors show the rank as they go.
@@ -106,6 +117,9 @@ def _searched(start: Vector, task: Task, steps: Array) -> tuple[Outcome, Array]:
         determined = partial(is_determined, task, end.at.x, end.at.side, units)
         alone = when(seen.enclosed & seen.singular, determined, no)
         seen = seen._replace(enclosed=seen.enclosed & ~alone)
+    # Beside an unknown that has run off, any other would pass for a zero.
+    endless = abs(x).map(lambda size: size * NEGLIGIBLE > nonzero(reach.largest()))
+    seen = seen._replace(unit=endless.where(abs(x), seen.unit))
     if task.finishing:
         seen = seen._replace(out_of_steps=no)
     known = end.model.conditioning, choose(surveyed, end.survey.leftover, end.model.leftover)
@@ -148,7 +162,7 @@ def _size(task: Task, start: Vector, x: Vector) -> Vector:
 
 def _step(task: Task, s: _State, at: Point, model: Model) -> Vector:
     """Newton's step, with the drift once that is more than rounding, or a survey has said so."""
-    step = model.step + model.drift * (s.doubted | model.has_drift)
+    step = model.step + model.drift * (s.doubted(model) | model.has_drift)
     return step if at.side is None else free(at.side, step, task.box.pin(at.x, at.side) - at.x)
 
 
@@ -165,7 +179,14 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     stepping = ~probing & ~s.revisit
     seen = search.progress(task, s.at, s.model, s.region, new)
     near = ~abs(x - s.at.x).exceeds(unit * task.tolerance.near) & s.model.convex
-    plausible = seen.clear | seen.level | near & ~s.doubted | task.undamped | task.on_path
+    rows = s.model.conditioning.balanced.rows
+    left = (new.r / rows).norm() / (s.at.r / rows).norm()
+    # Where Newton's own step is short, its shrinking is a better guide than a noisy merit. Beside a
+    # family it may grow however well it has done, which the residual then shows.
+    local = near & ~abs(s.model.step).exceeds(unit * task.tolerance.near)
+    settles = local & (left < LOOSEST) & task.minimise
+    plausible = seen.clear | seen.level | local & (s.doubts == 0) | settles
+    plausible |= task.undamped | task.on_path
 
     def modelled() -> tuple[Model, Region]:
         size = _size(task, start, choose(probing, s.at.x, x))
@@ -195,7 +216,9 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     extent = lambda at, model: (_step(task, s, at, model) / unit).largest()
     contraction = extent(new, model) / extent(s.at, s.model)
     shrinks = (contraction < _SHRINKS) & model.convex & s.model.convex
-    stepped = stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely)
+    stepped = (
+        stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely | settles)
+    )
     stepped &= near | seen.decisive | ~search.flattens(s.at, s.model, model)
     stepped |= stepping & finite & task.undamped
     if task.on_path is not False:
@@ -214,25 +237,14 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
         return found, verdict.status == Status.CONVERGED
 
     found, converged = when(probing, surveyed, (s.survey, jnp.zeros((), bool)))
-    rows = s.model.conditioning.balanced.rows
     # Eisenstat and Walker's forcing term: solve as well as the model last proved to be.
-    forcing = jnp.clip(((new.r / rows).norm() / (s.at.r / rows).norm()) ** 2, LOOSEST**4, LOOSEST)
+    forcing = jnp.clip(left**2, LOOSEST**4, LOOSEST)
     crawls = model.singular & ~abs(x - s.at.x).exceeds(s.history.reach * task.tolerance.loose)
     fruitless = stepping & ~(stepped & (seen.clear & ~crawls | shrinks))
     # A fit's leftover residuals are found in the units of the model before.
     has_units = ~jnp.isinf(s.model.strain) | (not task.is_lifted)
     rejected = s.region.rejected(task, new._replace(r=gradient))
-    # A probe that noise has spoilt was too near. With that noise known, the survey begins again.
-    louder = model.noise.seen.exceeds(s.model.noise.seen * _LOUDER)
-    spoilt = probing & ~converged & louder & (s.idle < 2 * _IDLE_STEPS)
-    # So it does if a minimum's Hessian is not even definite a few roundings away: it is singular.
-    wavers = s.survey.is_scattering & finite & ~model.convex & ~s.model.singular
-    wavers &= s.model.is_on_floor & (s.idle < 2 * _IDLE_STEPS)
-    noise = s.model.noise.at_least(model.noise.seen * spoilt)
-    kept, spoilt = (
-        s.model._replace(noise=noise, singular=s.model.singular | wavers),
-        spoilt | wavers,
-    )
+    kept, spoilt = _reconsidered(task, s, model, finite, probing & ~converged)
     s = s._replace(
         at=choose(moved, new, s.at),
         model=choose(moved, model, kept),
@@ -249,6 +261,27 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     )
     task.progress(s.steps, s.at.r)
     return _next(task, start, s, probing & ~escapes, converged & ~escapes, fruitless, spoilt)
+
+
+def _reconsidered(
+    task: Task, s: _State, there: Model, finite: Array, unproven: Array
+) -> tuple[Model, Array]:
+    """The model with what a probe has taught of it, and whether the survey must begin again."""
+    model, probe, patient = s.model, s.survey.probe, s.idle < _IDLE_SURVEYS
+    # A probe that noise has spoilt was too near.
+    louder = unproven & patient & there.noise.seen.exceeds(model.noise.seen * _LOUDER)
+    rows, columns = model.conditioning.balanced
+    known = model.noise.blur.at_least(rows / columns * task.tolerance.eps)
+    blurs = unproven & patient & (probe == survey.CHECK) & there.noise.blur.exceeds(known * _LOUDER)
+    # A minimum's Hessian that is not even definite a few roundings away is singular.
+    wavers = s.survey.is_scattering & finite & ~there.convex & model.is_on_floor
+    if task.is_lifted and isinstance(task.form, Dense):
+        # So is that of a fit which only the rounding of its residuals bends, and leads nowhere.
+        wavers |= unproven & (probe == survey.WIDE) & ~s.history.determined & (s.doubts == 0)
+    wavers &= patient & ~model.singular
+    noise = model.noise.at_least(there.noise.seen * louder)
+    noise = noise._replace(blur=noise.blur.at_least(there.noise.blur * blurs))
+    return model._replace(noise=noise, singular=model.singular | wavers), louder | blurs | wavers
 
 
 def _next(
@@ -279,7 +312,7 @@ def _next(
     if task.radius is not None:
         spent |= abs(step - start).exceeds(task.radius)
     final = exact | stuck | spent | (s.idle >= _IDLE_STEPS)
-    ready = ~probing & (final | (close | noisy) & model.convex & ~model.excused & ~s.doubted)
+    ready = ~probing & (final | (close | noisy) & model.convex & ~model.excused & ~s.doubted(model))
 
     # A survey that fails early sends the search on, now to the very end.
     refuted = probing & ~converged & ~spoilt & (s.survey.probe >= survey.WIDE)
@@ -287,14 +320,13 @@ def _next(
     hopeless = ready & s.examined & ~model.convex | spent & ~probing & far
     hopeless |= task.on_path & model.singular
     ended = converged | refuted & s.final | hopeless | s.revisit & ~s.finite
-    # Each fresh look at the same point counts as idle, so this ends any circle of them.
-    ended |= ~probing & (s.idle > 4 * _IDLE_STEPS)
+    ended |= ~probing & (s.idle > _IDLE_TURNS)
     ended = once(ended, s.steps)
     begins = once(ready & s.examined & ~ended, s.steps)
     found = choose(begins, Survey.begin(model), s.survey)
     goes_on = (begins | probing & ~refuted & ~spoilt) & ~ended
-    probe = jnp.where(ended & probing, found.probe, (found.probe + 1) * goes_on)
-    found = found._replace(probe=probe.astype(jnp.int32))
+    over = found._replace(probe=found.probe * (ended & probing))
+    found = choose(goes_on, found.advanced(model), over)
     afresh = refuted | spoilt | ready & ~s.examined
     revisit = afresh | ~goes_on & s.region.wants_new_direction & ~s.revisit
     beside = when(goes_on, lambda: found.point(task, at, model, s.history), step)
@@ -309,7 +341,7 @@ def _next(
         trial=choose(ended & ~probing, s.trial, choose(revisit | ended, at.x, beside)),
         revisit=revisit,
         thorough=thorough | _must_be_thorough(task),
-        doubted=s.doubted | refuted,
+        doubts=jnp.maximum(s.doubts, refuted * (jnp.int32(1) + model.singular)),
         idle=s.idle + afresh,
         final=jnp.where(begins, final, s.final),
         ended=ended,

@@ -4,15 +4,20 @@ An equation is rounded as its largest term is. The Jacobian shows the terms that
 but not the 1 in `exp(x) - 1`, nor the error of an integrator. So an unknown whose answer is zero
 would have no unit. They show where a residual misses what its slope promised, although that slope
 has not changed.
+
+The Jacobian has noise too, its *blur*: it changes within the few roundings to which the point is
+known. Beside a curved family of solutions that is all there is to its least singular value.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._linalg import scaling
 from fdiff._linalg.operator import Operator, Scaling
+from fdiff._linalg.refinement import Conditioning
 from fdiff._linalg.vector import Vector
 from fdiff._solve.methods.jacobian import Request
 from fdiff._solve.problem import free
@@ -25,6 +30,8 @@ _FARTHEST = 1e-2
 _SPOILS, _ROUNDINGS = 1 / 16, 64
 # It is noise if it is this many times what the change of slope explains.
 _UNEXPLAINED = 4
+# Rounding may leave the best iterate up to this many roundings from a solution.
+_NEARBY = 16
 
 
 def first_span(task: Task, x: Vector, unit: Vector) -> Vector:
@@ -51,6 +58,20 @@ class Noise(NamedTuple):
     # The first probe's offset from this point, and the operator times that.
     offset: Vector
     image: Vector
+    # The operator times a random vector in balanced units.
+    sample: Vector
+    # The blur of each row, as a diagonal matrix.
+    blur: Vector
+
+    def blur_after(
+        self, task: Task, operator: Operator, ask: Request, known: Conditioning
+    ) -> Vector:
+        """The blur by the last move, if that was short enough to tell."""
+        direction = known.balanced.columns * self.sample.scattered()
+        change = abs((operator(direction) - self.sample) / direction).positive_or(0)
+        length = (ask.step / known.natural.columns).largest()
+        blur = change * jnp.minimum(_NEARBY * task.tolerance.eps / length, 1)
+        return choose(length > 0, blur * (length <= task.tolerance.near), self.blur)
 
     def at_least(self, seen: Vector) -> "Noise":
         return self._replace(seen=self.seen.at_least(seen.positive_or(0)))
@@ -73,14 +94,18 @@ class Noise(NamedTuple):
         steady = unmoved.map(jnp.logical_and, bent.map(jnp.less, abs(self.image)))
         return _beyond(steady.where(promised, 0), _least(task, r, units.rows))
 
-    def units(self, task: Task, operator: Operator, ask: Request, last: Vector) -> Scaling:
+    def units(
+        self, task: Task, operator: Operator, ask: Request, last: Vector, singular: Array
+    ) -> Scaling:
         """The natural units at a point, with the terms that the noise implies.
 
         Those make no unknown's unit larger than one, its extent or the largest unknown: noise
-        beyond that is no rounding of a zero, but a failure.
+        beyond that is no rounding of a zero, but a failure. Nor does a faint slope, if the model is
+        `singular`: no probe will show that it stays so faint.
         """
         size, hidden = ask.size, self.seen / task.tolerance.eps
         rows, columns = scaling.natural(operator, size, task.minimise, hidden)
         most = ask.extent.at_least(last).at_least(jnp.maximum(size.largest(), 1)).at_least(size)
-        columns = choose(hidden.largest() > 0, columns.map(jnp.minimum, most), columns)
+        most = choose(singular, size.at_least(jnp.maximum(size.largest(), 1)), most)
+        columns = choose(singular | (hidden.largest() > 0), columns.map(jnp.minimum, most), columns)
         return Scaling(rows.at_least(size) if task.is_fixed_point else rows, columns)

@@ -33,6 +33,9 @@ _FLATTER = 10.0
 _DECISIVE = 0.01
 # A root's search that can take only this share of Newton's step is nearing a singular Jacobian.
 _SLIVER = 1e-4
+# A regularised step aims to leave the first share of the residual. If the shortest step leaves more
+# than the second, the rest lies along a null direction, and only Newton's shifted step goes there.
+_REGULARISED, _CONSISTENT = 0.4, 0.5
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 _TO_BOUNDARY = 0.01
 # Within this share of its last step, an unknown that presses on a bound is held there. It would
@@ -138,8 +141,10 @@ class Region(NamedTuple):
         """The step from a new point, where Newton's would be `newton`."""
         rows, metric = model.conditioning.balanced
         cautious = task.minimise and operator.explicit
+        is_root = operator.explicit and not task.minimise and not task.is_fixed_point
         if cautious and task.gauss_newton:
-            rows, metric = Scaling.symmetric(metric.map(jnp.minimum, self.metric * _MEMORY))
+            most = self.metric * jnp.where(task.regularised, 1, _MEMORY)
+            rows, metric = Scaling.symmetric(metric.map(jnp.minimum, most))
         elif cautious:
             metric = scaling.jacobi(operator, metric)
             most = (model.unit * (_RELATIVE / (at.r * metric).norm())).positive_or(jnp.inf)
@@ -150,7 +155,8 @@ class Region(NamedTuple):
         elif operator.explicit:
             # Equilibration leaves much open where unknowns are decoupled. Sizes, if any, do not.
             guess = at.x.map(lambda x: x == 0).where(metric * (newton / metric).largest(), 0)
-            metric = model.unit + abs(newton).at_least(guess)
+            ahead = choose(model.singular | task.regularised, guess, abs(newton))
+            metric = model.unit + ahead.at_least(guess)
             rows = operator.row_sizes(metric).positive_or(rows)
         r, newton = at.r / rows, newton / metric
         extent = jnp.maximum((at.x / metric).norm() * _CAUTIOUS, r.norm())
@@ -163,6 +169,13 @@ class Region(NamedTuple):
             extent = jnp.where(blank, jnp.maximum(extent, newton.norm()), extent)
         radius = self.radius * (self.step / metric).norm() / (self.step / self.metric).norm()
         radius = jnp.where(radius > 0, radius, extent * (1 if cautious else _BOLD / _CAUTIOUS))
+
+        if is_root or task.regularised is not False:
+            wanted = model.singular & is_root | task.regularised & model.convex
+            enough = _REGULARISED * task.regularised
+            fitted = lambda: region.shortest(operator, Scaling(rows, metric), r, enough)
+            shortest, left = when(wanted, fitted, (newton, jnp.ones_like(radius)))
+            newton = choose(left < _CONSISTENT, shortest, newton)
 
         def shortened() -> Vector:
             if not operator.explicit:

@@ -4,7 +4,7 @@ They go in rounds, and end as soon as the verdict accepts the answer. Most need 
 
 1. One probe, a tolerance away. If it leads back, rounding is bounded by the condition number.
 2. Four, a few roundings away. The scatter of their Newton steps is the error that is really there.
-3. Two, on either side along the direction that led back worst.
+3. Two, on either side along the direction that led back worst; if singular, as in the second.
 4. The same further out, for a solution that is singular or that rounding has flattened.
 """
 
@@ -15,7 +15,7 @@ from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.model import SHIFT, STRAINED, Model
+from fdiff._solve.methods.model import SHIFT, Model
 from fdiff._solve.methods.noise import first_span
 from fdiff._solve.problem import free
 from fdiff._solve.task import Point, Task
@@ -40,6 +40,12 @@ _UNLUCKY = 2
 _SPACING = 0.25
 # Newton's step leads this much of the way back to a root of multiplicity up to 20.
 _INWARD = 0.05
+# Beside a curved family, so many long steps along it may be chance.
+_CHANCE = 2
+# Under a shift that blur has widened by more than this, the drift points back from anywhere.
+_BLURRED = 4
+# Rounding looks steady at seven probes about once in a hundred times. So up to this many follow.
+_REPEATS = 6
 
 
 class History(NamedTuple):
@@ -48,7 +54,8 @@ class History(NamedTuple):
     reach: Vector
     peak: Vector
     last: Vector
-    # How many long steps in a row have run along a direction that rounding had all but swallowed.
+    # How far the search has lately run along a direction that rounding had all but swallowed, in
+    # long steps. Progress along another direction takes as much off.
     groping: Array
     # Whether the data have determined every parameter of a fit. If they cease to, the fit has not
     # found a family but run onto a plateau.
@@ -59,27 +66,31 @@ class History(NamedTuple):
         reach, peak = self.reach.at_least(abs(new.x)), self.peak.at_least(size)
         step = (model.step / model.unit).largest()
         drifted = length > 2 * step
-        strained = (model.strain > STRAINED) & (model.strain < jnp.inf)
+        rows, columns = model.conditioning.balanced
+        before = (old.r / rows).norm()
+        strained = (model.step / columns).norm() * model.resolution**0.5 > before
+        # A step along a family gains nothing.
+        gains = (new.r / rows).norm() < before
         if task.minimise:
+            fall, rounding = old.value - new.value, task.tolerance.eps * abs(old.value)
+            gains |= fall > _CLEARANCE * rounding
             # Beside a curved family, the drift has a part of the square of the step over the shift.
             drifted &= length > _CLEARANCE * step**2 / model.resolution**SHIFT
-            idle = _CLEARANCE * (abs(old.r.dot(model.step)) + task.tolerance.eps * abs(old.value))
-            drifted &= model.has_drift | (old.value - new.value > idle)
-        guided = (self.groping + (1 if task.minimise else 2)) * strained
-        groping = jnp.where(model.singular, self.groping + 2 * drifted, guided)
+            drifted &= model.has_drift | (
+                fall > _CLEARANCE * (abs(old.r.dot(model.step)) + rounding)
+            )
+        share = length / task.tolerance.near
+        weight = jnp.where(model.singular, 2 * drifted, gains * (1 if task.minimise else 2))
+        change = jnp.where(model.singular | strained, weight * jnp.minimum(share, 1), -share)
         # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
-        counts = (length > _ULPS * task.tolerance.loose) & model.convex
-        groping = jnp.where(counts, groping, self.groping)
+        groping = jnp.maximum(self.groping + jnp.where(model.convex & (share > 0), change, 0), 0)
         last = size.positive_or(self.last)
         return History(reach, peak, last, groping, self.determined | model.determined)
 
     @property
     def blind(self) -> Array:
-        """Whether the search did not arrive, but lost sight of a slope.
-
-        Beside a family of minima, one strained step may be chance. Any other counts twice.
-        """
-        return self.groping > 1
+        """Whether the search did not arrive, but lost sight of a slope."""
+        return self.groping > _CHANCE
 
     def has_underflowed(self, task: Task, at: Point, terms: Vector) -> Array:
         """Whether a residual is zero only by underflow, as it would also be at the probes."""
@@ -98,6 +109,8 @@ class History(NamedTuple):
 class Survey(NamedTuple):
     # The number of the probe under way, or 0.
     probe: Array
+    # How often the last near probe has been drawn again.
+    repeats: Array
     # The range of the misses in the second round, and the largest since.
     low: Vector
     high: Vector
@@ -109,7 +122,7 @@ class Survey(NamedTuple):
     weak: Vector
     # The largest change of each residual within a few roundings.
     jitter: Vector
-    # The least and the greatest drift in the second round, along the answer's own.
+    # The least and the greatest drift at the near probes, along the answer's own.
     drifts: Array
     contraction: Array
     variation: Array
@@ -119,6 +132,9 @@ class Survey(NamedTuple):
     # Whether some probe had a residual at all, and whether an equation had faded at one.
     rises: Array
     faded: Array
+    # The largest change of the value at the near probes, and its largest fall at the wide ones.
+    ripple: Array
+    fall: Array
 
     @classmethod
     def begin(cls, model: Model) -> "Survey":
@@ -126,11 +142,16 @@ class Survey(NamedTuple):
         zeros, zero, no = x.full(0), jnp.zeros((), x.dtype), jnp.zeros((), bool)
         drifts = jnp.ones(2, x.dtype)
         vectors = zeros, zeros, zeros, zeros, model.leftover, zeros, zeros
-        return cls(jnp.int32(0), *vectors, drifts, zero + jnp.inf, zero, zero, ~no, no, no)
+        scalars = zero + jnp.inf, zero, zero, ~no, no, no, zero, zero
+        return cls(jnp.int32(0), jnp.int32(0), *vectors, drifts, *scalars)
 
     @property
     def is_scattering(self) -> Array:
         return (self.probe > CHECK) & (self.probe <= SCATTER)
+
+    def is_close(self, model: Model) -> Array:
+        """The third round can prove nothing of a singular answer, so it goes on with the second."""
+        return (self.probe > CHECK) & (self.probe <= jnp.where(model.singular, BESIDE, SCATTER))
 
     @property
     def is_gauging(self) -> Array:
@@ -142,7 +163,17 @@ class Survey(NamedTuple):
         """Along a family the drift is rounding, and changes its sign. A valley's does not."""
         return _CLEARANCE * self.drifts[0] > self.drifts[1]
 
-    def widest(self, task: Task, at: Point, model: Model, history: History) -> Vector:
+    def advanced(self, model: Model) -> "Survey":
+        """At the next probe."""
+        again = (self.probe == BESIDE) & model.singular & self.is_steady & (self.repeats < _REPEATS)
+        return self._replace(probe=self.probe + ~again, repeats=self.repeats + again)
+
+    def is_level(self, task: Task, at: Point, model: Model, roundings: int = _ROUNDING) -> Array:
+        terms = model.conditioning.natural.rows
+        return ~abs(at.r).exceeds((terms * task.tolerance.eps + self.jitter) * roundings)
+
+    @staticmethod
+    def widest(task: Task, at: Point, model: Model, history: History) -> Vector:
         """The span of the last round."""
         wide = (history.reach.positive_or(1) / ZERO).at_least(model.unit)
         return task.tolerance.floor(at.x, wide) / 2
@@ -153,18 +184,22 @@ class Survey(NamedTuple):
         widest = self.widest(task, at, model, history)
         span = choose(self.probe > BESIDE, widest, unit * tolerance.eps**0.7)
         span = choose(self.probe == CHECK, first_span(task, at.x, unit), span)
-        return (span * ~self.is_scattering).at_least(unit * (_ULPS * tolerance.eps))
+        return (span * ~self.is_close(model)).at_least(unit * (_ULPS * tolerance.eps))
 
     def point(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """Where this probe lies."""
-        span, random = self._span(task, at, model, history), at.x.scattered(self.probe + 1)
+        span, random = (
+            self._span(task, at, model, history),
+            at.x.scattered(self.probe + self.repeats + 1),
+        )
         drifting = (self.probe > BESIDE) & (model.drift.largest() > 0)
         drifting &= self.is_steady | (self.weak.largest() == 0)
         along = choose(drifting, model.drift / span, self.weak / model.unit)
         along = choose(along.largest() > 0, along / along.largest(), at.x.scattered())
         clear = jnp.maximum(_CLEARANCE * ((self.high - self.low) / span).largest(), 1)
         sideways = along * jnp.where(self.probe % 2 == 0, clear, -clear)
-        offset = free(at.side, choose(self.probe > SCATTER, sideways, random) * span, 0)
+        aimed = (self.probe > CHECK) & ~self.is_close(model)
+        offset = free(at.side, choose(aimed, sideways, random) * span, 0)
         centre = choose(self.is_gauging, at.x, target(task, at, model))
         x = task.box.clip(centre + offset)
         return x if task.box.absent else task.box.on(x).where(task.box.clip(centre - offset), x)
@@ -190,7 +225,7 @@ class Survey(NamedTuple):
         contraction = (size / span).largest() / (offset / span).largest()
         contraction = jnp.where(n % 2 == 1, jnp.maximum(contraction, self.contraction), contraction)
         contraction = jnp.where(n == CHECK, (size / span).largest() * 2, contraction)
-        scattering = self.is_scattering
+        scattering, near = self.is_scattering, (n > CHECK) & (n <= BESIDE)
         counts, count = scattering & (there.unsolved < jnp.inf), n.astype(miss.dtype)
         averaged = lambda mean, new: choose(counts, mean + (new - mean) / count, mean)
         weaker = (n <= SCATTER) & ((miss / unit).largest() > (self.weak / unit).largest())
@@ -198,17 +233,21 @@ class Survey(NamedTuple):
         rows, columns = model.conditioning.balanced
         length = nonzero((model.drift / columns).norm())
         drift = (there.drift / columns / length).dot(model.drift / columns / length)
+        if task.minimise:
+            # The slope along the drift says the same without a solve, and so without its rounding.
+            along = model.drift / length
+            drift = jnp.where(n > BESIDE, drift, -probe.r.dot(along) / nonzero(-at.r.dot(along)))
         drifts = jnp.stack([jnp.minimum(drift, self.drifts[0]), jnp.maximum(drift, self.drifts[1])])
         # The larger residual here has its own rounding, and the drift is that over the shift.
         rounding = (probe.r / rows).norm() * task.tolerance.eps / model.resolution**SHIFT
         noise = jnp.maximum(2 * (self.drifts[1] - self.drifts[0]), rounding / length)
         terms, own = there.conditioning.natural.rows, model.conditioning.natural.rows
         variation = ((terms - own) / terms.at_least(own).positive_or(1)).largest()
-        change = jnp.abs(there.conditioning.number / model.conditioning.number - 1)
+        ratio = there.conditioning.number / model.conditioning.number
+        change = jnp.abs(ratio - 1)
         change = change if task.form and task.form.explicit else jnp.maximum(change - _ROUGH, 0)
         # Rounding may leave the matrix as it was at the nearest probes. The first one shows what
         # it then hides, up to the strain.
-        ratio = there.conditioning.number / model.conditioning.number
         hidden = jnp.maximum(ratio, 1 / ratio) - 1
         hidden = jnp.where(
             there.convex, hidden * task.tolerance.eps / (span / unit).largest(), jnp.nan
@@ -219,6 +258,7 @@ class Survey(NamedTuple):
         contraction = jnp.where((n == CHECK) & (change > task.tolerance.near), jnp.inf, contraction)
         return Survey(
             n,
+            self.repeats,
             choose(scattering, self.low.map(jnp.minimum, miss - unit * there.unsolved), self.low),
             choose(scattering, self.high.at_least(miss + unit * there.unsolved), self.high),
             choose(n > SCATTER, size.at_least(self.miss * (n % 2)), self.miss),
@@ -226,13 +266,15 @@ class Survey(NamedTuple):
             self.leftover and averaged(self.leftover, there.leftover),
             choose(weaker & (there.unsolved < jnp.inf), miss, self.weak),
             choose(self.is_gauging, self.jitter.at_least(abs(probe.r - at.r)), self.jitter),
-            jnp.where(scattering, drifts, self.drifts),
+            jnp.where(near, drifts, self.drifts),
             jnp.where(scattering, jnp.inf, contraction),
             jnp.maximum(self.variation, variation),
             jnp.fmax(self.sensitivity, sensitivity),
             self.bracketed & ((n <= BESIDE) | (jnp.where(n == WIDE, drift, -drift) > noise)),
             self.rises | (probe.r.largest() > 0),
             self.faded | history.has_faded(task, free(at.side, terms, 1)) & (n > BESIDE),
+            jnp.fmax(self.ripple, jnp.abs(at.value - probe.value) * near),
+            jnp.fmax(self.fall, (at.value - probe.value) * (n > BESIDE)),
         )
 
     def evidence(self, task: Task, at: Point, model: Model, history: History) -> Evidence:
@@ -244,17 +286,19 @@ class Survey(NamedTuple):
         predicted = step + unit * (model.unsolved + _ULPS * eps * condition * (n == CHECK))
         measured = (self.high - self.low).at_least(self.miss) + unit * model.unsolved
 
-        level = ~abs(at.r).exceeds((terms * eps + self.jitter) * _ROUNDING)
-        rounding = level | ~step.exceeds(unit * eps**0.5)
+        level = self.is_level(task, at, model)
+        rounding = level | ~(step * model.widened).exceeds(unit * eps**0.5)
         # Underflow leaves zeros all around too. They count if given, or reached as a hinge's floor.
         floor = (at.value == 0) & (history.peak.largest() > 0) if task.minimise else True
         assert task.form is not None
         # Of a fixed point, its user may ask no more than that the iteration has come to rest.
         lenient = level & (task.is_fixed_point and not task.isolated)
-        lenient |= task.rested & ~abs(at.r).exceeds((terms * eps + self.jitter) * _AT_REST)
+        lenient |= task.rested & self.is_level(task, at, model, _AT_REST)
         underflowed = history.has_underflowed(task, at, terms)
         family = model.singular & ~underflowed
         family &= ~self.is_steady & ~history.blind | lenient
+        if task.minimise:
+            family &= self.fall <= (self.ripple + eps * jnp.abs(at.value)) * _ROUNDING
         # An iterative solve may only have failed, and then the probes lead part of the way back.
         family &= task.form.explicit or lenient | (self.contraction > 1 - CONTRACTION)
         family &= (
@@ -262,7 +306,7 @@ class Survey(NamedTuple):
         )
         multiple = (self.contraction <= 1 - _INWARD) & (self.variation > VARIATION)
         # Where the search lost sight of a slope, a drift that is rounding may point back by chance.
-        bracketed = self.bracketed & (self.is_steady | ~history.blind)
+        bracketed = self.bracketed & (self.is_steady | ~history.blind) & (model.widened <= _BLURRED)
         inward = jnp.where(model.singular, bracketed, multiple)
         rounding &= ~model.excused
         enclosed = (n == WIDE) & rounding & ~self.faded & (self.rises | floor) & (family | inward)
@@ -278,7 +322,9 @@ class Survey(NamedTuple):
             contraction = jnp.where(far & (history.reach.largest() > 0), jnp.inf, contraction)
         # Such a solution is known to lie between the probes, and no better.
         irregular = enclosed & ~(contraction <= CONTRACTION)
-        wide = choose(inward, history.reach.positive_or(1).at_least(unit), unit) / ZERO
+        # An unknown that has never left zero has no size of its own.
+        own = history.reach.map(lambda reach: reach == 0).where(unit.at_least(1), unit)
+        wide = choose(inward, history.reach.positive_or(1).at_least(unit), own) / ZERO
         scatter = (self.high - self.low + unit * model.unsolved).at_least(step)
         scatter = choose(family, scatter, scatter.at_least(self.miss))
         if task.is_fixed_point and task.finishing:

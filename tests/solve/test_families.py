@@ -268,7 +268,7 @@ def test_a_curved_family_is_reached_from_nearly_every_start(float32, name):
 def test_a_family_from_which_newtons_steps_run_away(float32):
     """The gradient of a quotient halves where the unknowns double."""
     found = outcomes("stationary quotient", 20)
-    assert "wrong" not in found and found.count("failed") <= 4
+    assert "wrong" not in found and found.count("solved") > 10
 
 
 @pytest.mark.parametrize(

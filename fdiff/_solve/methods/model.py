@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
@@ -39,6 +39,8 @@ STRAINED = 0.02
 LOOSEST = 0.1
 # The shift covers a blur of this many resolutions, and grows with a larger one.
 _COVERED = 16
+# Blur counts if a short move changes the condition number by this factor.
+_RESTLESS = 2
 # The seed of an uneven shift. Its first entries lie well apart, which few unknowns need.
 _UNEVEN = 2
 # After an iterative solve of more products than this, a new scaling is cheap beside the next one.
@@ -167,10 +169,13 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     short = ~abs(ask.step).exceeds(last.unit * task.tolerance.near)
     still = last.singular & ~last.excused & last.convex & short
     rank = jnp.where(still, jnp.maximum(_STILL, 2 / last.strain), _RANK)
-    margin = (blur * 2).at_least(rank * gain * resolution)
     widening = (blur / (_COVERED * gain * resolution)).at_least(1)
     least = nonzero(gain * resolution**SHIFT).astype(r.dtype)
     slope = (r / rows).largest() / (natural.columns / columns).largest() * _BESIDE_FAMILY
+
+    def restless(condition: Array) -> Array:
+        """Whether the blur counts. At the same point again, that has been decided."""
+        return last.singular | (ask.step.largest() == 0) | differ(condition, known.number)
 
     def attempt(state: tuple) -> tuple:
         """Without a shift; with the least; then with that which the gradient excuses."""
@@ -181,10 +186,13 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         shifts = (columns / rows if task.is_fixed_point else uneven) * widening * shift
         inverse = operator.factor(balanced, at.held + shifts, task.minimise)
         first = 0 if operator.explicit else jnp.where(deep & (~ask.probing | ask.gauging), 1, 2)
-        needed = choose(shifted | ask.probing, r.full(0), margin)
+        limit = jnp.where(shifted | ask.probing, jnp.inf, 1 / (rank * gain * resolution))
         condition = jnp.where(first < 2, 0, jnp.where(ask.probing, known.number, jnp.inf))
         solve = partial(_through_residuals, operator, inverse, rows)
-        found = _solves(solve, target, goal, shifts, needed, first, condition.astype(r.dtype))
+        found = _solves(solve, target, goal, shifts, limit, first, condition.astype(r.dtype))
+        swamped = (found.weak * blur).norm() > 1 / 2
+        swamped &= ~shifted & ~ask.probing & restless(found.condition * gain)
+        found = found._replace(sound=found.sound & ~swamped)
         # Curvature that turns negative within a few roundings of the answer is always excused.
         more = jnp.where(shifted, jnp.where(ask.scattering, shift * ROUNDINGS, slope), least)
         excusable = (more < task.tolerance.near) & task.minimise
@@ -195,6 +203,7 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
     found, shift, _ = iterate(lambda state: state[2], attempt, start)
     singular = shift > 0
     condition = found.condition * gain
+    noise = noise._replace(blur=noise.blur * (singular | ask.probing | restless(condition)))
     unsolved = jnp.where(found.left > 0, condition * found.left * (target * weights).norm(), 0)
     step = choose(found.step.finite(), found.step, target)
     if task.minimise:
@@ -217,6 +226,11 @@ def analyse(task: Task, operator: Operator, at: Point, last: Model, ask: Request
         isinstance(operator, Gram) and operator.has_full_rank(at.held.ravel()),
         noise,
     )
+
+
+def differ(condition: Array, other: Array) -> Array:
+    """Most blur only rescales the weak directions. Beside a family it changes the inverse."""
+    return ~(jnp.maximum(condition / other, other / condition) < _RESTLESS)
 
 
 def _balanced(task: Task, operator: Operator, known: Conditioning, extent: Vector) -> Scaling:
@@ -245,6 +259,8 @@ def _through_residuals(
 class _Solves(NamedTuple):
     stage: Array
     condition: Array
+    # The longer solution for a random vector.
+    weak: Vector
     step: Vector
     drift: Vector
     slide: Vector
@@ -255,7 +271,7 @@ class _Solves(NamedTuple):
     @classmethod
     def start(cls, like: Vector, stage: Any, condition: Array) -> "_Solves":
         zeros, zero = like.full(0), jnp.zeros((), like.dtype)
-        return cls(jnp.int32(stage), condition, zeros, zeros, zeros, zero, zero == 0, jnp.int32(0))
+        return cls(jnp.int32(stage), condition, *[zeros] * 4, zero, zero == 0, jnp.int32(0))
 
 
 def _solves(
@@ -263,15 +279,15 @@ def _solves(
     target: Vector,
     goal: Callable[[Array], Goal],
     shift: Vector,
-    margin: Vector,
+    limit: Array,
     first: Array | int,
     condition: Array,
 ) -> _Solves:
     """Up to five solves in one loop, so that the solver is compiled once.
 
-    Stages 0 and 1 solve for random vectors, which measures the inverse: if a change of `margin`
-    could make the operator singular, it is not sound. Stage 2 solves for `target`. With a shift,
-    stage 3 filters the null part from that step, and stage 4 what the first filter let slide.
+    Stages 0 and 1 solve for random vectors, which measures the inverse: above `limit`, it is not
+    sound. Stage 2 solves for `target`. With a shift, stage 3 filters the null part from that step,
+    and stage 4 what the first filter let slide.
     """
     everywhere = Goal(jnp.full((), EVERY_DIRECTION / target.size**0.5, shift.dtype), target * 0)
 
@@ -282,10 +298,11 @@ def _solves(
         wanted = choose(sampling, everywhere, goal(s.condition))
         x, left, sound, products = solve(b, wanted, stepping)
         size = jnp.where(left <= 2 * everywhere.share, x.largest(), jnp.inf)
-        sound &= ~sampling | ~margin.exceeds(0) | (size < jnp.inf) & ((x * margin).norm() <= 1)
+        sound &= ~sampling | (lax.max(size, x.norm()) <= limit)
         return _Solves(
             s.stage + 1,
             jnp.where(sampling, jnp.maximum(s.condition, size), s.condition),
+            choose(sampling & (size > s.condition), x, s.weak),
             choose(stepping | ~sound, x, s.step),
             choose((s.stage == 3) & sound, x, s.drift),
             choose((s.stage == 4) & sound, s.drift - x, s.slide),

@@ -20,7 +20,7 @@ from fdiff._linalg.dense import Dense
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.methods import path, search, survey
 from fdiff._solve.methods.jacobian import Request, is_determined, linearized
-from fdiff._solve.methods.model import LOOSEST, Model, analyse
+from fdiff._solve.methods.model import LOOSEST, Model, analyse, differ
 from fdiff._solve.methods.search import Region
 from fdiff._solve.methods.survey import History, Survey
 from fdiff._solve.problem import free
@@ -216,9 +216,8 @@ def _turn(task: Task, start: Vector, s: _State) -> _State:
     extent = lambda at, model: (_step(task, s, at, model) / unit).largest()
     contraction = extent(new, model) / extent(s.at, s.model)
     shrinks = (contraction < _SHRINKS) & model.convex & s.model.convex
-    stepped = (
-        stepping & finite & (seen.clear | plausible & shrinks | seen.level & seen.likely | settles)
-    )
+    better = seen.clear | plausible & shrinks | seen.level & seen.likely | settles
+    stepped = stepping & finite & better
     stepped &= near | seen.decisive | ~search.flattens(s.at, s.model, model)
     stepped |= stepping & finite & task.undamped
     if task.on_path is not False:
@@ -273,6 +272,7 @@ def _reconsidered(
     rows, columns = model.conditioning.balanced
     known = model.noise.blur.at_least(rows / columns * task.tolerance.eps)
     blurs = unproven & patient & (probe == survey.CHECK) & there.noise.blur.exceeds(known * _LOUDER)
+    blurs &= differ(there.conditioning.number, model.conditioning.number)
     # A minimum's Hessian that is not even definite a few roundings away is singular.
     wavers = s.survey.is_scattering & finite & ~there.convex & model.is_on_floor
     if task.is_lifted and isinstance(task.form, Dense):

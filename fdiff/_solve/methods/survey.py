@@ -76,9 +76,8 @@ class History(NamedTuple):
             gains |= fall > _CLEARANCE * rounding
             # Beside a curved family, the drift has a part of the square of the step over the shift.
             drifted &= length > _CLEARANCE * step**2 / model.resolution**SHIFT
-            drifted &= model.has_drift | (
-                fall > _CLEARANCE * (abs(old.r.dot(model.step)) + rounding)
-            )
+            idle = _CLEARANCE * (abs(old.r.dot(model.step)) + rounding)
+            drifted &= model.has_drift | (fall > idle)
         share = length / task.tolerance.near
         weight = jnp.where(model.singular, 2 * drifted, gains * (1 if task.minimise else 2))
         change = jnp.where(model.singular | strained, weight * jnp.minimum(share, 1), -share)
@@ -188,10 +187,8 @@ class Survey(NamedTuple):
 
     def point(self, task: Task, at: Point, model: Model, history: History) -> Vector:
         """Where this probe lies."""
-        span, random = (
-            self._span(task, at, model, history),
-            at.x.scattered(self.probe + self.repeats + 1),
-        )
+        span = self._span(task, at, model, history)
+        random = at.x.scattered(self.probe + self.repeats + 1)
         drifting = (self.probe > BESIDE) & (model.drift.largest() > 0)
         drifting &= self.is_steady | (self.weak.largest() == 0)
         along = choose(drifting, model.drift / span, self.weak / model.unit)

@@ -83,6 +83,11 @@ def separable(x):
     return jax.nn.softplus(-(POINTS @ x) * np.sign(POINTS @ [1, 2])).sum()
 
 
+def partly_separable(x):
+    logits = x[0] + x[1] * np.array([1, 1, 0, 0, 0])
+    return (jax.nn.softplus(logits) - np.array([1, 1, 1, 0, 0]) * logits).sum()
+
+
 FAMILIES = {
     "Rayleigh quotient": Problem("argmin", lambda x: x @ SPD @ x / (x @ x), 4, off_eigenvector),
     "Mexican hat": Problem("argmin", hat, 3, off_sphere),
@@ -174,6 +179,7 @@ NO_SOLUTION = {
     "fading parabola": Problem("argmin", lambda x: (x[1] - x[0] ** 2) ** 2 + jnp.exp(-x[0]), 2),
     "fading sine": Problem("argmin", lambda x: (x[1] - jnp.sin(x[0])) ** 2 + jnp.exp(-x[0]), 2),
     "separable classes": Problem("argmin", separable, 2),
+    "one separable group": Problem("argmin", partly_separable, 2),
     "hyperbola's tail": Problem("argmin", lambda x: (x.prod() - 1) ** 2 + x[0] ** 2, 2),
     "fading equation": Problem("root", lambda x: jnp.array([x[0] - x[1], jnp.exp(-x.sum())]), 2),
     "fading term": Problem(

@@ -275,6 +275,7 @@ def test_a_family_from_which_newtons_steps_run_away(float32):
     ("name", "method"),
     [
         ("fading parabola", None),
+        ("one separable group", None),
         ("slope along a valley", "lbfgs"),
         ("fading valley", "lbfgs"),
         ("separable classes", "lbfgs"),

@@ -210,3 +210,8 @@ def test_a_flat_minimum_in_float32_has_no_derivative(float32, solver, at):
     x, slopes = jax.vmap(jax.value_and_grad(solve), (None, 0))(0.0, np.linspace(-4, 3, 60))
     np.testing.assert_allclose(x, at, atol=1e-3)
     assert not np.isfinite(slopes).any()
+
+
+def test_a_trial_whose_slope_underflows_does_not_make_the_minimum_singular(float32):
+    rest = lambda size: fdiff.argmin(lambda r: (size / r) ** 12 - (size / r) ** 6, 4.5e-10)
+    assert jax.grad(rest)(3.4e-10) == pytest.approx(2 ** (1 / 6), rel=1e-4)

@@ -98,7 +98,7 @@ def _searched(start: Vector, task: Task, steps: Array) -> tuple[Outcome, Array]:
     first = _State(
         Point(start, zero, zeros, _sides(task, start)),
         blank,
-        History(reach, zeros, zeros, zero, no),
+        History(reach, zeros, zeros, zero, zeros, zero, no),
         Region.around(task, start),
         Survey.begin(blank),
         start,

@@ -157,7 +157,8 @@ def _after(
     steady &= telling | (lax.abs(r - s.r - expected) < lax.abs(expected) / 2)
     # A multiple root ends by looking regular: its slopes match on both sides, or it underflows.
     limits = jnp.finfo(x.dtype)
-    finest = (span <= ROUNDINGS * rules.grain(s.x, least)) | (lax.abs(r) < limits.tiny / limits.eps)
+    underflows = lax.max(lax.abs(r), lax.abs(s.r)) < limits.tiny / limits.eps
+    finest = (span <= ROUNDINGS * rules.grain(s.x, least)) | underflows
     singular = (bend > _COLLAPSE) & finest & (r != 0) | s.has(_SINGULAR)
     if rules.minimise:
         finite = lax.is_finite(value) & (finite if box.absent else ~lax.ne(r, r))

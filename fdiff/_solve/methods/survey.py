@@ -42,6 +42,8 @@ _SPACING = 0.25
 _INWARD = 0.05
 # Beside a curved family, so many long steps along it may be chance.
 _CHANCE = 2
+# Steps that differ by less than this share are the same. Towards a multiple root they shrink more.
+_SAME = 0.1
 # Under a shift that blur has widened by more than this, the drift points back from anywhere.
 _BLURRED = 4
 # Rounding looks steady at seven probes about once in a hundred times. So up to this many follow.
@@ -57,6 +59,9 @@ class History(NamedTuple):
     # How far the search has lately run along a direction that rounding had all but swallowed, in
     # long steps. Progress along another direction takes as much off.
     groping: Array
+    # The last regular step of Newton's, and how many in a row have repeated the one before.
+    pace: Vector
+    repeated: Array
     # Whether the data have determined every parameter of a fit. If they cease to, the fit has not
     # found a family but run onto a plateau.
     determined: Array
@@ -84,12 +89,19 @@ class History(NamedTuple):
         # Beside the solutions of a problem with a symmetry, the curvature along it is negative.
         groping = jnp.maximum(self.groping + jnp.where(model.convex & (share > 0), change, 0), 0)
         last = size.positive_or(self.last)
-        return History(reach, peak, last, groping, self.determined | model.determined)
+        # Down an exponential Newton's step stays the same, however well the model is conditioned.
+        repeats = ((model.step - self.pace) / model.unit).largest() < _SAME * step
+        repeats &= step > task.tolerance.loose
+        repeated = (self.repeated + (length > _SAME * step)) * repeats
+        holds = (model.singular | ~model.convex) & (step < task.tolerance.near) | (length == 0)
+        pace, repeated = choose(holds, (self.pace, self.repeated), (model.step, repeated))
+        determined = self.determined | model.determined
+        return History(reach, peak, last, groping, pace, repeated, determined)
 
     @property
     def blind(self) -> Array:
         """Whether the search did not arrive, but lost sight of a slope."""
-        return self.groping > _CHANCE
+        return jnp.maximum(self.groping, self.repeated) > _CHANCE
 
     def has_underflowed(self, task: Task, at: Point, terms: Vector) -> Array:
         """Whether a residual is zero only by underflow, as it would also be at the probes."""

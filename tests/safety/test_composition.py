@@ -117,7 +117,6 @@ def tolerance(cell):
 
 
 @pytest.mark.every_case
-@pytest.mark.sweep
 def test_cell(cell):
     got = jax.jit(derivatives(transformed(cell), cell.modes))(HINGE)
     assert got == pytest.approx(expected(cell), rel=tolerance(cell), abs=tolerance(cell) / 10)

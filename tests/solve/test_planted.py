@@ -40,7 +40,6 @@ def outcomes():
 SINGULAR = [(SLICE[3][0], 15), (SLICE[13][0], 46)]
 
 
-@pytest.mark.sweep
 def test_there_is_no_other_false_success(outcomes):
     excused = lambda o: (o.program, o.seed) in SINGULAR and not o.has_derivative
     wrong = [str(o) for o in outcomes if o.false_success and not excused(o)]
@@ -48,12 +47,10 @@ def test_there_is_no_other_false_success(outcomes):
 
 
 @pytest.mark.xfail(reason="the verdict cannot tell these from a family")
-@pytest.mark.sweep
 def test_what_is_singular_to_rounding_is_not_accepted(outcomes):
     assert not any(o.false_success for o in outcomes if (o.program, o.seed) in SINGULAR)
 
 
-@pytest.mark.sweep
 def test_at_most_one_percent_are_false_alarms(outcomes):
     alarms = [str(outcome) for outcome in outcomes if outcome.false_alarm]
     assert len(alarms) <= 0.01 * tally(outcomes)["well-conditioned"], "\n".join(alarms)

@@ -10,7 +10,7 @@ import sys
 from experiments.harness import RESULTS, ROOT, markdown
 
 BENCHMARKS = """leader_chain hypergradients batches bratu solver_scaling robustness nist planted
-    hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra stiff
+    families hock_schittkowski constrained saddle_particle loop_gradient lotka_volterra stiff
     diffusion ensembles switching quadrature accelerator first_answers matrices kinks
     finite_differences sparse taylor nested_programs audit demo"""
 

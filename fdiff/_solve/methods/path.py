@@ -6,7 +6,7 @@ residuals shrink in proportion, however the equations are scaled or combined. It
 ends where the Jacobian is singular, which the first search can pass; so it comes second.
 
 Beside a curved family of solutions, Newton's step runs far along the family. The third search takes
-the shortest steps that gain a share of the residual, which lead straight onto it (Hanke 1997).
+the shortest steps that gain a share of the residual, which lead straight onto it.
 """
 
 from collections.abc import Callable

@@ -271,7 +271,8 @@ class _Solves(NamedTuple):
     @classmethod
     def start(cls, like: Vector, stage: Any, condition: Array) -> "_Solves":
         zeros, zero = like.full(0), jnp.zeros((), like.dtype)
-        return cls(jnp.int32(stage), condition, *[zeros] * 4, zero, zero == 0, jnp.int32(0))
+        vectors = zeros, zeros, zeros, zeros
+        return cls(jnp.int32(stage), condition, *vectors, zero, zero == 0, jnp.int32(0))
 
 
 def _solves(

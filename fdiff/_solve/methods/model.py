@@ -33,8 +33,6 @@ _BESIDE_FAMILY = 4
 SHIFT = 0.75
 # A drift of up to this many roundings over the shift may be only rounding.
 _DRIFT = 16
-# From this strain on, rounding disturbs a step about as much as a fading slope guides it.
-STRAINED = 0.02
 # The most of its right-hand side that an iterative solve leaves.
 LOOSEST = 0.1
 # The shift covers a blur of this many resolutions, and grows with a larger one.

@@ -9,7 +9,7 @@ from fdiff._device.lanes import choose, when
 from fdiff._linalg import region, scaling
 from fdiff._linalg.operator import Operator, Scaling
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.methods.model import STRAINED, Model
+from fdiff._solve.methods.model import Model
 from fdiff._solve.problem import free
 from fdiff._solve.task import Point, Task
 
@@ -29,13 +29,15 @@ _RETREAT, _RETREATS = 0.3, 3
 _MEMORY, _RELATIVE = 1.5, 0.3
 # The most by which Newton's step may grow from one point to the next, once it is long.
 _FLATTER = 10.0
+# From this strain on, rounding disturbs a step about as much as a fading slope guides it.
+_STRAINED = 0.02
 # A step that leaves only this share of the merit is taken wherever it lands.
 _DECISIVE = 0.01
 # A root's search that can take only this share of Newton's step is nearing a singular Jacobian.
 _SLIVER = 1e-4
 # A regularised step aims to leave the first share of the residual. If the shortest step leaves more
 # than the second, the rest lies along a null direction, and only Newton's shifted step goes there.
-_REGULARISED, _CONSISTENT = 0.4, 0.5
+_ENOUGH, _CONSISTENT = 0.4, 0.5
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 _TO_BOUNDARY = 0.01
 # Within this share of its last step, an unknown that presses on a bound is held there. It would
@@ -84,7 +86,7 @@ def flattens(old: Point, model: Model, there: Model) -> Array:
         + old.x.map(lambda x: x == 0).where(there.unit, 0)
     )
     grows = abs(there.step + there.drift).exceeds(unit * _FLATTER)
-    return model.convex & there.convex & (grows | there.singular & (model.strain < STRAINED))
+    return model.convex & there.convex & (grows | there.singular & (model.strain < _STRAINED))
 
 
 class Region(NamedTuple):
@@ -172,7 +174,7 @@ class Region(NamedTuple):
 
         if is_root or task.regularised is not False:
             wanted = model.singular & is_root | task.regularised & model.convex
-            enough = _REGULARISED * task.regularised
+            enough = _ENOUGH * task.regularised
             fitted = lambda: region.shortest(operator, Scaling(rows, metric), r, enough)
             shortest, left = when(wanted, fitted, (newton, jnp.ones_like(radius)))
             newton = choose(left < _CONSISTENT, shortest, newton)

@@ -86,6 +86,10 @@ class Construct:
     def can_fail(self) -> bool:
         return type(self).failed is not Construct.failed
 
+    def uncertainty(self, outs: PyTree) -> PyTree:
+        """The typical errors of the outputs, in all lanes; `None` for one that is only rounded."""
+        return None
+
     def witness(self, args: tuple, outs: PyTree) -> PyTree:
         """Its closures' values at the points that determine the outputs, as against mere trials."""
         return None

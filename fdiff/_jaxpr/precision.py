@@ -62,6 +62,14 @@ def roundoff(closures: Iterable[Closure]) -> float:
     return worst
 
 
+def product_eps(eqn: JaxprEqn) -> float:
+    """The machine epsilon to which a product rounds its operands; 0.0 if it does not."""
+    if not _is_product(eqn):
+        return 0.0
+    precision = eqn.params["precision"]
+    return (_algorithm_eps if _is_algorithm(precision) else _measured_eps)(precision)
+
+
 @cache
 def _eps(dtype: Any) -> float:
     """A floating dtype's machine epsilon, and 0.0 for any other."""
@@ -131,10 +139,6 @@ def _measured_eps(precision: Any) -> float:
 class _Rounding(Walker):
     """Each value is the coarsest epsilon on any path of floats from the arguments, or `_FIXED`."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.measured = cache(_measured_eps)
-
     def through(self, closure: Closure, consts: Sequence[float], arguments: float) -> float:
         return max(self.throughout(closure, consts, arguments), default=_FIXED)
 
@@ -151,10 +155,7 @@ class _Rounding(Walker):
         worst = max(values)
         if eqn.primitive.name == "reduce_precision":
             worst = max(worst, 2.0 ** -eqn.params["mantissa_bits"])
-        elif _is_product(eqn):
-            precision = eqn.params["precision"]
-            eps = _algorithm_eps if _is_algorithm(precision) else self.measured
-            worst = max(worst, eps(precision))
+        worst = max(worst, product_eps(eqn))
         for jaxpr in inner_jaxprs(eqn):
             # Which operand goes where is not known, so any of them may vary.
             code, consts = compat.opened(jaxpr)

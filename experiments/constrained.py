@@ -20,11 +20,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import qpax
-from scipy.optimize import nnls
 from sklearn.linear_model import Lasso
 
 import fdiff
 from experiments.baselines.ipopt import QUIET
+from experiments.constrained_problems import defects, quadratic_programs, steered
 from experiments.harness import race, report, timed
 from experiments.ladder import compare
 
@@ -33,21 +33,6 @@ with warnings.catch_warnings(action="ignore"):
 
 
 def programs(_, lanes=256, n=20, m=30):
-    rng = np.random.default_rng(0)
-    roots, q = rng.normal(size=(lanes, n, n)), rng.normal(size=(lanes, n))
-    a = roots @ roots.mT / n + np.eye(n) / 10
-    g, h = rng.normal(size=(lanes, m, n)), rng.uniform(0.1, 1, size=(lanes, m))
-
-    def exact(q, a, g, h):
-        """The distance to the free minimum, by Lawson and Hanson's least-distance programming."""
-        free, lower = -np.linalg.solve(a, q), np.linalg.cholesky(a)
-        active = (
-            nnls(np.vstack([-np.linalg.solve(lower, g.T), g @ free - h]), np.eye(n + 1)[n])[0] > 0
-        )
-        rows = g[active]
-        inverse = np.linalg.inv(np.block([[a, rows.T], [rows, np.zeros((len(rows),) * 2)]]))[:n]
-        return -2 * inverse[:, :n] @ inverse @ np.r_[-q, h[active]]
-
     def by_fdiff(q, a, g, h, tol):
         options = {"ineq": lambda x: g @ x - h, "rtol": tol, "atol": tol}
         return fdiff.argmin(lambda x: x @ a @ x / 2 + q @ x, jnp.zeros(n), **options)
@@ -59,7 +44,7 @@ def programs(_, lanes=256, n=20, m=30):
     )
     solvers = {"fdiff": by_fdiff, "qpax, explicit": by_qpax("e"), "qpax, implicit": by_qpax("i")}
     loss = lambda solve, tol, *args: (jax.vmap(lambda *lane: solve(*lane, tol))(*args) ** 2).sum()
-    return solvers, loss, (q, a, g, h), np.array(list(map(exact, q, a, g, h)))
+    return solvers, loss, *quadratic_programs(lanes, n, m)
 
 
 def lasso(_, rows=1000, columns=2000, penalty=0.1):
@@ -89,24 +74,6 @@ def lasso(_, rows=1000, columns=2000, penalty=0.1):
     loss = lambda solve, tol, p, a, b, test, c: 2 * misfit(solve(p, a, b, tol), test, c)
     args = np.array(penalty), train, b, test, c
     return {"fdiff": by_fdiff, "jaxopt FISTA, BiCGStab": by_jaxopt}, loss, args, exact
-
-
-def defects(before, after, u, h):
-    """Of one step, for either library. Each state is a pair."""
-    field = lambda a, b: ((1 - b**2) * a - b + u, a)
-    k = [field(*before)]
-    for share in (0.5, 0.5, 1):
-        k.append(field(*(x + share * h * slope for x, slope in zip(before, k[-1]))))
-    change = (h / 6 * (a + 2 * b + 2 * c + d) for a, b, c, d in zip(*k))
-    return [new - old - dx for new, old, dx in zip(after, before, change)]
-
-
-def steered(n, p):
-    earlier, h = lambda x, first: jnp.append(first, x[:-1]), 10 / n
-    eq = lambda v: defects((earlier(v[0], 0.0), earlier(v[1], p)), v[:2], v[2], h)
-    box = (-0.25, None, -1), (None, None, 1)
-    cost, start = lambda v: h * sum(x @ x for x in v), (jnp.zeros(n),) * 3
-    return fdiff.min_value(cost, start, eq=eq, bounds=box, full_output=True)
 
 
 def control(n):

@@ -2,9 +2,10 @@
 
 A member of a family and a point far out on a fading slope both have a singular Jacobian and a
 residual that is only rounding. Each problem here is of one kind or the other, and is solved under
-`jit` from 100 standard normal starts with `isolated` and the tolerances at their defaults. An
-answer is *wrong* if it is reported as converged and its distance from the solutions, by a closed
-form, is above `eps**0.4`, or if there are none. The solvers were tuned on these problems.
+`jit` from 100 standard normal starts. Those with solutions run with `isolated=False`, and an answer
+is *solved* if it is within `eps**0.4` of them, by a closed form. All also run at the defaults,
+where an answer is *wrong* if it is reported as converged, unless the solution is unique and it is
+solved. The solvers were tuned on these problems.
 """
 
 from collections import Counter
@@ -173,6 +174,7 @@ FAMILIES = {
         "argmin", lambda x: hat(x) - 1e-3 * x[0], 2, lambda x: norm(x - [1.000125, 0])
     ),
 }
+UNIQUE = ("narrow valley", "tilted hat")
 NO_SOLUTION = {
     "slope along a valley": Problem("argmin", lambda x: (x[0] - x[1]) ** 2 + 1e-3 * x.sum(), 2),
     "fading valley": Problem("argmin", lambda x: (x[0] - x[1]) ** 2 + jnp.exp(-x.sum()), 2),
@@ -211,8 +213,12 @@ def row(name):
     counts = {"problem": name, "solver": PROBLEMS[name].solver}
     for dtype in ("float32", "float64"):
         with jax.enable_x64(dtype == "float64"):
-            found = outcomes(name)
-        counts |= {f"{dtype} {kind}": found.count(kind) for kind in ("solved", "wrong")}
+            strict = outcomes(name)
+            if name in FAMILIES:
+                counts[f"{dtype} solved"] = outcomes(name, isolated=False).count("solved")
+        counts[f"{dtype} wrong"] = strict.count("wrong") + strict.count("solved") * (
+            name not in UNIQUE
+        )
     jax.clear_caches()
     return counts
 

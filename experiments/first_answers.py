@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import fdiff
-from experiments.constrained import steered
+from experiments.constrained_problems import steered
 from experiments.ensembles import robertson, with_diffrax, with_fdiff
 from experiments.harness import in_fresh_process, report, timed
 

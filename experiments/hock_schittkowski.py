@@ -7,7 +7,8 @@ minutes to compile. All solvers get exact first and second derivatives; SciPy's 
 within 1e-5 of the least that any solver found (both 1e-3 in float32), relative to at least one.
 *Elsewhere* is a reported success at a higher value, mostly another local minimum. A success of
 fdiff's is *false* if the point is infeasible, or SLSQP finds a lower value within 1% of it. fdiff's
-steps include Newton's at the end. Of the even numbers, only 106 was run while it was developed.
+steps include Newton's at the end. Where it finds the minimum singular, it runs again with
+`isolated=False`. Of the even numbers, only 106 was run while it was developed.
 
 *Sensitivities*: the derivative of `x` as the objective tilts and the constraints shift, in float64,
 beside central differences of re-solves.
@@ -95,20 +96,22 @@ def by_scipy(method, f, eq, ineq, start, bounds):
     return found.x, bool(found.success), found.get("nit", 0)
 
 
-def by_fdiff(f, eq, ineq, start, bounds, sensitivities):
+def by_fdiff(f, eq, ineq, start, bounds, sensitivities, isolated=True):
     """The point, success and steps; and the derivative's error, or NaN if it is refused."""
     tilt = np.cos(np.arange(start.size))
 
     def solve(p):
         shifted = lambda c: lambda x: c(x) + p * jnp.sin(1.0 + jnp.arange(c(x).size))
         options = {"eq": shifted(eq), "ineq": shifted(ineq), "bounds": bounds, "full_output": True}
-        return fdiff.argmin(lambda x: f(x) + p * tilt @ x, start, **options)
+        return fdiff.argmin(lambda x: f(x) + p * tilt @ x, start, isolated=isolated, **options)
 
-    if not sensitivities:
-        x, info = jax.jit(solve)(0.0)
-        return np.asarray(x, float), bool(info.converged), int(info.steps), None
     both = jax.jit(lambda p: jax.jvp(solve, (p,), (1.0,), has_aux=True))
-    x, slope, info = both(0.0)
+    x, info = both(0.0)[::2] if sensitivities else jax.jit(solve)(0.0)
+    if isolated and info.status == fdiff.Status.SINGULAR:
+        return by_fdiff(f, eq, ineq, start, bounds, sensitivities, isolated=False)
+    if not sensitivities:
+        return np.asarray(x, float), bool(info.converged), int(info.steps), None
+    slope = both(0.0)[1]
     differences = [(both(h)[0] - both(-h)[0]) / (2 * h) for h in (1e-4, 1e-6, 1e-8, 1e-10)]
     error = np.min([np.abs(d - slope).max() for d in differences]) / (np.abs(slope).max() + 1e-3)
     return np.asarray(x), bool(info.converged), int(info.steps), float(error)

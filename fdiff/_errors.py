@@ -18,6 +18,7 @@ class Status(IntEnum):
     CHATTERING = 9
     INCONSISTENT = 10
     HIGH_INDEX = 11
+    SINGULAR = 12
 
 
 class FdiffError(Exception):

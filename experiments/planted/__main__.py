@@ -54,8 +54,8 @@ def tables(outcomes):
         return [{column: name, **tally(groups[name])} for name in sorted(groups)]
 
     return {
-        "by arithmetic": [
-            *by("arithmetic", lambda program: program.arithmetic),
+        "by linear algebra and arithmetic": [
+            *by("arithmetic", lambda p: f"{'dense' if p.is_dense else 'other'}, {p.arithmetic}"),
             {"arithmetic": "all", **tally(outcomes)},
         ],
         "by solver and method": by("solver, method", lambda p: f"{p.solver}, {p.method}"),

@@ -49,6 +49,13 @@ class Program(NamedTuple):
         return float(np.finfo(self.dtype).eps)
 
     @property
+    def is_dense(self):
+        """Whether the solve ends in the certificate. The limits are those of the default method."""
+        limit = {"fixed_point": 250, "argmin": 500, "argmax": 500}.get(self.solver, 1000)
+        formed = self.size <= limit and self.method not in ("newton-krylov", "newton-sparse")
+        return formed or self.size == 1 or self.method == "newton"
+
+    @property
     def has_objective(self):
         return self.solver in ("stationary", "argmin", "argmax")
 

@@ -16,11 +16,13 @@ from jax.extend.core import Literal
 
 from fdiff._blame.alarms import sounded
 from fdiff._compile.lowering import within
+from fdiff._compile.products import has_slow_products
 from fdiff._context import CHECKING
 from fdiff._device.mesh import mesh_of, placed
 from fdiff._jaxpr.construct import Call, construct_p, is_reference
 from fdiff._jaxpr.fingerprint import Fingerprint
 from fdiff._jaxpr.walker import Rewriter, Value
+from fdiff._tracing.closures import closures_in
 
 CAPACITY = 256
 
@@ -72,8 +74,9 @@ def _compiled(entry: _Entry) -> Callable:
 
         def lane(leaves: list[Any]) -> tuple[list, Any]:
             args = substitution.arguments(call, leaves)
-            # Its lowering knows the number of lanes, and may make a kernel.
-            bound = construct.lanes_in_turn and not any(map(is_reference, leaves))
+            # Its lowering knows the number of lanes, and may make a kernel or faster products.
+            bound = construct.lanes_in_turn or has_slow_products(closures_in(args))
+            bound = bound and not any(map(is_reference, leaves))
             outs = construct(*args) if bound else call.for_lanes(operands).run(*args)
             return jax.tree.leaves(outs), None if call.lanes else construct.failed(args, outs)
 

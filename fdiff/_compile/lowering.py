@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 from fdiff._blame.alarms import sounded
 from fdiff._blame.influence import may_hide_failure
 from fdiff._compile.kernel import lower_as_kernel, lower_if_kernels
+from fdiff._compile.products import has_slow_products, with_fast_products
 from fdiff._context import CHECKING
 from fdiff._jaxpr.construct import Call, Construct, construct_p
 from fdiff._tracing.closures import closures_in
@@ -47,6 +48,8 @@ def _on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     args = call.in_tree.unflatten(ctx.avals_in)
     if not call.lanes and call.construct.is_nest(*args):
         return lower_as_kernel(run, ctx, *operands)
+    if has_slow_products(closures_in(args)):
+        return mlir.lower_fun(with_fast_products(run))(ctx, *operands)
     some = all(isinstance(n, int) and n for n in call.widths(a.shape for a in ctx.avals_in))
     if call.construct.lanes_in_turn and some and call.construct.is_nest(*args):
         code = [closure.program.jaxpr for closure in closures_in(args)]

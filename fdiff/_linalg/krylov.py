@@ -117,7 +117,7 @@ class Krylov(NamedTuple):
         x = end.x + times(end.direction, jnp.where(end.curved, 0, length))
         return Solved(x, end.left, end.curved.all(), end.steps)
 
-    def _general(self, b: Vector, meter: _Meter) -> Solved:
+    def _stabilised(self, b: Vector, meter: _Meter) -> _Stabilised:
         dot, times, limits = self.lanes.dot, self.lanes.times, jnp.finfo(b.dtype)
         matvec = lambda v: self.matvec(self._inverted(v))
 
@@ -155,15 +155,22 @@ class Krylov(NamedTuple):
             jnp.full_like(one, patient(none), jnp.int32),
         )
         first = _Stabilised(zeros, b, b, one, b.dot(b), one, best, patience, none)
-        end = iterate(going, advance, first)
-        failed = end.r.dot(end.r) > meter.share**2
+        return iterate(going, advance, first)
+
+    def _general(self, b: Vector, meter: _Meter) -> Solved:
+        matvec, limits = lambda v: self.matvec(self._inverted(v)), jnp.finfo(b.dtype)
+        end = self._stabilised(b, meter)
+        # GMRES knows no weights. It aims lower by as much as they have raised this residual.
+        plain = end.r.norm()
+        share = meter.share * jnp.fmin(plain / end.left / 2, 1 / 2)
+        failed = (end.left > meter.share) & (plain > limits.eps)
 
         def rescued() -> tuple[Vector, Array]:
             if end.best is None:
-                x, r = gmres(matvec, b, meter.share, _budget(b) * failed, _depth(b), _GAIN)
+                x, r = gmres(matvec, b, share, _budget(b) * failed, _depth(b), _GAIN)
                 return x, meter.left(r)
             rest = b - matvec(end.best)
-            x, r = gmres(matvec, rest, meter.share, _budget(b) * failed, _DEPTHS[0], _HASTY_GAIN)
+            x, r = gmres(matvec, rest, share, _budget(b) * failed, _DEPTHS[0], _HASTY_GAIN)
             return end.best + x, meter.left(r)
 
         x, left = when(failed, rescued, (end.x, end.left))

@@ -30,6 +30,20 @@ class Scaling(NamedTuple):
         return Scaling(self.columns**-1, self.rows**-1)
 
 
+class Conditioning(NamedTuple):
+    """What is known of an operator beforehand."""
+
+    # The units that equilibrate it, and those in which its solutions matter.
+    balanced: Scaling
+    natural: Scaling
+    # Its condition number in the former; infinite if unknown.
+    number: Array
+
+    @property
+    def transposed(self) -> "Conditioning":
+        return Conditioning(self.balanced.transposed, self.natural.transposed, self.number)
+
+
 class Goal(NamedTuple):
     """The share of a right-hand side that an iteration may leave, also after weighting both."""
 

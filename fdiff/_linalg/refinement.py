@@ -8,7 +8,7 @@ from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._device.mesh import iterate
-from fdiff._linalg.operator import Goal, Inverse, Scaling
+from fdiff._linalg.operator import Conditioning, Goal, Inverse, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 
 # Corrections that no longer shrink are samples of the rounding, and one may be small by chance.
@@ -20,20 +20,6 @@ _CORRECTION = 1e-2
 _SLOW = 0.7
 # Equations below this share of the largest would keep too few digits in an iterative solve.
 _GAP = 1e-3
-
-
-class Conditioning(NamedTuple):
-    """What is known of an operator beforehand."""
-
-    # The units that equilibrate it, and those in which its solutions matter.
-    balanced: Scaling
-    natural: Scaling
-    # Its condition number in the former; infinite if unknown.
-    number: Array
-
-    @property
-    def transposed(self) -> "Conditioning":
-        return Conditioning(self.balanced.transposed, self.natural.transposed, self.number)
 
 
 class _State(NamedTuple):

@@ -82,11 +82,11 @@ def symmetric(operator: Operator, known: Scaling) -> Scaling:
     return Scaling.symmetric(iterate(going, sweep, (known.columns, False, 0))[0])
 
 
-def general(operator: Operator, known: Scaling, x: Vector, doubtful: Any) -> Scaling:
+def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
     """Rows, then columns, from the best of three guesses of the columns.
 
     One pass cannot tell a large column from the rows that it crosses, and many passes converge
-    slowly. So if the `known` units fail or are `doubtful`, it tries columns first, and then the
+    slowly. So if the `known` units fail, or it costs little, it tries columns first, and then the
     sizes of the positive point `x`. The best leaves the largest determinant. That leaves the
     units of a banded matrix wide open, so a tie goes to `x`.
     """
@@ -106,7 +106,7 @@ def general(operator: Operator, known: Scaling, x: Vector, doubtful: Any) -> Sca
         better = (guess == 0) | ((gain if exact else gain.map(_beyond_band)).sum() > margin)
         return (
             choose(better, Scaling(rows, columns), best),
-            (guess == 0) & rows_alike & alike & jnp.logical_not(doubtful),
+            (guess == 0) & rows_alike & alike & (not exact),
             guess + 1,
         )
 

@@ -30,7 +30,7 @@ _METHODS = {
     "least_squares": (*_MINIMA, "levenberg-marquardt"),
 }
 # The most unknowns for which the default forms the matrix.
-_DENSE_FIXED_POINT, _DENSE_MINIMUM, _DENSE = 100, 500, 1000
+_DENSE_FIXED_POINT, _DENSE_MINIMUM, _DENSE = 250, 500, 1000
 # The same with multipliers, where iterations converge slowly.
 _DENSE_CONSTRAINED = 2500
 # From this many unknowns and multipliers on, a band is looked for. It is used if its width is at
@@ -66,14 +66,14 @@ def family(name: str, method: Any, bounded: bool, extras: list[str]) -> str | No
 def settle(
     name: str, kind: str | None, problem: Problem, start: Vector, preconditioned: bool
 ) -> tuple[str, Tools]:
-    """The method's key in `METHODS`, and the forms of its operators; none for one unknown."""
+    """The method's name in `core`, and the forms of its operators; none for one unknown."""
     if problem.minimises and problem.is_constrained:
         return "interior-point", _constrained(kind, problem, start, preconditioned)
     form: Operator | None
     limit = _DENSE_MINIMUM if problem.kind == "minimum" else _DENSE
     limit = _DENSE_FIXED_POINT if problem.is_fixed_point else limit
     if start.size == 1 and problem.eq is None:
-        form = None
+        form = Dense() if problem.prox or problem.is_complementarity else None
     elif kind == "newton-sparse":
         form = _sparse(problem, start)
     elif kind is None and problem.is_complementarity and _is_banded(problem, start, preconditioned):

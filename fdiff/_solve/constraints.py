@@ -1,6 +1,7 @@
 """Constraints as the user wrote them: their pytrees, their names, and their multipliers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,15 @@ class Multipliers:
     upper: PyTree
 
 
+def has_vague_prices(solve: Settings, found: Solution) -> Any:
+    """Whether nearly parallel constraints, which determine the unknowns, blur their multipliers."""
+    if found.dependence is None:
+        return False
+    allowed = (abs(found.z) + found.factors.natural.columns) * solve.tolerance.derivative
+    known = found.error.map(lambda error: jnp.where(error < jnp.inf, error, 0))
+    return found.usable & ~found.regular & known.exceeds(jax.lax.stop_gradient(allowed))
+
+
 def multipliers_of(
     solve: Settings, layout: Layout, problem: Problem, found: Solution
 ) -> Multipliers:
@@ -42,7 +52,8 @@ def multipliers_of(
     values = Vector([*forces.leaves, *z.leaves[len(forces.leaves) :]])
     if found.dependence is not None:
         # Repeated constraints share their price in any way.
-        values += values.map(lambda x: solve.undefined(x, False, found.dependence.repeated))
+        masks = has_vague_prices(solve, found), found.dependence.repeated
+        values += values.map(lambda x: solve.undefined(x, *masks, raises=solve.raises))
     forces, rest = problem.unknowns(values), iter(values.leaves[len(forces.leaves) :])
 
     def pressing(sign: int) -> PyTree:

@@ -16,19 +16,18 @@ from fdiff._linalg.matrix_free import MatrixFree
 from fdiff._linalg.vector import Vector
 from fdiff._solve import choice, complexes, plugins
 from fdiff._solve.constraints import multipliers_of
-from fdiff._solve.methods import optimizer
-from fdiff._solve.posing import KINDS, MAXIMA, Layout, is_finite, is_ordered, pose
+from fdiff._solve.first_order import optimizer
+from fdiff._solve.posing import KINDS, MAXIMA, VALUES, Layout, is_finite, is_ordered, pose
 from fdiff._solve.problem import Problem
 from fdiff._solve.progress import progress_bar
 from fdiff._solve.solution import SolveInfo, Tools
 from fdiff._solve.solve import Solve
+from fdiff._solve.tolerance import Tolerance
 from fdiff._solve.value import attached, optimal_value
-from fdiff._solve.verdict import Tolerance
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_concrete
 
-_VALUES = ("min_value", "max_value")
 _FUNCTIONS = ("f", "eq", "ineq", "prox", "linear_solve", "precondition")
 
 
@@ -80,8 +79,8 @@ def root(
             `max_steps`; `has_aux`, if `f` returns `(value, aux)` and the answer is to be
             `(x, aux)`; `full_output`, to get `(x, info)` and never raise; `check=False`, to accept
             the last iterate; `linear_solve(matvec, b)`, for the derivative; `precondition(x, r)`,
-            roughly the Jacobian's inverse times `r`; `isolated=False`, if the solutions form a
-            family and any member will do; `progress`, for a bar;
+            roughly the Jacobian's inverse times `r`; `isolated=False`, if any solution will
+            do, also a multiple root or one of a family; `progress`, for a bar;
             `precision="default"`, to leave matrix products in `f` to the device.
     """
     return solved("root", f, x0, eq, options)
@@ -204,24 +203,12 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
         if not is_concrete(problem.box):
             start = choose(is_ordered(problem.box), start, start.full(jnp.nan))
         named, tools = choice.settle(name, kind, problem, start, bool(get("precondition")))
-        rtol, atol = (None if t is None else float(t) for t in (get("rtol"), get("atol")))
-        steps = get("max_steps")
-        solve = Solve(
-            name,
-            named,
-            Tolerance(eps, rtol, atol),
-            choice.default_steps(named, start) if steps is None else int(steps),
-            bool(get("check", True)),
-            full_output,
-            bool(get("isolated", True)),
-            site=call_site(),
-            raises=not full_output,
-        )
+        solve = _configured(name, named, eps, start, options)
         if kind == "given":
             start = plugins.call_method(layout, get("method"), problem, start)
         tools = _equipped(tools, solve, layout, problem, start, options)
 
-        if name in _VALUES:
+        if name in VALUES:
             found = solve(*jax.lax.stop_gradient((problem, start, tools)))
             first = optimal_value(solve, problem, found, tools) * (-1 if name in MAXIMA else 1)
             if get("has_aux") or get("multipliers"):
@@ -232,13 +219,22 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
         x = layout.unpack(problem.answer(found.z, found.side))
         prices = [multipliers_of(solve, layout, problem, found)] if get("multipliers") else []
 
-    parts = [first if name in _VALUES else x, *([f(x)[1]] if get("has_aux") else []), *prices]
+    parts = [first if name in VALUES else x, *([f(x)[1]] if get("has_aux") else []), *prices]
     answer = tuple(parts) if len(parts) > 1 else parts[0]
     if not full_output:
         return answer
     error = layout.floats(problem.unknowns(found.error))
     converged = found.status == Status.CONVERGED
     return answer, SolveInfo(converged, found.status, found.steps, found.residual, error)
+
+
+def _configured(name: str, method: str, eps: float, start: Vector, options: Any) -> Solve:
+    get, full_output = options.get, bool(options.get("full_output"))
+    rtol, atol = (None if t is None else float(t) for t in (get("rtol"), get("atol")))
+    steps = choice.default_steps(method, start) if get("max_steps") is None else get("max_steps")
+    flags = bool(get("check", True)), full_output, bool(get("isolated", True))
+    limits = Tolerance(eps, rtol, atol), int(steps)
+    return Solve(name, method, *limits, *flags, site=call_site(), raises=not full_output)
 
 
 def _equipped(
@@ -273,7 +269,7 @@ def _check_problem(name: str, problem: Problem, start: Vector, options: Any) -> 
         return
     if options.get("multipliers"):
         raise ValueError(f"{name}: prox has no multipliers; write its set with bounds, eq or ineq")
-    if name in _VALUES and dce_jaxpr(problem.prox.program.jaxpr, True)[1][-1]:
+    if name in VALUES and dce_jaxpr(problem.prox.program.jaxpr, True)[1][-1]:
         raise ValueError(
             f"{name}: prox uses its step, so it stands for a term whose value it does not tell. "
             "Take the optimum from argmin or argmax, and add that term to f there."

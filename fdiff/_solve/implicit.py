@@ -19,7 +19,7 @@ from fdiff._compile.linear import Linear, like
 from fdiff._device.lanes import choose, constant_unless
 from fdiff._device.mesh import total, varying
 from fdiff._jaxpr.simplify import simplified
-from fdiff._linalg.operator import Operator, Scaling
+from fdiff._linalg.operator import Conditioning, Operator, Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.linear import LinearSolve, System
 from fdiff._solve.problem import Problem, free, masked
@@ -44,12 +44,12 @@ def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
         s += lax.stop_gradient(found.leftover - s)
     join = lambda v, last: v and v.join(last)
     longer = lambda units, unit: Scaling(*(join(v, s.full(unit)) for v in units))
-    known = found.conditioning
-    known = known._replace(
-        balanced=longer(known.balanced, 1), natural=longer(known.natural, jnp.inf)
-    )
+    if isinstance(known := found.factors, Conditioning):
+        known = Conditioning(
+            longer(known.balanced, 1), longer(known.natural, jnp.inf), known.number
+        )
     side = join(found.side, s.full(0, jnp.int8))
-    return found._replace(z=join(found.z, s), side=side, conditioning=known)
+    return found._replace(z=join(found.z, s), side=side, factors=known)
 
 
 def _poison(solve: Settings, found: Solution) -> Vector:
@@ -66,7 +66,7 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     if tools.form is None and not tools.linear_solve:
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
-    form: Any = tools.form
+    form: Any = tools.form if isinstance(found.factors, Conditioning) else None
     form = form.augmented(problem.f.result) if is_lifted(problem, form) else form
     form = form and form.around(z)
     given = (z, *tools.linear_solve) if tools.linear_solve else ()
@@ -74,7 +74,7 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     surplus = 0 if symmetric or problem.eq is None else len(problem.eq.result.leaves)
     repeated = found.dependence and found.dependence.repeated
     singular = repeated if solve.isolated else found.singular | (not solve.check)
-    parts = side, form, found.conditioning, given, singular, problem.modes, surplus
+    parts = side, form, found.factors, given, singular, problem.modes, surplus
     system = System(stage(matvec, z), *parts)
     definite = problem.minimises and problem.is_plain and solve.check
     traits = solve.name, symmetric, definite, solve.tolerance, solve.check

@@ -11,12 +11,13 @@ from jax import Array
 from fdiff._compile import Construct
 from fdiff._device.lanes import choose, when
 from fdiff._errors import ConvergenceError, Status
+from fdiff._linalg import direct
 from fdiff._linalg.dense import Dense
-from fdiff._linalg.operator import Goal, Operator
-from fdiff._linalg.refinement import Conditioning, of_singular, refined
+from fdiff._linalg.operator import Conditioning, Goal, Operator
+from fdiff._linalg.refinement import of_singular, refined
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import free, static
-from fdiff._solve.verdict import Tolerance
+from fdiff._solve.tolerance import Tolerance
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import push
 
@@ -45,7 +46,7 @@ class System:
     def __call__(self, v: Vector) -> Vector:
         if not self.flipped:
             return self.matvec(v)
-        if self.modes == "forward" and self.form is not None and self.form.explicit:
+        if self.modes == "forward" and (self.form is None or self.form.explicit):
             return Dense().of(self.matvec, v).transposed(v)(v)
         return jax.linear_transpose(self.matvec, v)(v)[0]
 
@@ -79,6 +80,8 @@ class LinearSolve(Construct):
         if system.given:
             x = system.given[1 + system.flipped](system.given[0], system.side, b)
             return x, x.finite()
+        if system.form is None:
+            return self._by_factors(system, b)
         operator, known = system.form.of(system.matvec, b), system.known
         if system.flipped:
             operator = operator.transposed(b) or system.form.of(system, b)
@@ -89,6 +92,31 @@ class LinearSolve(Construct):
             return regular()
         singular = partial(self._singular, system, operator, known, b)
         return when(system.singular, singular, when(~system.singular, regular, (b, b.finite())))
+
+    def _by_factors(self, system: System, b: Vector) -> tuple[Vector, Array]:
+        """The search's factors are for a point one step back. Refinement makes up for that."""
+        tolerance, matvec = self.tolerance, lambda v: system(b.unravel(v)).ravel()
+        enough = max(tolerance.loose, min(tolerance.rtol, tolerance.derivative))
+        found = direct.refined(system.known, matvec, b.ravel(), system.flipped, enough)
+        x, accurate = b.unravel(found.x), found.change <= tolerance.derivative
+        if not self.check:
+            return x, x.finite()
+        # A cotangent that should be zero, as that of a dual value, is rounding and nothing else.
+        size, rounding = found.measure(b.ravel()), tolerance.eps**0.75
+        if system.singular is not None:
+            # What is left must be small beside `b`, or there is no solution. It must also be no
+            # more than the rounding of a product, or a weak direction has been taken for null.
+            bound = jnp.minimum(size * enough, found.size * rounding * _NULL) + rounding
+            accurate = jnp.where(system.singular, found.residual <= bound, accurate)
+        if system.surplus and not system.flipped:
+            # The terms of `b` must cancel in it, as they would not with other signs.
+            unknowns, surplus = x.split(-system.surplus)
+            others = jnp.stack([abs(b).ravel(), (b * b.scattered()).ravel()])
+            uncancelled = abs(system.known.solve(others)[:, unknowns.size :]).max(0)
+            cancels = (abs(surplus.ravel()) <= tolerance.derivative * uncancelled).all()
+            needed = found.measure(system((unknowns * 0).join(surplus)).ravel())
+            accurate &= cancels | (needed <= rounding)
+        return x, accurate
 
     def _regular(
         self, system: System, operator: Operator, known: Conditioning, b: Vector

@@ -1,5 +1,6 @@
 """From what the user passed to a `Problem`: pytrees to vectors, dtypes, and checks of both."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -31,6 +32,7 @@ KINDS = {
     "complementarity": "root",
     "least_squares": "squares",
 }
+VALUES = ("min_value", "max_value")
 MAXIMA = ("argmax", "max_value")
 
 
@@ -55,10 +57,18 @@ class Layout:
         self.kept = [i for i, t in enumerate(types) if t.size]
         # "eq" or "ineq" -> the frame of what it returns, and the shapes of its floating leaves.
         self.constraints: dict[str, tuple[Frame, list[tuple]]] = {}
+        # Likewise, what the user would call each of those leaves.
+        self.labels: dict[str, list[str]] = {}
 
     @property
     def dtype(self) -> Any:
         return max([*self.dtypes, np.dtype("float32")], key=lambda dtype: dtype.itemsize)
+
+    @property
+    def names(self) -> tuple[tuple[str, tuple], ...]:
+        """What the user would call each leaf of the vector, and its shape."""
+        paths = jax.tree.leaves_with_path(self.frame.blank().fill(self.given))
+        return tuple(("x" + jax.tree_util.keystr(paths[i][0]), self.shapes[i]) for i in self.kept)
 
     def adopt(self, dtype: Any) -> bool:
         """Give Python scalars this dtype; whether that changed any."""
@@ -171,27 +181,15 @@ def pose(
     `extras` are the user's `eq`, `ineq` and `prox`.
     """
     outputs: list[Any] = []
-    labels: dict[str, list[str]] = {}
 
     def posed(x: Vector) -> Any:
         out, leaves = _posed(layout, x, f(layout.unpack(x)))
         outputs[:] = map(jax.typeof, leaves)
         return out
 
-    def constraint(key: str, g: Callable, x: Vector) -> Vector:
-        y = promote(g(layout.unpack(x)))
-        leaves, frame = split(y)
-        layout.constraints[key] = frame.blank(), list(map(jnp.shape, leaves))
-        named = jax.tree.leaves_with_path(y)
-        kept = [path for path, leaf in named if is_inexact(leaf) and jnp.size(leaf)]
-        labels[key] = [f"{key}(x){jax.tree_util.keystr(path)}" for path in kept]
-        if len(leaves) == len(named) and not kept:
-            return Vector([])
-        return Vector(map(layout.worked, _outputs(layout.name, key, y)))
-
     def others(x: Vector) -> dict[str, Closure]:
         given = {key: g for key, g in extras.items() if g and key != "prox"}
-        found = {key: stage(partial(constraint, key, g), x) for key, g in given.items()}
+        found = {key: stage(partial(_constraint, layout, key, g), x) for key, g in given.items()}
         return {key: g for key, g in found.items() if g.result.leaves}
 
     # The first trace keeps Python scalars weakly typed, to see what dtype `f` makes of them. Most
@@ -222,12 +220,30 @@ def pose(
         constraints.get("ineq"),
         constraints.get("prox"),
         name == "complementarity",
-        (*labels.get("eq", ()), *labels.get("ineq", ())),
+        (*layout.labels.get("eq", ()), *layout.labels.get("ineq", ())),
+        layout.names,
     )
     return problem, start, max(eps, roundoff(closures))
 
 
+def _constraint(layout: Layout, key: str, g: Callable, x: Vector) -> Vector:
+    if (y := promote(g(layout.unpack(x)))) is None:
+        raise TypeError(f"{layout.name}: {key} returned None. For no constraints, return ().")
+    leaves, frame = split(y)
+    layout.constraints[key] = frame.blank(), list(map(jnp.shape, leaves))
+    named = jax.tree.leaves_with_path(y)
+    kept = [path for path, leaf in named if is_inexact(leaf) and jnp.size(leaf)]
+    layout.labels[key] = [f"{key}(x){jax.tree_util.keystr(path)}" for path in kept]
+    if len(leaves) == len(named) and not kept:
+        return Vector([])
+    return Vector(map(layout.worked, _outputs(layout.name, key, y)))
+
+
 def _proximal(layout: Layout, prox: Callable, v: Vector, step: Any) -> Vector:
+    try:
+        inspect.signature(prox).bind(v, step)
+    except TypeError:
+        raise TypeError(f"{layout.name}: prox is called as prox(x, step)") from None
     x = prox(layout.unpack(v), step)
     try:
         return layout.pack(x)
@@ -276,6 +292,13 @@ def _modes(closures: list[Closure]) -> str:
 def _box(layout: Layout, bounds: Any) -> Box:
     if bounds is None:
         return Box()
+    is_pair = lambda item: isinstance(item, tuple | list) and len(item) == 2
+    if isinstance(bounds, list) and bounds and all(map(is_pair, bounds)):
+        raise TypeError(
+            f"{layout.name}: a list of pairs is ambiguous as bounds, which are (lower, upper) and "
+            "not SciPy's pair for each unknown. Pass a tuple of all the lower bounds and all the "
+            "upper ones, each like x0."
+        )
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(f"{layout.name}: bounds must be a pair (lower, upper), not {bounds!r}")
     box = Box(_side(layout, bounds[0], -np.inf), _side(layout, bounds[1], np.inf))

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._device.mesh import varying
+from fdiff._device.mesh import vary, varying
 from fdiff._jaxpr.simplify import simplified
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import Closure
@@ -110,6 +111,8 @@ class Problem:
     is_complementarity: bool = static(default=False)
     # What the user would call each leaf of `constraints`.
     labels: tuple[str, ...] = static(default=())
+    # And each leaf of the unknowns, with its shape.
+    names: tuple[tuple[str, tuple], ...] = static(default=())
 
     @property
     def minimises(self) -> bool:
@@ -229,6 +232,16 @@ class Problem:
             return jax.linearize(f, x, has_aux=True)
         y, slope, aux = simplified(lambda x: jax.jvp(f, (x,), (_unit(x),), has_aux=True), x)
         return y, lambda v: slope * v.leaves[0], aux
+
+    def along(self, f: Callable, args: tuple, rows: tuple, batched: bool = True) -> tuple:
+        """`f(*args)`, and its derivatives along the arguments' tangents, or each of their rows."""
+        axes = varying(args)
+        args, rows = vary((args, rows), axes)
+        each = partial(jax.vmap, out_axes=(None, 0)) if batched else lambda g: g
+        if self.modes != "reverse":
+            return each(lambda *row: jax.jvp(f, args, row))(*rows)
+        y, backward = jax.vjp(f, *args)
+        return each(lambda *row: (y, jax.linear_transpose(backward, y)(row)[0]))(*rows)
 
     def pushed(self, f: Callable, tangent: PyTree) -> Vector:
         """The change of `f(self)` for a change of the closed-over values and the bounds."""

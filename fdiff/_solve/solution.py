@@ -11,14 +11,14 @@ from fdiff._compile.flaw import Flaw
 from fdiff._errors import NotDifferentiableError
 from fdiff._linalg.operator import Operator
 from fdiff._linalg.vector import Vector
-from fdiff._solve.verdict import Tolerance
+from fdiff._solve.tolerance import Tolerance
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.info import Info
 
 
 @dataclass(frozen=True)
 class Settings(Construct):
-    """The settings that shape the compiled code. `method` is a key of `METHODS`."""
+    """The settings that shape the compiled code. `method` is a name that `core` knows."""
 
     name: str
     method: str
@@ -36,11 +36,11 @@ class Settings(Construct):
 def _no_derivative(site: str, name: str) -> Exception:
     return NotDifferentiableError(
         f"{name} at {site}: the solution has no derivative. The Jacobian or Hessian is singular "
-        "there, or it lies at a kink, or a bound or constraint is about to become active or "
-        "slack.\nIf the solutions form a family and your result is the same for each, pass "
-        "isolated=False; or pick one with eq. Otherwise add a small regulariser, or pass "
-        "linear_solve=truncated(steps, damping=...). In a nest, start the outer solve elsewhere. "
-        "If f rounds to a lower precision than its unknowns have, use one dtype for both."
+        "there, or it lies at a kink, or constraints are nearly parallel, or one is about to "
+        "become active or slack.\nIf the solutions form a family and your result is the same for "
+        "each, pass isolated=False; or pick one with eq. Otherwise add a small regulariser, or "
+        "pass linear_solve=truncated(steps, damping=...). In a nest, start the outer solve "
+        "elsewhere. If f rounds to a lower precision than its unknowns have, use one dtype."
     )
 
 
@@ -68,10 +68,10 @@ class Solution(NamedTuple):
     steps: Array
     residual: Array
     trial: Vector
-    # Only with `full_output`.
     error: Any
     accuracy: Array
-    conditioning: Any
+    # A dense solve's factors, or what is known of another's operator.
+    factors: Any
     # The residuals of a sum of squares, less what is only the rounding of `z`.
     leftover: Any
     # Only with `side`: whether a constraint is weakly active.

@@ -7,22 +7,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from fdiff._blame.blame import fails
-from fdiff._device.fusion import once
 from fdiff._device.lanes import choose
 from fdiff._errors import Status
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.walker import contains
-from fdiff._linalg.operator import Scaling
-from fdiff._linalg.refinement import Conditioning
+from fdiff._linalg.operator import Conditioning, Scaling
 from fdiff._linalg.vector import Vector
-from fdiff._solve import implicit, messages
-from fdiff._solve.methods import METHODS
+from fdiff._solve import core, implicit, messages
+from fdiff._solve.certificate import THOROUGH
+from fdiff._solve.dense.equations import factors_like
+from fdiff._solve.job import Dependence, Ending, Job
+from fdiff._solve.posing import VALUES
 from fdiff._solve.problem import Problem, free
 from fdiff._solve.solution import Settings, Solution, Tools
-from fdiff._solve.task import Dependence, Task
-from fdiff._solve.verdict import judge
 
 # From this many lanes on, a call takes long enough to be worth a longer compilation.
 _WIDE = 100
@@ -49,57 +49,59 @@ class Solve(Settings):
         )
 
     def run(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
-        progress, box = tools.progress, problem.box
-        task = Task(
-            problem,
-            problem.evaluate,
-            problem.minimises,
-            box,
-            tools.form,
-            self.tolerance,
-            self.max_steps,
-            report=progress and (lambda steps, residual: progress(steps, residual, False)),
-            residuals=problem.f if problem.kind == "squares" and problem.is_plain else None,
-            wide=self.wide,
-            check=self.check,
-            judged=self.check or self.full_output,
-            isolated=self.isolated,
-            optimizer=tools.optimizer,
-            condensed=tools.condensed,
-        )
-        end = METHODS[self.method](task, box.clip(start))
-        seen, side, steps, residual, trial, *known, touches, dependence = end
-        if problem.minimises and seen.unbounded is None:
-            far = trial.largest() * self.tolerance.eps**2 > jnp.maximum(start.largest(), 1)
-            seen = seen._replace(unbounded=far & (seen.x.largest() > start.largest()))
-        status, regular, accuracy = judge(seen, self.tolerance)
-        status = status if tools.form is None else once(status, steps)
-        if progress:
-            progress(steps, residual, True)
-        if not self.isolated:
-            regular |= seen.singular
-        elif dependence is not None:
-            regular |= dependence.repeated
-        if side is not None:
-            touches = box.touches(seen.x, side) if touches is None else touches
-            regular &= ~touches
+        end = self._ending(problem, start, tools)
+        z, side, regular, touches = end.z, end.side, end.regular, end.touches
+        if tools.progress:
+            tools.progress(end.steps, end.residual, True)
+        if side is not None and problem.minimises and problem.is_plain:
+            touches = problem.box.touches(z, side) | (False if touches is None else touches)
+        regular = regular if self.isolated else regular | end.singular
+        regular = regular if touches is None else regular & ~touches
         regular |= bool(tools.linear_solve) | (not self.check)
-        usable = status == Status.CONVERGED if self.check else status != Status.NON_FINITE
-        z, error = choose(usable, seen.x, seen.x.full(jnp.nan)), None
-        if self.full_output:
-            posed = [f for f in (problem.f, problem.eq, problem.ineq) if f is not None]
-            inner = (status == Status.NON_FINITE) & reduce(or_, (fails(f, trial) for f in posed))
-            status = jnp.where(inner, Status.INNER_FAILED, status).astype(status.dtype)
-            # The last step was taken after the last evaluation.
-            residual = free(side, problem.condition(seen.x, side), 0).largest()
-            blind = seen.singular & (status != Status.CONVERGED)
-            z, error = seen.x, seen.error.map(lambda e: jnp.where((e >= 0) & ~blind, e, jnp.inf))
-        known[1] = known[1] if self.check else None
-        # A failure must not be pinned to a bound. The step of `prox` is held in any case.
-        side = side if problem.prox else side and side * usable
-        flags = usable, regular, seen.singular
-        extras: tuple = error, accuracy, *known, touches, dependence
-        return Solution(z, side, *flags, status, steps, residual, trial, *extras)
+        usable = end.converged if self.check else end.status != Status.NON_FINITE
+        # The last step was taken after the last evaluation.
+        exact = lambda: free(side, problem.condition(z, side), 0).largest()
+        return Solution(
+            z if self.full_output else choose(usable, z, z.full(jnp.nan)),
+            # A failure must not be pinned to a bound. The step of `prox` is held in any case.
+            side if problem.prox else side and side * usable,
+            usable,
+            regular,
+            end.singular,
+            self._status(problem, start, end),
+            end.steps,
+            exact() if self.full_output else end.residual,
+            end.trial,
+            end.error.map(lambda e: jnp.where(e >= 0, e, jnp.inf)),
+            end.accuracy,
+            end.factors,
+            end.leftover if self.check else None,
+            touches,
+            end.dependence,
+        )
+
+    def _status(self, problem: Problem, start: Vector, end: Ending) -> Array:
+        """With the causes that no method looks for."""
+        status = end.status
+        if problem.minimises and problem.is_plain:
+            far = end.z.largest() * self.tolerance.eps**2 > jnp.maximum(start.largest(), 1)
+            status = jnp.where(far & ~end.converged, jnp.int32(Status.UNBOUNDED), status)
+        if not self.full_output:
+            return status
+        posed = [f for f in (problem.f, problem.eq, problem.ineq) if f is not None]
+        inner = (status == Status.NON_FINITE) & reduce(or_, (fails(f, end.trial) for f in posed))
+        return jnp.where(inner, jnp.int32(Status.INNER_FAILED), status)
+
+    @property
+    def _needs_isolation(self) -> bool:
+        """An optimal value needs no unique optimum."""
+        return self.isolated and self.name not in VALUES
+
+    def _ending(self, problem: Problem, start: Vector, tools: Tools) -> Ending:
+        start, judged = problem.box.clip(start), self.check or self.full_output
+        given = problem, start, start, jnp.int32(self.max_steps), None, tools, self.tolerance
+        wide = self.wide and not tools.progress
+        return core.solve(self.method, Job(*given, self.check, judged, self._needs_isolation, wide))
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         z = Vector(start.leaves + problem.multipliers.leaves)
@@ -107,18 +109,21 @@ class Solve(Settings):
         held = problem.has_sides
         side = z.map(lambda x: like(jnp.int8, x.shape)) if held else None
         flag, count, number = like(bool), like(jnp.int32), like(start.dtype)
-        known = tools.form and Conditioning(Scaling(z, z), Scaling(z, z), number)
-        error = z if self.full_output else None
+        factors: Any = tools.form and Conditioning(Scaling(z, z), Scaling(z, z), number)
+        if core.keeps_factors(self.method, tools):
+            factors = factors_like(problem, z, self.check, self._needs_isolation)
         lifts = self.check and implicit.is_lifted(problem, tools.form)
         extras = (
-            error,
-            number,
-            known,
             problem.f.result if lifts else None,
             flag if held else None,
             Dependence(flag, z) if problem.minimises and problem.is_constrained else None,
         )
-        return Solution(z, side, flag, flag, flag, count, count, number, start, *extras)
+        found = z, side, flag, flag, flag, count, count, number, start, z, number, factors
+        return Solution(*found, *extras)
+
+    def uncertainty(self, outs: Solution) -> Solution:  # type: ignore[override]
+        typical = lambda e: jnp.where(e < jnp.inf, e * (1 / THOROUGH.margin), 0)
+        return jax.tree.map(lambda _: None, outs)._replace(z=outs.error.map(typical))
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Solution, Solution]:
         problem, start, tools = args
@@ -139,4 +144,5 @@ class Solve(Settings):
         return args[0].values(outs.z)
 
     def error(self, args: tuple, outs: Solution) -> Exception:
-        return messages.failure(self, args[0], args[2], outs)
+        problem, start, tools = args
+        return messages.failure(self, problem, start, tools, outs)

@@ -12,6 +12,7 @@ from fdiff._compile import Construct
 from fdiff._device.lanes import constant_unless
 from fdiff._device.mesh import total, varying
 from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.constraints import has_vague_prices
 from fdiff._solve.problem import Problem
 from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._solve.solve import Solve
@@ -61,6 +62,7 @@ class Optimum(Construct):
         lagrangian = lambda problem: Vector([problem.lagrangian(z, found.side)])
         change = problem.pushed(lagrangian, frame.blank().fill(directions)).leaves[0]
         kink = _is_kink(solve, *lax.stop_gradient((problem, found)))
+        kink |= has_vague_prices(solve, found)
         poison = (z * 0).sum() + solve.undefined(np.zeros((), z.dtype), kink, raises=solve.raises)
         change += poison * total(directions, varying(z)).astype(z.dtype)
         return value, jnp.where(found.usable, change, 0) if solve.full_output else change

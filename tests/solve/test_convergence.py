@@ -69,18 +69,20 @@ def test_a_matrix_free_derivative_in_units_far_apart(float32, mode):
 
 
 def test_sinkhorn_ends_where_its_iteration_does():
-    def entry(c):
+    def entry(c, **options):
         kernel = jnp.exp(-jnp.array([[c, 0], [0, 0]]))
-        u = fixed_point(lambda u: 0.5 / (kernel @ (0.5 / (kernel.T @ u))), jnp.ones(2))
+        scaled = lambda u: 0.5 / (kernel @ (0.5 / (kernel.T @ u)))
+        u = fixed_point(scaled, jnp.ones(2), **options)
         return u[0] * kernel[0, 0] * (0.5 / (kernel.T @ u))[0]
 
-    assert_allclose(entry(1.0), 0.5 / (1 + np.exp(0.5)), rtol=1e-8)
+    assert_allclose(entry(1.0, isolated=False), 0.5 / (1 + np.exp(0.5)), rtol=1e-8)
     assert is_loud(lambda: fdiff.grad(entry)(1.0))
 
 
 def test_a_conserved_total_stays():
     step = lambda y: y + 0.1 * jnp.array([1, -1]) * (y[1] - 3 * y[0])
-    assert_allclose(fixed_point(step, jnp.array([1.0, 0.0])), [0.25, 0.75], rtol=1e-6)
+    y = fixed_point(step, jnp.array([1.0, 0.0]), isolated=False)
+    assert_allclose(y, [0.25, 0.75], rtol=1e-6)
 
 
 def test_sinkhorn_in_the_log_domain_in_float32(float32):
@@ -93,7 +95,7 @@ def test_sinkhorn_in_the_log_domain_in_float32(float32):
     expected, cost = (u[:, None] * kernel * v * cost).sum() / 20, jnp.float32(cost)
     other = lambda f, cost: -eps * (jax.nn.logsumexp((f[:, None] - cost) / eps, 0) + np.log(20))
     centred = lambda f: f - f.mean()
-    f = fixed_point(lambda f: centred(other(other(f, cost), cost.T)), jnp.zeros(20))
+    f = fixed_point(lambda f: centred(other(other(f, cost), cost.T)), jnp.zeros(20), isolated=False)
     plan = jnp.exp((f[:, None] + other(f, cost) - cost) / eps)
     assert_allclose((plan * cost).sum(), expected, rtol=1e-4)
 

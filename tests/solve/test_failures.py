@@ -85,7 +85,7 @@ def test_checked_sees_into_control_flow():
 
 def test_checked_names_a_derivative_that_does_not_exist():
     with pytest.raises(fdiff.NotDifferentiableError, match="no derivative"):
-        checked(jax.jit(jax.grad(inner)))(0.0)
+        checked(jax.jit(jax.grad(lambda p: root(lambda x: x**3 - p, 1.0))))(0.0)
 
 
 def test_checked_lets_other_nans_and_discarded_failures_pass():

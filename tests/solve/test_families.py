@@ -9,7 +9,7 @@ from scipy.optimize import curve_fit
 
 import fdiff
 from experiments.families import outcomes
-from fdiff import ConvergenceError, NotDifferentiableError, argmin, fixed_point, least_squares, root
+from fdiff import ConvergenceError, argmin, fixed_point, least_squares, root
 from tests.support import is_loud
 
 MODES = [jax.jacfwd, jax.jacrev]
@@ -40,7 +40,7 @@ def test_sinkhorn_has_derivatives(x64, options):
 
 
 def test_the_refusal_names_the_keywords():
-    with pytest.raises(NotDifferentiableError, match=r"isolated=False.* eq"):
+    with pytest.raises(ConvergenceError, match=r"isolated=False.* eq"):
         fdiff.grad(plan_entry)(1.0)
 
 
@@ -197,7 +197,7 @@ def test_a_nonlinear_model_with_a_parameter_too_many(solver, name, x64):
     def fitted(y):
         misfit = lambda v: model(v) - y
         f = misfit if solver is least_squares else lambda v: (misfit(v) ** 2).sum()
-        return model(solver(f, jnp.array([1, 0.5, 0.3])))
+        return model(solver(f, jnp.array([1, 0.5, 0.3]), isolated=False))
 
     with jax.enable_x64(x64):
         found = jax.vmap(fitted)(data)
@@ -211,7 +211,8 @@ def test_columns_that_repeat_others_up_to_rounding(float32):
     z = np.float32(np.dstack([z, z @ [0.3, 0.7]]))
     a = np.dstack([groups, np.ones((8, 3000)), (z - z.mean(1)[:, None]) / z.std(1)[:, None]])
     b = a @ rng.normal(size=9) + rng.normal(size=(8, 3000))
-    fitted = jax.vmap(lambda a, b: a @ least_squares(lambda x: a @ x - b, jnp.zeros(9)))(a, b)
+    fit = lambda a, b: least_squares(lambda x: a @ x - b, jnp.zeros(9), isolated=False)
+    fitted = np.matvec(a, jax.vmap(fit)(a, b))
     assert_allclose(fitted, np.matvec(a, np.matvec(np.linalg.pinv(a, rtol=1e-4), b)), atol=1e-3)
 
 
@@ -237,7 +238,8 @@ def test_a_cluster_that_may_turn_and_move(float32):
     corners = np.array([[0, 0, 0], [1, 0, 0], [0.5, 0.9, 0], [0.5, 0.3, 0.8]])
     starts = corners + np.random.default_rng(0).normal(size=(10, 4, 3)) / 15
     # Four atoms form a regular tetrahedron, each at the minimum of the others' potential.
-    assert_allclose(jax.vmap(lambda p: lengths(argmin(energy, p)))(starts), 1, rtol=1e-4)
+    found = jax.vmap(lambda p: lengths(argmin(energy, p, isolated=False)))(starts)
+    assert_allclose(found, 1, rtol=1e-4)
 
 
 def test_a_valley_that_fades_along_a_hyperbola_is_no_family(float32):
@@ -261,13 +263,13 @@ def test_a_valley_that_fades_along_a_hyperbola_is_no_family(float32):
     ],
 )
 def test_a_curved_family_is_reached_from_nearly_every_start(float32, name):
-    found = outcomes(name, 60)
+    found = outcomes(name, 60, isolated=False)
     assert "wrong" not in found and found.count("failed") <= 3
 
 
 def test_a_family_from_which_newtons_steps_run_away(float32):
     """The gradient of a quotient halves where the unknowns double."""
-    found = outcomes("stationary quotient", 20)
+    found = outcomes("stationary quotient", 20, isolated=False)
     assert "wrong" not in found and found.count("solved") > 10
 
 

@@ -227,6 +227,6 @@ def test_optimal_control(float32, steps, method, expected):
 def test_tiny_unknowns_from_zero_and_one_that_nothing_holds(float32):
     def solve(unit):
         f, ineq = lambda x: ((x[:2] / unit - 1) ** 2).sum(), lambda x: x[:2].sum() / unit - 1
-        return argmin(f, jnp.zeros(3), ineq=ineq, bounds=(0, None))[:2] / unit
+        return argmin(f, jnp.zeros(3), ineq=ineq, bounds=(0, None), isolated=False)[:2] / unit
 
     assert_allclose(jax.vmap(solve)(jnp.array([1e-9, 1, 1e6])), np.full((3, 2), 0.5), rtol=1e-5)

@@ -100,13 +100,12 @@ def test_what_has_no_solution_is_loud(method):
 
 
 @pytest.mark.parametrize("method", ["newton", "newton-krylov"])
-def test_singular_solutions_have_values_and_no_derivatives(method):
-    cubic = lambda p: root(lambda v: (v[0] ** 3 - p, v[1] - 1), (1, 0), method=method)[0]
-    trough = lambda p: sum(argmin(lambda v: (v[0] + v[1] - p) ** 2, (1, 0), method=method))
-    for solve, p in [(cubic, 0.0), (trough, 3.0)]:
-        value, slope = jax.jit(jax.value_and_grad(solve))(p)
-        assert value == pytest.approx(p, abs=1e-10)
-        assert np.isnan(slope)
+def test_singular_solutions_converge_only_if_any_will_do(method):
+    cubic = lambda **kw: root(lambda v: (v[0] ** 3, v[1] - 1), (1, 0), method=method, **kw)
+    trough = lambda **kw: argmin(lambda v: (v[0] + v[1] - 3) ** 2, (1, 0), method=method, **kw)
+    for solve, total in [(cubic, 1), (trough, 3)]:
+        assert solve(full_output=True)[1].status == Status.SINGULAR
+        assert sum(solve(isolated=False)) == pytest.approx(total, abs=1e-10)
 
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])

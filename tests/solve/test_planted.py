@@ -34,21 +34,9 @@ def outcomes():
     return [outcome for program, cases in SLICE for outcome in run(program, range(cases))]
 
 
-# These are taken for members of a family, and get no derivative: a plain iteration that rounding
-# stalls at a condition number of 5e4, and a fit whose Jacobian has one of 1 / eps. See the solvers'
-# limits in the manual.
-SINGULAR = [(SLICE[3][0], 15), (SLICE[13][0], 46)]
-
-
-def test_there_is_no_other_false_success(outcomes):
-    excused = lambda o: (o.program, o.seed) in SINGULAR and not o.has_derivative
-    wrong = [str(o) for o in outcomes if o.false_success and not excused(o)]
+def test_there_is_no_false_success(outcomes):
+    wrong = [str(outcome) for outcome in outcomes if outcome.false_success]
     assert not wrong, "\n".join(wrong)
-
-
-@pytest.mark.xfail(reason="the verdict cannot tell these from a family")
-def test_what_is_singular_to_rounding_is_not_accepted(outcomes):
-    assert not any(o.false_success for o in outcomes if (o.program, o.seed) in SINGULAR)
 
 
 def test_at_most_one_percent_are_false_alarms(outcomes):
@@ -71,9 +59,19 @@ def test_a_hessian_that_overflows_ends_the_search():
     assert not any(outcome.false_success for outcome in run(program, [2041]))
 
 
-def test_a_large_misfit_does_not_bend_the_derivative():
-    program = Program("folded", "least_squares", "None", 30, "tf32", "reverse")
-    assert not any(outcome.false_success for outcome in run(program, [2068]))
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("program", "seed"),
+    [
+        (Program("folded", "least_squares", "None", 30, "tf32", "reverse"), 2068),
+        (
+            Program("exponential", "least_squares", "levenberg-marquardt", 3, "float64", "forward"),
+            701061,
+        ),
+    ],
+)
+def test_a_large_misfit_does_not_bend_the_derivative(program, seed):
+    assert not any(outcome.false_success for outcome in run(program, [seed]))
 
 
 @pytest.mark.parametrize(

@@ -12,4 +12,5 @@ from experiments.mgh_problems import MINIMA, PROBLEMS
 def test_published_minima(name):
     residuals, start = PROBLEMS[name]
     f = lambda x: (residuals(x) ** 2).sum()
-    assert f(fdiff.argmin(f, start)) == pytest.approx(MINIMA[name][0], rel=1e-5, abs=1e-18)
+    x = fdiff.argmin(f, start, isolated=name != "Powell singular")
+    assert f(x) == pytest.approx(MINIMA[name][0], rel=1e-5, abs=1e-18)

@@ -28,7 +28,6 @@ from tests.support import derivative, is_loud, mode_mixes
         (lambda x: x * x - 1e-30, 1, 1e-15),
         (lambda x: x - 1e12, 0, 1e12),
         (lambda x: jnp.exp(x - 1e9) - 2, 1e9, 1e9 + np.log(2)),
-        (lambda x: (x - 1) ** 2, 3, 1),
     ],
 )
 def test_roots_from_poor_starts(f, x0, expected):
@@ -75,7 +74,7 @@ def test_no_solution_raises(solver, f, x0):
     [
         (lambda p: root(lambda x: x**3 - p, 0.0), 0.0, 0),
         (lambda p: root(lambda x: x**3 - p, 1.0), 0.0, 0),
-        (lambda p: root(lambda x: x * x - 2 * x + 1 - p, 3.0), 0.0, 1),
+        (lambda p: root(lambda x: x * x - 2 * x + 1 - p, 3.0, isolated=False), 0.0, 1),
         (lambda p: argmin(lambda x: (x - p) ** 4, 1.0), 1.0, 1),
         (lambda p: argmin(lambda x: jnp.abs(x - p) + x * x / 4, 0.0), 1.0, 1),
         (lambda p: argmin(lambda x: (x - p) ** 2, 0.5, bounds=(0, 1)), 1.0, 1),
@@ -107,11 +106,11 @@ def test_a_critical_fixed_point_has_no_derivative(f):
 
 
 def test_full_output_does_not_raise_for_a_derivative():
-    assert np.isnan(jax.grad(lambda p: root(lambda x: x * x - p, 1, full_output=True)[0])(0.0))
+    assert np.isnan(jax.grad(lambda p: root(lambda x: x**3 - p, 1, full_output=True)[0])(0.0))
 
 
 def test_the_floor_of_a_hinge_is_a_minimum():
-    assert argmin(lambda x: jax.nn.relu(x) ** 2, 1.0) <= 0
+    assert argmin(lambda x: jax.nn.relu(x) ** 2, 1.0, isolated=False) <= 0
 
 
 def kepler(e):

@@ -7,7 +7,7 @@ import pytest
 from scipy import linalg
 
 import fdiff
-from tests.support import derivative, is_loud
+from tests.support import derivative
 
 N = 6
 SPARSE = {"method": "newton-sparse"}
@@ -43,11 +43,12 @@ def test_lanes_fail_alone():
     np.testing.assert_allclose([values, slopes], [[2, np.nan, 3], [1 / 4, np.nan, 1 / 6]])
 
 
-def test_a_singular_jacobian_has_no_derivative():
-    ring = lambda p: fdiff.root(lambda x: x - jnp.roll(x, 1) + p * (B - B.mean()), B, **SPARSE)
-    x, slope = jax.jit(lambda p: jax.jvp(ring, (p,), (1.0,)))(1.0)
+def test_a_singular_jacobian_needs_the_keyword():
+    f = lambda p: lambda x: x - jnp.roll(x, 1) + p * (B - B.mean())
+    ring = lambda p, **options: fdiff.root(f(p), B, **SPARSE, **options)
+    assert ring(1.0, full_output=True)[1].status == fdiff.Status.SINGULAR
+    x = ring(1.0, isolated=False)
     np.testing.assert_allclose(np.roll(x, 1) - x, B - B.mean(), atol=1e-7)
-    assert is_loud(lambda: slope)
 
 
 def test_a_fixed_point_of_a_pytree_with_a_dense_row_and_column(float32):

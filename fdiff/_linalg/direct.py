@@ -1,0 +1,175 @@
+"""The inverse of a dense matrix as a pytree of its factors, which can leave a loop or a solve.
+
+Each `solve` takes its right-hand sides as rows, and gives NaN or infinity if there is no inverse.
+`rows` and `columns` are units of the equations and the unknowns in which the matrix is balanced.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from fdiff._device.lanes import together
+from fdiff._linalg.factors import cholesky, divided, exchanged, times
+from fdiff._linalg.reductions import largest
+from fdiff._linalg.vector import nonzero
+
+# Up to this many exchanges of rows are written out.
+_UNROLLED = 16
+# At the factor of 4 each that a certificate shows, these gain the digits of float32.
+_REFINEMENTS = 12
+
+
+class LU(NamedTuple):
+    """Of `matrix / rows`."""
+
+    both: Array
+    order: Array
+    rows: Array
+    columns: Array
+
+    @classmethod
+    def of(cls, matrix: Array, columns: Array) -> "LU":
+        return Pivoted.solving(matrix, columns, columns)[0].ordered(columns)
+
+    def solve(self, b: Array, transposed: bool = False) -> Array:
+        lower = partial(divided, self.both, lower=True, unit=True, transposed=transposed)
+        upper = partial(divided, self.both, transposed=transposed)
+        if not transposed:
+            return upper(lower(_permuted(b / self.rows, self.order).T)).T
+        index = np.arange(len(self.order), dtype=np.int32)
+        undone = jnp.where(self.order == index[:, None], index, 0).max(1)
+        return _permuted(lower(upper(b.T)).T, undone) / self.rows
+
+
+class Pivoted(NamedTuple):
+    """The same, with the rows' exchanges in place of their order, which takes a loop to find."""
+
+    both: Array
+    pivots: Array
+    rows: Array
+
+    @classmethod
+    def solving(cls, matrix: Array, b: Array, columns: Array) -> tuple["Pivoted", Array]:
+        """The factors, and the solution for `b`, which is eliminated as one more column."""
+        rows = jnp.max(jnp.abs(matrix * columns), 1, initial=jnp.finfo(matrix.dtype).tiny)
+        whole, pivots = exchanged(jnp.column_stack([matrix, b]) / rows[:, None])
+        return cls(whole, pivots, rows), divided(whole[:, :-1], whole[:, -1:])[:, 0]
+
+    def ordered(self, columns: Array) -> LU:
+        return LU(self.both[:, :-1], _order(self.pivots), self.rows, columns)
+
+
+def _order(pivots: Array) -> Array:
+    """JAX's own loop is seven kernels on a CPU."""
+    if (n := len(pivots)) > _UNROLLED:
+        return lax.linalg.lu_pivots_to_permutation(pivots, n)
+
+    def undone(order: Array, swap: tuple) -> tuple[Array, None]:
+        one, other = (lax.broadcast(row, (n,)) for row in swap)
+        return lax.select(order == one, other, lax.select(order == other, one, order)), None
+
+    rows = jnp.arange(n, dtype=np.int32)
+    return lax.scan(undone, rows + pivots * 0, (rows, pivots), reverse=True, unroll=True)[0]
+
+
+def _permuted(b: Array, order: Array) -> Array:
+    return b.at[:, order].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+class Cholesky(NamedTuple):
+    """Of a symmetric matrix, which is to be positive definite."""
+
+    lower: Array
+
+    @classmethod
+    def of(cls, matrix: Array) -> "Cholesky":
+        return cls(cholesky(matrix))
+
+    def solve(self, b: Array, transposed: bool = False) -> Array:
+        half = divided(self.lower, b.T, lower=True)
+        return divided(self.lower, half, lower=True, transposed=True).T
+
+    @property
+    def rows(self) -> Array:
+        return jnp.abs(self.lower).max(1)
+
+    @property
+    def columns(self) -> Array:
+        return 1 / self.rows
+
+
+class Outer(NamedTuple):
+    """An inverse, or a pseudo-inverse, that is `left @ right.T`."""
+
+    left: Array
+    right: Array
+    rows: Array
+    columns: Array
+
+    def solve(self, b: Array, transposed: bool = False) -> Array:
+        first, second = (self.left, self.right) if transposed else (self.right, self.left)
+        return times(times(b, first), second.T)
+
+
+class Augmented(NamedTuple):
+    """Of a fit's system `[[bend, Jᵀ], [J, -I]]`, given the inverse of its Hessian `JᵀJ + bend`.
+
+    Refinement on this system, unlike that on the Hessian, does not square the condition of `J`.
+    """
+
+    jacobian: Array
+    hessian: Outer
+
+    def solve(self, b: Array, transposed: bool = False) -> Array:
+        pull, change = jnp.split(b, [self.jacobian.shape[1]], axis=1)
+        x = self.hessian.solve(pull + times(change, self.jacobian))
+        return jnp.concatenate([x, times(x, self.jacobian.T) - change], axis=1)
+
+    @property
+    def rows(self) -> Array:
+        residuals = jnp.abs(self.jacobian * self.columns).max()
+        return jnp.concatenate([self.hessian.rows, jnp.full(len(self.jacobian), residuals)])
+
+    @property
+    def columns(self) -> Array:
+        """Of the unknowns alone."""
+        return self.hessian.columns
+
+
+Factors = LU | Cholesky | Outer | Augmented
+
+
+class Refined(NamedTuple):
+    """Each measure is a largest component, in the factors' units."""
+
+    x: Array
+    # The last correction over the solution, which is about its relative error.
+    change: Array
+    size: Array
+    residual: Array
+    # Measures any right-hand side so.
+    measure: Callable[[Array], Array]
+
+
+def refined(
+    factors: Factors, matvec: Callable, b: Array, transposed: bool, enough: float
+) -> Refined:
+    """The solution for `matvec`, from factors of a matrix that is nearly it or its transpose."""
+    rows, columns = factors.rows, factors.columns
+    rows, columns = (1 / columns, 1 / rows) if transposed else (rows, columns)
+    length, measure = lambda x: largest(x[: len(columns)] / columns), lambda r: largest(r / rows)
+    solve = lambda r: factors.solve(r[None], transposed)[0]
+
+    def advance(state: tuple) -> tuple:
+        x, _, before, going, rounds = state
+        step = jnp.where(going, solve(r := b - matvec(x)), 0)
+        change = jnp.where(going, length(step) / nonzero(length(x)), before)
+        return x + step, r, change, going & (change > enough) & (change < before / 2), rounds + 1
+
+    first = solve(b), b, jnp.full_like(b, jnp.inf, shape=()), jnp.ones((), bool), 0
+    x, r, change, *_ = together(lambda s: s[3] & (s[4] < _REFINEMENTS), advance, first)
+    return Refined(x, change, length(x), measure(r), measure)

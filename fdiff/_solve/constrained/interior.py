@@ -1,0 +1,392 @@
+"""A primal-dual interior-point method. It only comes near enough to show the active set.
+
+It follows Wächter and Biegler (2006), but in units taken from the problem, and with restoration as
+a phase of the same loop. One turn factors one matrix; if that is indefinite, the next shifts it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._device.lanes import choose, when
+from fdiff._device.mesh import iterate
+from fdiff._linalg.vector import Vector, nonzero
+from fdiff._solve.constrained.barrier import Program, System, balanced, largest, row_sizes
+from fdiff._solve.constrained.linesearch import (
+    MOST_CLOSED,
+    Direction,
+    Filter,
+    Found,
+    Point,
+    Search,
+    to_boundary,
+)
+from fdiff._solve.job import Job
+from fdiff._tracing.scattered import scattered
+
+# The phases, and the endings.
+STARTING, ESTIMATING, DESCENDING, RESTORING = 0, 1, 2, 3
+ARRIVED, INFEASIBLE, DIVERGED, NON_FINITE, STALLED = 4, 5, 6, 7, 8
+
+# The share of its unit by which a start keeps off a bound, and the first barrier over the value's.
+_PUSH, _FIRST_BARRIER = 1e-2, 1e-2
+# A start is tried as a warm one first. A constraint then counts as active within the first share
+# of its unit, and the start as near the answer if the first-order conditions hold to the second.
+_ALMOST_ACTIVE, _WARM = 0.02, 0.1
+# A barrier problem is solved when its residuals are within this many times the barrier.
+_CENTRED = 10
+# The barrier then falls by its own square root, but by a factor between these.
+_SLOWEST, _FASTEST = 0.2, 0.01
+# The first shift that corrects the inertia, its growth and decay, and the most that can help.
+_FIRST_SHIFT, _GROWTH, _DECAY, _MOST_SHIFT = 1e-3, 8.0, 1 / 3, 1e12
+# A multiplier stays within this factor of the barrier over its gap. An estimate above the second
+# number, in units, comes from nearly dependent constraints and is dropped.
+_SPREAD, _WILD = 1e10, 1e3
+# So many steps in a row that are cut to less than this share, or fruitless, begin a restoration.
+_CRAWLS, _CRAWL = 6, 0.02
+# It ends at this share of the violation, and no later step may go back beyond the second.
+_RESTORED, _RELAPSE = 0.3, 0.9
+# It gives up when its barrier is this share of the squared violation.
+_CERTAIN = 1e-4
+# Units are taken anew when the unknowns have grown or shrunk by this factor.
+_DRIFT = 30.0
+# The barrier alone would widen a gap without end. It stops at this many times what the start's
+# violation and the value's fall can explain.
+_ROOM = 10.0
+# The roundings that a residual is allowed.
+_NOISE = 30
+
+
+class Units(NamedTuple):
+    """Of the unknowns, the constraints and the value; and what the start has shown."""
+
+    base: Array
+    rows: Array
+    size: Array
+    first_base: Array
+    first_size: Array
+    first_value: Array
+    # How wide each gap might need to become by what the start shows, and by what is known now.
+    first_room: Array
+    room: Array
+
+
+class Local(NamedTuple):
+    """The problem to second order at a point. `pull` and `hessian` are the Lagrangian's."""
+
+    constraints: Array
+    forward: Callable
+    backward: Callable
+    pull: Array
+    gradient: Array
+    hessian: Callable
+    value: Array
+
+
+class State(NamedTuple):
+    at: Point
+    y: Array
+    z: Array
+    units: Units
+    barrier: Array
+    known: Filter
+    # The shift to try, and the last one that was needed.
+    shift: Array
+    needed: Array
+    # The barrier and the violation at which restoration began.
+    suspended: tuple[Array, Array]
+    # Whether the last step showed that this barrier problem is solved as far as it can be.
+    settled: Array
+    # Whether the barrier has just fallen, so that units are due to be taken anew.
+    stale: Array
+    # Whether the search only tests whether its start is near the answer, in a single turn.
+    warm: Array
+    crawls: Array
+    steps: Array
+    phase: Array
+
+    @property
+    def unit(self) -> Array:
+        return jnp.maximum(jnp.abs(self.at.x), self.units.base)
+
+    @property
+    def active(self) -> Array:
+        """Which gaps are smaller than their multipliers, both in units."""
+        unit = jnp.concatenate([self.unit, self.unit, self.units.rows])
+        return self.at.gaps / unit < self.z * unit / self.units.size
+
+
+def begin(program: Program, x: Array, steps: Array, size: Array, warm: bool = False) -> State:
+    """The unit of an unknown that is zero is its bounds' width, or one, or `size` if less."""
+    lower, upper, width = program.lower, program.upper, program.upper - program.lower
+    x = jnp.clip(x, lower, upper)
+    base = jnp.where(x != 0, jnp.abs(x), jnp.where((width > 0) & (width < jnp.inf), width, 1))
+    base = jnp.where(size < 1, jnp.minimum(base, size), base)
+    push = (program.softness if warm else _PUSH) * jnp.minimum(base, width)
+    if warm:
+        near = _ALMOST_ACTIVE * jnp.minimum(base, width)
+        x = jnp.where(x - lower < near, lower, jnp.where(upper - x < near, upper, x))
+    x = jnp.clip(x, lower + push, upper - push)
+    zero, rows = jnp.zeros((), x.dtype), jnp.ones(program.slack.size, x.dtype)
+    gaps = jnp.where(program.present, jnp.concatenate([x - lower, upper - x, rows]), 1)
+    at, units = (
+        Point(x, gaps, zero, rows * 0),
+        Units(base, rows, zero + 1, base, zero + 1, zero, gaps, gaps),
+    )
+    progress = Filter.empty(zero), zero, zero, (zero, zero), zero > 0, zero > 0, jnp.asarray(warm)
+    return State(
+        at, rows * 0, gaps, units, zero, *progress, jnp.int32(0), steps, jnp.int32(STARTING)
+    )
+
+
+def run(job: Job, program: Program, start: State, level: Array, last: Array) -> State:
+    """Until the barrier is below `level`, in units of the value, or step `last` is taken."""
+    live = lambda s: (s.phase < ARRIVED) & (s.steps < last)
+    return iterate(live, lambda s: _turn(job, program, level, live(s), s), start)
+
+
+def _turn(job: Job, program: Program, level: Array, live: Array, s: State) -> State:
+    restoring = s.phase == RESTORING
+    c, forward, backward = program.jacobian(s.at.x)
+    y = jnp.where(program.slack, program.parts(s.z)[2], s.y)
+    penalty = s.at.residual / s.units.rows * (s.units.size / s.units.rows)
+    y = jnp.where(restoring, penalty, jnp.where(s.phase <= ESTIMATING, 0, y))
+    pull, hessian, value = program.hessian(s.at.x, (~restoring).astype(c.dtype), y)
+    pull = jnp.where(program.fixed, 0, pull)
+    gradient = jnp.where(restoring | program.fixed, pull, pull - backward(y))
+    local = Local(c, forward, backward, pull, gradient, hessian, value)
+    s, search = _measured(job, program, s._replace(y=y), local)
+    s = _judged(job, program, s, local, level)
+    search = search._replace(barrier=s.barrier)
+
+    def stepped() -> State:
+        found, slope = _search(search, s, local)
+        return choose(s.warm, _tested(search, s, found), _after(job, search, s, found, slope))
+
+    return when(live & (s.phase < ARRIVED), stepped, s)
+
+
+def _taken(program: Program, s: State, local: Local, growth: Array, eps: float) -> tuple:
+    """New units for the unknowns, which have grown by this factor, and for the constraints."""
+    moves, c = ~program.fixed, local.constraints
+    unit = jnp.maximum(jnp.abs(s.at.x), s.units.base * growth)
+    unit = jnp.maximum(unit, s.units.first_base * eps**0.5)
+    slopes = lambda v: local.forward(v * moves), lambda y: local.backward(y) * moves
+    bend = lambda v: local.hessian(v * moves) * moves
+    unit = balanced(unit, program.upper - program.lower, *slopes, local.gradient, bend)
+    sizes = row_sizes(slopes[0], unit)
+    # A row without a slope has only its value to go by.
+    return unit, nonzero(jnp.where(sizes > eps * jnp.abs(c), sizes, jnp.abs(c)))
+
+
+def _measured(job: Job, program: Program, s: State, local: Local) -> tuple[State, Search]:
+    """With units for this point, and for a start its slacks, barrier and multipliers."""
+    eps, x, c, moves = job.tolerance.eps, s.at.x, local.constraints, ~program.fixed
+    starting, restoring = s.phase == STARTING, s.phase == RESTORING
+    bend = lambda v: local.hessian(v * moves) * moves
+    reach = nonzero(largest(x / s.units.base))
+    drifted = ((reach > _DRIFT) | (reach < 1 / _DRIFT)) & (s.phase == DESCENDING)
+    anew = (starting | drifted | s.stale) & ~restoring
+
+    taken = partial(_taken, program, s, local, jnp.where(starting, 1, reach), eps)
+    base, rows = when(anew, taken, (s.units.base, s.units.rows))
+    unit = jnp.maximum(jnp.abs(x), base)
+    size = largest((jnp.abs(local.gradient) + jnp.abs(bend(unit * scattered(x)))) * unit)
+    first = choose(starting, (base, nonzero(size)), (s.units.first_base, s.units.first_size))
+    size = jnp.where(restoring, s.units.size, jnp.maximum(size, first[1] * eps**2))
+    size = jnp.where(starting, first[1], size)
+    barrier = jnp.where(
+        starting, jnp.where(s.warm, program.softness, _FIRST_BARRIER) * size, s.barrier
+    )
+    # A barrier that the value has outgrown would jam the search against its bounds.
+    needed = (s.at.objective < s.units.first_value) | (largest(s.at.residual / rows) > _PUSH)
+    outgrown = drifted & (reach > 1) & needed
+    barrier = jnp.where(outgrown, jnp.maximum(barrier, _FIRST_BARRIER * size / _DRIFT), barrier)
+
+    below, above, slack = program.parts(s.at.gaps)
+    tight = jnp.where(-c < _ALMOST_ACTIVE * rows, program.softness * rows, -c)
+    pushed = jnp.where(s.warm, tight, jnp.maximum(jnp.abs(c), _PUSH * rows))
+    slack = jnp.where(starting & program.slack, pushed, slack)
+    gaps = jnp.concatenate([below, above, slack])
+    objective = jnp.where(starting, local.value, s.at.objective)
+    at = Point(x, gaps, objective, c + slack * program.slack)
+    z = jnp.where(s.phase <= ESTIMATING, barrier / gaps, s.z)
+    share = jnp.clip(1 - barrier / size, MOST_CLOSED, 1 - eps**0.5)
+    value = jnp.where(starting, local.value, s.units.first_value)
+    room = jnp.maximum(gaps, jnp.concatenate([base, base, rows])) * (
+        1 + largest(at.residual / rows)
+    )
+    first_room = jnp.where(starting, room * _ROOM, s.units.first_room)
+    room = jnp.where(
+        anew, first_room * (1 + jnp.fmax(value - objective, 0) / first[1]), s.units.room
+    )
+    damping = jnp.where(program.one_sided, 1 / room, 0)
+    search = Search(program, unit, rows, size, damping, barrier, restoring, share, eps)
+    known = choose(anew, Filter.empty(search.violation(at)), s.known)
+    relapse = Filter.empty(size)._replace(ceiling=_RELAPSE * s.suspended[1])
+    known = choose(s.phase == ESTIMATING, relapse, known)
+    units = Units(base, rows, size, first[0], first[1], value, first_room, room)
+    return s._replace(at=at, z=z, units=units, barrier=barrier, known=known), search
+
+
+def _judged(job: Job, program: Program, s: State, local: Local, level: Array) -> State:
+    """With an ending, or with a lower barrier if this one's problem is solved."""
+    eps, at, units, barrier = job.tolerance.eps, s.at, s.units, s.barrier
+    estimating, restoring = s.phase <= ESTIMATING, s.phase == RESTORING
+    # Where the value flattens out, as for a constant, its unit at the start still sets an end.
+    scale = jnp.maximum(units.size, units.first_size * eps**0.5)
+    violation = largest(at.residual / units.rows)
+    on_lower, on_upper, _ = program.parts(s.z * program.present)
+    drag = jnp.where(program.one_sided, barrier / units.room, 0)
+    from_lower, from_upper, from_slack = program.parts(drag)
+    pull = local.pull - on_lower + on_upper + from_lower - from_upper - local.backward(from_slack)
+    dual = largest(jnp.where(program.fixed, 0, pull) * s.unit)
+    job.report(s.steps, Vector([dual, violation]))
+    error = jnp.maximum(dual, largest((at.gaps * s.z - barrier) * program.present))
+    error = jnp.maximum(error, jnp.maximum(violation * scale, largest(at.residual * s.y)))
+    terms = jnp.maximum(units.size, largest(s.y * units.rows) / _NOISE)
+    centred = error <= _CENTRED * barrier + _NOISE * eps * terms
+    solved = ~estimating & (s.settled | centred & ~restoring)
+
+    extent = largest(at.x / units.first_base)
+    far = (extent > eps**-2) | (units.size > units.first_size * eps**-3)
+    far &= at.objective < units.first_value
+    least = _CERTAIN * units.size * jnp.minimum(violation, 1) ** 2
+    endings = {
+        DIVERGED: far & ~restoring & (violation <= job.tolerance.near),
+        NON_FINITE: ~jnp.isfinite(units.size + local.value + violation + dual),
+        ARRIVED: solved & ~restoring & (barrier <= level * scale),
+        # Far out, the violation may have only ceased to fall by as much as rounding shows.
+        INFEASIBLE: solved & restoring & (barrier <= least) & (extent * eps < 1),
+        STALLED: solved & restoring & (barrier <= least),
+    }
+    phase = jnp.select(list(endings.values()), list(endings), s.phase).astype(s.phase.dtype)
+    falls = solved & (phase < ARRIVED)
+    factor = jnp.where(restoring, _FASTEST, jnp.clip(jnp.sqrt(barrier / scale), _FASTEST, _SLOWEST))
+    return s._replace(
+        barrier=jnp.where(falls, barrier * factor, barrier),
+        known=choose(falls, Filter.empty(violation)._replace(ceiling=s.known.ceiling), s.known),
+        settled=s.settled & ~solved,
+        crawls=s.crawls * ~falls,
+        stale=falls & ~restoring,
+        phase=phase,
+    )
+
+
+def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
+    """The step, and the slope of the barrier problem's value along it.
+
+    To estimate multipliers, the Hessian is one in units and the constraints count as met.
+    """
+    program, at, barrier, size = search.program, s.at, search.barrier, search.size
+    _, forward, backward, pull, gradient, hessian, _ = local
+    estimating = s.phase <= ESTIMATING
+    present, shift = program.present, jnp.where(estimating, 1, s.shift)
+    pushes = barrier * (1 / at.gaps - search.damping) * present
+    stiff_lower, stiff_upper, stiff_slack = program.parts(s.z / at.gaps * present)
+    push_lower, push_upper, push_slack = program.parts(pushes)
+    proximal = jnp.where(search.restoring, 1, program.softness) * search.rows * (search.rows / size)
+    yielding = jnp.where(program.slack, 1 / stiff_slack, 0)
+    give = proximal + yielding
+    condensed = lambda v: jnp.where(estimating, 0, hessian(v)) + backward(forward(v) / give)
+    diagonal = stiff_lower + stiff_upper + shift * size / search.unit / search.unit
+    inverse = program.inverse(condensed, diagonal, program.fixed, search.unit / size**0.5)
+    system = System(inverse, forward, backward, proximal, give)
+    noise = search.eps * (_NOISE + s.y.size / _NOISE)
+    passive = estimating | search.restoring
+    enough = jnp.where(passive, jnp.inf, jnp.maximum(barrier / size, noise))
+
+    def direction(residual: Array, solve: Callable = system.relaxed) -> Direction:
+        primal = jnp.where(passive, 0, residual) + (push_slack - s.y) * yielding
+        dx, dy = solve(pull - push_lower + push_upper, primal)
+        ds = (push_slack - s.y - dy) * yielding
+        return Direction(dx, jnp.concatenate([dx, -dx, ds]) * present, dy)
+
+    first = direction(at.residual, partial(system.step, rows=search.rows, enough=enough))
+    slope = (gradient * first.x).sum() - (pushes * first.gaps).sum()
+    slope += jnp.where(search.restoring, (s.y * program.parts(first.gaps)[2]).sum(), 0)
+    no = jnp.zeros((), bool)
+    nothing = Found(at, first, jnp.zeros_like(slope), no, no, jnp.int32(0))
+    along = lambda: search.along(at, first, slope, s.known, direction)
+    return when(~estimating & jnp.isfinite(slope), along, nothing), slope
+
+
+def _tested(search: Search, s: State, found: Found) -> State:
+    """A warm start with its multipliers. It has arrived if they all but balance the gradient."""
+    step, gaps, present = found.direction, s.at.gaps, search.program.present
+    z = jnp.where(present, (s.barrier - s.z * step.gaps) / gaps, 0)
+    unit = jnp.concatenate([search.unit, search.unit, search.rows])
+    misses = (
+        step.x / search.unit,
+        s.at.residual / search.rows,
+        jnp.minimum(z, 0) * unit / search.size,
+    )
+    phase = jnp.where(largest(jnp.concatenate(misses)) <= _WARM, ARRIVED, STALLED)
+    return s._replace(y=step.y, z=jnp.maximum(z, 0), phase=phase.astype(s.phase.dtype))
+
+
+def _multipliers(search: Search, s: State, found: Found, sound: Array) -> tuple[Array, Array]:
+    """Those of the constraints and of the gaps, after the step."""
+    at, new, barrier, step = s.at, found.point, s.barrier, found.direction
+    estimating = s.phase <= ESTIMATING
+    dz = jnp.where(search.program.present, (barrier - s.z * step.gaps) / at.gaps - s.z, 0)
+    z = s.z + to_boundary(s.z, dz, search.share) * dz
+    z = jnp.clip(z, barrier / new.gaps / _SPREAD, barrier / new.gaps * _SPREAD)
+    tame = sound & (largest(step.y * search.rows) <= _WILD * search.size)
+    y = jnp.where(
+        sound & ~estimating, s.y + step.y * jnp.where(found.accepted, found.length, 1), s.y
+    )
+    return jnp.where(estimating & tame, step.y, y), z
+
+
+def _after(job: Job, search: Search, s: State, found: Found, slope: Array) -> State:
+    """With the step taken, the multipliers moved, and the next phase chosen."""
+    at, new, barrier, restoring = s.at, found.point, s.barrier, search.restoring
+    sound, step, estimating = jnp.isfinite(slope), found.direction, s.phase <= ESTIMATING
+    moving = sound & ~estimating
+    y, z = _multipliers(search, s, found, sound)
+
+    before, violation = search.violation(at), search.violation(new)
+    worst = largest(new.residual / search.rows)
+    eps, moved = search.eps, largest((new.x - at.x) / search.unit)
+    wanted = jnp.where(restoring, 0, _CENTRED * barrier / search.size)
+    feasible = worst <= jnp.clip(wanted, eps**0.6, job.tolerance.loose)
+    wild = largest(y * search.rows) > _WILD * search.size
+    resisted = (moved < _PUSH) | wild
+    cut = (found.length < _CRAWL) & (moved < 1) | resisted & (violation > _RELAPSE * before)
+    cut = jnp.where(feasible, moved <= job.tolerance.loose, cut)
+    crawls = jnp.where(moving, (s.crawls + cut) * ((cut | wild) & ~restoring), s.crawls)
+    stuck = moving & (~found.accepted | (crawls >= _CRAWLS))
+    lost = stuck & ~restoring & ~feasible
+    restored = moving & restoring & (feasible | (violation <= _RESTORED * s.suspended[1]))
+    tiny = largest(step.x / search.unit) <= _NOISE * search.eps
+    tiny &= largest(step.gaps / at.gaps) <= _PUSH
+    # Newton's decrement measures a restoration's progress in any units.
+    flat = restoring & (-slope <= _CENTRED * barrier * jnp.maximum(search.program.present.sum(), 1))
+    flat &= s.shift <= job.tolerance.loose
+    settled = moving & ~lost & ~restored & (stuck | tiny & (feasible | restoring) | flat)
+
+    raised = jnp.where(s.shift > 0, s.shift * _GROWTH, s.needed * _DECAY)
+    raised = jnp.where(raised > 0, raised, _FIRST_SHIFT)
+    phase = jnp.where(estimating, DESCENDING, s.phase)
+    phase = jnp.where(lost, RESTORING, jnp.where(restored, ESTIMATING, phase))
+    phase = jnp.where(~sound & (s.shift > _MOST_SHIFT), STALLED, phase)
+    resumed = jnp.where(restored, s.suspended[0], barrier)
+    barrier = jnp.where(lost, _FIRST_BARRIER * search.size * jnp.minimum(worst, 1) ** 2, resumed)
+    return s._replace(
+        at=new,
+        y=y,
+        z=jnp.where(lost, barrier / new.gaps, jnp.where(moving, z, s.z)),
+        barrier=barrier,
+        known=search.narrowed(s.known, at, found),
+        shift=jnp.where(sound | estimating, 0, raised),
+        needed=jnp.where(moving & (s.shift > 0), s.shift, s.needed),
+        suspended=choose(lost, (s.barrier, jnp.minimum(before, violation)), s.suspended),
+        settled=settled,
+        crawls=crawls * ~stuck,
+        steps=s.steps + moving,
+        phase=phase.astype(s.phase.dtype),
+    )

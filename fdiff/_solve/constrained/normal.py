@@ -1,0 +1,222 @@
+"""Complementarity as a root of Robinson's normal map, for Newton's method and the certificate.
+
+The map's unknown `u` is the point itself inside the box. Beyond a bound the point stays on it, and
+`u` measures how hard it presses. So Newton's steps also exchange the active constraints, the answer
+lies exactly on its bounds, and a constraint is weakly active just if `u` lies on one.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._device.lanes import choose
+from fdiff._errors import Status
+from fdiff._linalg.operator import Scaling
+from fdiff._linalg.vector import Vector
+from fdiff._solve.job import Ending, Job
+from fdiff._solve.large.driver import attempts, unexamined
+from fdiff._solve.large.equations import Equations, Model
+from fdiff._solve.large.search import End
+from fdiff._solve.problem import Box, free
+from fdiff._solve.tolerance import ZERO
+
+# A kink counts as met within these roundings, and within the answer's error as long as chance would
+# hardly ever come that near. In float32 it often would, and a batch would seldom have a gradient.
+_BLUR, _RARE = 16, 1e-9
+
+
+class Piecewise(Equations):
+    """The root of `residual(u, anchor)`, where the `anchor` chooses the smooth piece.
+
+    For a stored operator the unknowns are one leaf, which compiles sooner than many.
+    """
+
+    minimises = symmetric = is_fixed_point = False
+
+    def __init__(
+        self, job: Job, residual: Callable, start: Vector, origin: Vector, box: Box, laxity: Any = 1
+    ):
+        assert job.tools.form is not None
+        self.problem, self.tolerance, self.form = job.problem, job.tolerance, job.tools.form
+        self.like, self.residual, self.surplus = start, residual, False
+        self.flattens = self.form.explicit and start.size > 1
+        flat = self._each(self._flat, (start, origin, box, laxity))
+        self.start, self.origin, self.box, self.laxity = flat
+
+    def _flat(self, v: Vector) -> Vector:
+        return Vector([v.ravel()]) if self.flattens else v
+
+    def _shaped(self, v: Vector) -> Vector:
+        return self.like.unravel(v.leaves[0]) if self.flattens else v
+
+    def _each(self, f: Callable, tree: Any) -> Any:
+        is_vector = lambda node: isinstance(node, Vector)
+        return jax.tree.map(lambda v: f(v) if is_vector(v) else v, tree, is_leaf=is_vector)
+
+    def admissible(self, z: Vector) -> Vector:
+        return self.box.clip(z)
+
+    def unknowns(self, z: Vector) -> Vector:
+        return z
+
+    def evaluate(self, z: Vector) -> tuple[Vector, Array]:
+        u = self._shaped(z)
+        return self._flat(self.residual(u, lax.stop_gradient(u))), jnp.zeros((), z.dtype)
+
+    def condition(self, at: Model) -> Callable[[Vector], Vector]:
+        return lambda z: self._flat(self.residual(self._shaped(z), self._shaped(at.x)))
+
+    def solve(self, job: Job, undamped: Any = False) -> Ending:
+        """Any root will do here: the caller knows what of it must be unique."""
+        end = attempts(replace(job, isolated=False, radius=None), self, False, undamped)
+        return self._each(self._shaped, end)
+
+
+def unfinished(job: Job, z: Vector, status: Any) -> Ending:
+    """A failure at `z`, shaped like the ending of a `Piecewise`."""
+    eq = Piecewise(job, lambda u, _: u, z, z, Box())
+    end = unexamined(
+        eq, End(eq.start, eq.unknown(), None, jnp.int32(0), eq.start, jnp.ones((), bool))
+    )
+    return eq._each(eq._shaped, end)._replace(status=jnp.asarray(status, jnp.int32))
+
+
+def failed(end: Ending, wrong: Array, status: Any) -> Ending:
+    """With this `status`, if it has converged and is `wrong`."""
+    status = jnp.where(end.converged & wrong, status, end.status).astype(jnp.int32)
+    return end._replace(converged=end.converged & ~wrong, status=status)
+
+
+def concluded(job: Job, end: Ending) -> Ending:
+    """After the last attempt: with what the user asked of isolation and of the steps."""
+    end = failed(end, ~end.isolated & job.isolated, Status.SINGULAR)
+    # The unknowns must be accurate, even where the certificate has refused their multipliers.
+    excess = end.error - job.tolerance.floor(end.z, end.factors.natural.columns)
+    end = failed(
+        end, job.problem.unknowns(excess).exceeds(0) & ~end.regular & job.isolated, Status.STALLED
+    )
+    searching = (end.status == Status.STALLED) | (end.status == Status.MAX_STEPS)
+    cause = jnp.where(end.steps >= job.max_steps, Status.MAX_STEPS, Status.STALLED)
+    error, accuracy = choose(
+        end.isolated, (end.error, end.accuracy), (end.z.full(jnp.inf), jnp.inf)
+    )
+    status = jnp.where(searching, cause, end.status).astype(jnp.int32)
+    return end._replace(status=status, error=error, accuracy=accuracy)
+
+
+def blur(job: Job, end: Ending) -> Vector:
+    """How near a kink the answer may lie before rounding could have put it on the wrong side."""
+    unit = end.factors.natural.columns
+    return unit * (_BLUR * job.tolerance.eps) + end.error.map(jnp.fmin, unit * _RARE)
+
+
+def _clipped(u: Array, anchor: Array, lower: Array, upper: Array) -> Array:
+    """With the slope that the clip has at the `anchor`."""
+    inside = u - lax.stop_gradient(u) + jnp.clip(lax.stop_gradient(u), lower, upper)
+    held = (anchor < lower) | (lower == upper)
+    return jnp.where(held, lower, jnp.where(anchor > upper, upper, inside))
+
+
+def _rounded(u: Array, lower: Array, upper: Array, radius: Array) -> Array:
+    """The clip with its corners rounded, which keeps to the central path inside the box."""
+
+    def lift(depth: Array) -> Array:
+        known = jnp.where(jnp.isfinite(depth), depth, 0)
+        root = jnp.hypot(known, 2 * radius)
+        short = 2 * radius * (radius / (root + jnp.abs(known)))
+        return jnp.where(jnp.isfinite(depth), short, 0)
+
+    inside = jnp.where(u < lower, lower, jnp.where(u > upper, upper, u))
+    return jnp.clip(inside + lift(u - lower) - lift(u - upper), lower, upper)
+
+
+class Blunting(NamedTuple):
+    """An easier problem: the corners have a `radius`, and a spring pulls towards `centre`."""
+
+    radius: Vector
+    pull: Array
+    centre: Vector
+
+
+class NormalMap(NamedTuple):
+    """`condition(z) + slope * (u - z)`. A positive slope asks a condition of at least zero on a
+    lower bound. Newton's method works on `u / columns`."""
+
+    condition: Callable[[Vector], Vector]
+    lower: Vector
+    upper: Vector
+    slope: Vector
+    columns: Vector
+
+    def point(
+        self, u: Vector, anchor: Vector | None = None, radius: Vector | None = None
+    ) -> Vector:
+        z = u.map(_clipped, anchor or u, self.lower, self.upper)
+        if radius is None:
+            return z
+        smooth = u.map(_rounded, self.lower, self.upper, radius.positive_or(1))
+        return radius.map(lambda r: r > 0).where(smooth, z)
+
+    def side(self, u: Vector) -> Vector:
+        sign = lambda u, a, b: jnp.where(u > b, 1, jnp.where((u < a) | (a == b), -1, 0))
+        return u.map(sign, self.lower, self.upper).map(lambda s: s.astype(jnp.int8))
+
+    def solve(
+        self,
+        job: Job,
+        start: Vector,
+        origin: Vector,
+        open: Any = False,
+        blunt: Blunting | None = None,
+        undamped: Any = False,
+    ) -> tuple[Ending, Vector]:
+        """The ending for the point, and `u`. A component that is `open` only nears its bounds."""
+
+        def residual(scaled: Vector, anchor: Vector) -> Vector:
+            u = scaled * self.columns
+            anchor *= self.columns
+            z = self.point(u, anchor, blunt and blunt.radius)
+            rows, pressure = self.condition(z), self.slope * (u - z)
+            # Inside the box that is zero, without the rounding that its terms suggest.
+            exact = free(self.side(anchor), u * 0, pressure)
+            pressure = (
+                exact if blunt is None else choose(blunt.radius.largest() > 0, pressure, exact)
+            )
+            if blunt is not None:
+                rows += self.slope * (z - blunt.centre) * blunt.pull
+            # An infinite slope into a bound is no obstacle.
+            wall = rows.map(lambda r, p: jnp.isinf(r) & (r * p < 0), pressure)
+            return wall.where(pressure - self.slope * (start - z), rows + pressure)
+
+        limit = lambda side, far: side.map(lambda b, o: jnp.where(o, b, far), open) / self.columns
+        box = (
+            Box() if open is False else Box(limit(self.lower, -jnp.inf), limit(self.upper, jnp.inf))
+        )
+        # An equation's multiplier is a derivative, of the value, and need be no more accurate.
+        ratio = job.tolerance.derivative / (job.tolerance.loose * ZERO)
+        laxity = self.slope.map(
+            lambda s, a: jnp.where((s < 0) & (a < 0), ratio, 1).astype(s.dtype), self.lower
+        )
+        end = Piecewise(job, residual, start / self.columns, origin, box, laxity).solve(
+            job, undamped
+        )
+        plain = lambda units: Scaling(units.rows, units.columns * self.columns)
+        known = end.factors
+        known = known._replace(balanced=plain(known.balanced), natural=plain(known.natural))
+        u, last = end.z * self.columns, end.trial * self.columns
+        end = end._replace(error=end.error * self.columns, factors=known)
+        near = lambda u, a, b, blur: (a < b) & (jnp.minimum(abs(u - a), abs(u - b)) <= blur)
+        touching = u.map(near, self.lower, self.upper, blur(job, end).at_least(0))
+        # The certificate holds for one piece, which its last step may have left.
+        left = self.side(u).map(jnp.not_equal, self.side(last))
+        allowed = job.tolerance.floor(u, known.natural.columns) * job.tolerance.near
+        astray = left.where(abs(u - last) - end.error - allowed, 0).exceeds(0)
+        # How hard a component presses matters only as far as it might not press at all.
+        side, z = self.side(u), self.point(u)
+        error = free(side, end.error, (end.error - abs(u - z)).at_least(0))
+        found = {"side": side, "trial": self.point(last), "touches": touching.any() | left.any()}
+        return failed(end._replace(z=z, error=error, **found), astray, Status.STALLED), u

@@ -1,0 +1,96 @@
+"""Answers that are not isolated. Only `is_convex` is traced unless the user allows them."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._linalg.direct import Augmented, Factors, Outer
+from fdiff._linalg.factors import cholesky, eigh, svd, times
+from fdiff._solve import sampling
+from fdiff._solve.certificate import SLACK, THOROUGH, Certificate
+from fdiff._solve.dense.equations import NULL, Equations, Fit, Minimum, Model, positive
+from fdiff._solve.tolerance import NEGLIGIBLE
+from fdiff._tracing.closures import stage
+
+
+def _balanced(eq: Equations, at: Model) -> tuple[Array, Array]:
+    """`B` and `BᵀHB`, whose entries are at most about 1, for the Hessian `H`."""
+    if isinstance(eq, Fit):
+        return eq.whitened(at, (NULL**2 / 4 * float(jnp.finfo(at.x.dtype).eps)) ** 2)
+    sizes = positive(eq.influence(at), 1 / eq.unit(at))
+    return jnp.diag(1 / sizes), at.matrix / sizes / sizes[:, None]
+
+
+def is_convex(eq: Equations, at: Model, noise: Array) -> Array:
+    """Whether no curvature is clearly negative.
+
+    Beside a curved family some is, slightly. Nor does one count that changes the gradient by no
+    more than its `noise` over the whole size of an unknown.
+    """
+    if isinstance(eq, Fit):
+        hessian, sizes = times(at.matrix.T, at.matrix) + at.bend, eq.sizes(at)
+    else:
+        hessian, sizes = at.matrix, positive(eq.influence(at))
+    faint = SLACK * noise / jnp.maximum(abs(at.x), jnp.maximum(abs(eq.origin), 1))
+    lifted = hessian / sizes / sizes[:, None] + jnp.diag(eq.tolerance.loose + faint / sizes**2)
+    return jnp.isfinite(cholesky(lifted)).all() | ~jnp.isfinite(hessian).all()
+
+
+def inverse(eq: Equations, at: Model, singular: Array | float) -> Factors:
+    """The Jacobian's inverse; if it is `singular`, without the directions that rounding hides.
+
+    A number in place of the flag widens that cut so many times.
+    """
+    tame = lambda matrix: jnp.nan_to_num(matrix, posinf=0, neginf=0)
+    null, unit = singular * NULL * eq.tolerance.eps, eq.unit(at)
+    kept = lambda s, least: jnp.where(abs(s) > null * least, 1 / s, 0)
+    if not eq.minimises:
+        rows = positive(eq.terms(at, unit))
+        if eq.problem.is_fixed_point:  # `x - f(x)` is rounded as `x` is.
+            rows = jnp.maximum(rows, unit)
+        left, values, right = svd(tame(at.matrix * unit / rows[:, None]))
+        return Outer(
+            right.T * kept(values, jnp.maximum(values[0], 1)) * unit[:, None],
+            left / rows[:, None],
+            rows,
+            unit,
+        )
+    basis, middle = _balanced(eq, at)
+    values, vectors = eigh(tame(middle))
+    right = times(basis, vectors)
+    # The rounding of a fit's triangle shows the more, the more `basis` amplifies it.
+    amplified = abs(right * eq.sizes(at)[:, None]).max(0) / 4 if isinstance(eq, Fit) else 0
+    left = right * kept(values, jnp.maximum(amplified, abs(values).max()))
+    hessian = Outer(left, right, positive(eq.slack(at, unit)), unit)
+    return Augmented(at.factors[2], hessian) if isinstance(eq, Fit) else hessian
+
+
+def towards(eq: Equations, at: Model, unit: Array, verdict: Certificate) -> Certificate:
+    """With a step onto the family in place of Newton's, which runs along it.
+
+    Beside a curved family the least singular value is about the distance, so the cut is generous.
+    """
+    factors = inverse(eq, at, eq.tolerance.eps**-0.5 / NULL)
+    step = factors.solve(jnp.pad(at.r, (0, len(factors.rows) - len(at.r)))[None])[0]
+    x = eq.admissible(at.x - step[: len(at.x)])
+    return verdict._replace(x=x, unfinished=(abs(x - at.x) <= eq.tolerance.near * unit).all())
+
+
+def is_member(eq: Equations, at: Model, factors: Factors) -> Array:
+    """Whether the equations are met to within their rounding, or a tolerance that was given."""
+    evaluate = lambda x: eq.problem.evaluate(eq.like.unravel(x))[0].ravel()
+    condition = stage(evaluate if isinstance(eq, Fit) else eq.condition, at.x)
+    sample = sampling.sampler(eq.problem, condition, THOROUGH.draws)
+    rows = sample(eq.admissible(at.x), jnp.zeros_like(at.x, shape=(0, len(at.x))))
+    rows = rows if at.side is None else jnp.where(at.side == 0, rows, 0)
+    tolerance = eq.tolerance
+    leeway = NEGLIGIBLE * positive(abs(eq.origin)) + (tolerance.given_atol or 0)
+    leeway += abs(at.x) * (tolerance.given_rtol or 0)
+    within = lambda rows, more: (abs(rows[0]) <= SLACK * abs(rows[1:]).max(0) + more).all()
+    met = within(rows, eq.slack(at, leeway))
+    if not isinstance(eq, Minimum):
+        return met
+    # Far along a valley that falls without end, the rounding of `x` hides its slope from each
+    # equation. What no step can remove must be small beside the terms at the start too.
+    left = rows - times(factors.solve(rows), at.matrix)
+    terms = eq.slack(at, abs(eq.origin)) + abs(evaluate(eq.origin))
+    return met & within(left, eq.slack(at, leeway) + SLACK * tolerance.eps * terms)

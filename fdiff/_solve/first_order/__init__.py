@@ -1,0 +1,1 @@
+"""Methods that need no linear solve. They only come near an answer."""

@@ -1,0 +1,118 @@
+"""What a search is given, and what it ends with."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._errors import Status
+from fdiff._jaxpr.construct import construct_p
+from fdiff._jaxpr.walker import contains
+from fdiff._linalg.vector import Vector
+from fdiff._solve.problem import Problem, static
+from fdiff._solve.solution import Tools
+from fdiff._solve.tolerance import ZERO, Tolerance
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Job:
+    problem: Problem
+    # Where the user started, and where the search is to: another method may have led there.
+    origin: Vector
+    start: Vector
+    max_steps: Array
+    # If that was the user's own method, how far from its answer the solution may lie.
+    radius: Vector | None
+    tools: Tools
+    tolerance: Tolerance = static()  # noqa: RUF009
+    check: bool = static()
+    # Whether anything depends on the verdict, and whether that demands an isolated answer.
+    judged: bool = static()
+    isolated: bool = static()
+    # Whether it runs in so many lanes that the time of a call matters more than that to compile.
+    wide: bool = static()
+
+    @property
+    def is_nest(self) -> bool:
+        """Whether `f` holds a construct, so that each copy of it is slow to compile."""
+        return contains(self.problem.f.program.jaxpr, {construct_p.name})
+
+    @property
+    def silent(self) -> "Job":
+        return replace(self, tools=self.tools._replace(progress=None))
+
+    def report(self, steps: Array, r: Array | Vector) -> None:
+        if self.tools.progress is not None:
+            self.tools.progress(steps, Vector(jax.tree.leaves(r)).largest(), False)
+
+    def aim(self, x: Vector, start: Vector) -> Vector:
+        """For a method without a Jacobian, and so without a unit for each unknown."""
+        return self.tolerance.aim(x, ZERO * jnp.maximum(x.norm(), start.norm()) / x.size**0.5)
+
+
+class Approach(NamedTuple):
+    """The end of a first-order method. Newton's method goes on from there."""
+
+    x: Vector
+    steps: Array
+    # Whether it stopped by its own test rather than for lack of steps.
+    settled: Array
+
+
+class Dependence(NamedTuple):
+    """Among the active constraints."""
+
+    # Whether some repeat the others, while the unknowns are still determined.
+    repeated: Array
+    # Weights under which they cancel, if an inequality or a bound is among them; else zeros.
+    weights: Vector
+
+
+class Ending(NamedTuple):
+    # The unknowns, followed by the multipliers of the constraints.
+    z: Any
+    # The status says this too, but XLA can drop the diagnosis if only this is used.
+    converged: Array
+    status: Array
+    # Whether the answer has a derivative.
+    regular: Array
+    steps: Array
+    residual: Array
+    # The last point evaluated, at which a failure can be replayed.
+    trial: Any
+    # Like `z`, and the least `rtol` that it would meet.
+    error: Any
+    accuracy: Array
+    # -1 or 1 where a lower or upper bound holds a component.
+    side: Any = None
+    # For the derivative: a dense solve's factors, or what is known of another's operator.
+    factors: Any = None
+    # The residuals of a sum of squares, less what is only the rounding of `z`.
+    leftover: Any = None
+    # Only with `side`: whether a constraint is weakly active.
+    touches: Any = None
+    # Only for an optimum with `eq` or `ineq`.
+    dependence: Any = None
+    # Whether the Jacobian of several unknowns is singular.
+    singular: Any = None
+    # Only if the factors are an operator's: whether there is one solution nearby.
+    isolated: Any = None
+
+
+def status_of(
+    *, converged: Array, singular: Array, convex: Array, finite: Array, out_of_steps: Array
+) -> Array:
+    """The first cause that holds, from the end of this list."""
+    status = lax.full_like(converged, Status.STALLED, jnp.int32)
+    for holds, cause in (
+        (out_of_steps, Status.MAX_STEPS),
+        (singular, Status.SINGULAR),
+        (~convex, Status.WRONG_CURVATURE),
+        (~finite, Status.NON_FINITE),
+        (converged, Status.CONVERGED),
+    ):
+        status = jnp.where(holds, jnp.int32(cause), status)
+    return status

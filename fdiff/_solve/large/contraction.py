@@ -1,0 +1,55 @@
+"""The certificate's evidence for a fixed point that attracts, which needs no linear solve.
+
+If the map makes a random perturbation die away, the time that this takes bounds the inverse
+(Banach), and the perturbation's sum on the way gives each component's unit.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from fdiff._device.mesh import iterate
+from fdiff._errors import Status
+from fdiff._linalg import scaling
+from fdiff._linalg.operator import EVERY_DIRECTION, Conditioning, Scaling
+from fdiff._linalg.vector import nonzero
+from fdiff._solve import certificate, sampling
+from fdiff._solve.certificate import Evidence
+from fdiff._solve.job import Ending, Job
+from fdiff._solve.tolerance import NEGLIGIBLE
+
+# A perturbation may take twice the iteration's steps to die away, and at least this many.
+_DECAY = 100
+# A mode that shrinks 55-fold (e⁴) in k steps adds up to no more than k over this.
+_FOLDS = 4
+
+
+def contraction(job: Job, steps: Array) -> Ending:
+    """For the start, which the iteration has reached in so many `steps`."""
+    problem, x, tolerance = job.problem, job.start, job.tolerance
+    r, matvec, _ = problem.linearized(problem.evaluate, x)
+    mapped = lambda v: v - matvec(v)
+    size = abs(x) + nonzero(x.largest()) * NEGLIGIBLE
+    unit = size.at_least(abs(mapped(size * x.scattered(1))))
+    close = ~abs(r).exceeds(tolerance.floor(x, unit.at_least(x.norm() / x.size**0.5)))
+    budget = jnp.where(close, jnp.maximum(2 * steps, _DECAY), 0)
+
+    def advance(state: tuple) -> tuple:
+        v, total, _, steps = state
+        image = mapped(v)
+        return image, total + abs(v), (image / unit).dot(image / unit), steps + 1
+
+    going = lambda state: (state[2] > EVERY_DIRECTION**2) & (state[3] < budget)
+    far, no = jnp.full((), jnp.inf, x.dtype), jnp.zeros((), bool)
+    _, total, left, turns = iterate(going, advance, (unit * x.scattered(), x * 0, far, 0))
+    unit, condition = total.at_least(unit), jnp.maximum(turns.astype(x.dtype) / _FOLDS, 1)
+    noise = sampling.noise_of(problem, problem.f, x, 1)
+    error = unit * (condition * (r / unit).largest() + (noise / unit).largest())
+    variation = jnp.where(left <= EVERY_DIRECTION**2, 0, far)
+    zeros = x * 0
+    seen = Evidence(zeros, x, zeros, error, unit, unit, variation, variation, condition)
+    verdict = certificate.judge_leaves(seen, tolerance, 1)
+    status = jnp.where(verdict.converged, Status.CONVERGED, Status.STALLED).astype(jnp.int32)
+    balanced = scaling.levelled(unit)
+    known = Conditioning(Scaling(balanced, balanced), Scaling(unit, unit), condition)
+    found = status, verdict.regular, jnp.int32(0), r.largest(), x, error, verdict.accuracy
+    return Ending(x, verdict.converged, *found, None, known, singular=no, isolated=verdict.isolated)

@@ -13,17 +13,20 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
+from scipy.integrate import quad
 from scipy.optimize import brentq, curve_fit, minimize, minimize_scalar
-from scipy.special import expit
+from scipy.special import expit, logsumexp, softmax
 from scipy.stats import weibull_min
 
 from examples import (
     agents,
+    aiyagari,
     batched,
     comparison,
     control,
     design,
     dosing,
+    fold,
     habitat,
     likelihood,
     market,
@@ -184,3 +187,34 @@ def test_the_picture_of_the_readme(plot, float32):
     for _, _, exact, ours, theirs in comparison.main(plot):
         assert_allclose(ours, exact, rtol=1e-3)
         assert not np.allclose(theirs, exact, rtol=0.1)
+
+
+def test_the_calibrated_economy_clears_at_its_target_rate(plot, float32):
+    patience, slope = aiyagari.main(plot, points=30)
+    wealth, switches, tastes = np.linspace(0, 30, 30), aiyagari.SWITCHES, aiyagari.TASTES
+
+    def excess(rate, patience):
+        capital, wage = aiyagari.firm(rate)
+        left = wage * aiyagari.INCOMES[:, None, None] + (1 + rate) * wealth[:, None] - wealth
+        utility, values = np.where(left > 0, np.log(abs(left)), -np.inf), np.zeros((2, 30))
+        for _ in range(600):
+            worth = (utility + patience * (switches @ values)[:, None]) / tastes
+            values = tastes * logsumexp(worth, 2)
+        moves = np.einsum("ij,iab->iajb", switches, softmax(worth, 2)).reshape(60, 60)
+        shares = np.linalg.matrix_power(moves, 2**20)[0]
+        return shares @ np.tile(wealth, 2) - capital
+
+    rates = [brentq(excess, 0, 0.08, (patience + d,)) for d in (-1e-5, 1e-5)]
+    assert np.mean(rates) == pytest.approx(aiyagari.TARGET_RATE, rel=1e-3)
+    assert slope == pytest.approx(np.diff(rates)[0] / 2e-5, rel=5e-3)
+
+
+def test_the_fold_is_that_of_the_first_integral(plot, float32):
+    def greatest(saturation):
+        heat = lambda u: np.exp(u / (1 + saturation * u))
+        above = lambda top, t: quad(heat, top - t * t, top)[0]
+        rate = lambda top: 8 * quad(lambda t: t / above(top, t) ** 0.5, 0, top**0.5)[0] ** 2
+        return -minimize_scalar(lambda top: -rate(top), (1, 1.3)).fun
+
+    slope = (greatest(1e-4) - greatest(-1e-4)) / 2e-4
+    assert_allclose(fold.main(plot, points=40), (greatest(0), slope), rtol=2e-3)

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import jax
 import numpy as np
 import pytest
 from matplotlib.image import imread
@@ -37,3 +38,14 @@ def test_the_slope_and_the_best_prior(products, tmp_path, float32):
     assert found == pytest.approx(slope(0.0), rel=1e-3)
     assert best == pytest.approx(brentq(slope, -8, 0), abs=1e-2)
     assert imread(path)[..., :3].std() > 0
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("products", ["float32", "tf32"])
+def test_the_value_and_the_slope_from_a_weak_prior_to_a_strong_one(products, float32):
+    logs = np.linspace(-6, 6, 13)
+    with rounded_products(products) if products == "tf32" else contextlib.nullcontext():
+        both = jax.jit(jax.value_and_grad(evidence.log_evidence))
+        values, slopes = np.transpose([both(at) for at in logs])
+    np.testing.assert_allclose(values, list(map(log_evidence, logs)), rtol=1e-4)
+    np.testing.assert_allclose(slopes, list(map(slope, logs)), rtol=3e-3)

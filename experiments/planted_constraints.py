@@ -83,9 +83,9 @@ def draw(kind, seed, eps):
 
 
 @cache
-def compiled(mode):
+def compiled(mode, limits_move):
     def both(data, pull, limits):
-        at = lambda pull, limits: (solve(data, pull, limits),) * 2
+        at = lambda pull, moving: (solve(data, pull, moving if limits_move else limits),) * 2
         return getattr(jax, mode)(at, (0, 1), has_aux=True)(pull, limits)
 
     return jax.jit(both)
@@ -96,10 +96,8 @@ def tally(kind, mode, seeds):
     eps, wrong, refused = float(jnp.finfo(jnp.zeros(()).dtype).eps), [], 0
     for seed in seeds:
         data, pull, limits, exact = draw(kind, seed, eps)
-        slopes, x = compiled(mode)(data, pull, limits)
-        slopes = np.hstack(
-            [slopes[0], np.zeros_like(slopes[1]) if kind == "repeated" else slopes[1]]
-        )
+        slopes, x = compiled(mode, kind != "repeated")(data, pull, limits)
+        slopes = np.hstack(slopes)
         off = abs(x - data.centre) > eps**0.4 * (abs(data.centre) + 0.1)
         if exact is None:
             bent = np.isfinite(slopes[:, :UNKNOWNS]).all()

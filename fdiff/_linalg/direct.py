@@ -21,6 +21,8 @@ from fdiff._linalg.vector import nonzero
 _UNROLLED = 16
 # At the factor of 4 each that a certificate shows, these gain the digits of float32.
 _REFINEMENTS = 12
+# A solution times each of these is rounded afresh.
+_STRETCHES = 1, 1.13, 1.37, 1.61, 1.83
 
 
 class LU(NamedTuple):
@@ -144,14 +146,10 @@ Factors = LU | Cholesky | Outer | Augmented
 
 
 class Refined(NamedTuple):
-    """Each measure is a largest component, in the factors' units."""
-
     x: Array
     # The last correction over the solution, which is about its relative error.
     change: Array
-    size: Array
-    residual: Array
-    # Measures any right-hand side so.
+    # The largest component of any right-hand side, in the factors' units.
     measure: Callable[[Array], Array]
 
 
@@ -165,11 +163,25 @@ def refined(
     solve = lambda r: factors.solve(r[None], transposed)[0]
 
     def advance(state: tuple) -> tuple:
-        x, _, before, going, rounds = state
-        step = jnp.where(going, solve(r := b - matvec(x)), 0)
+        x, before, going, rounds = state
+        step = jnp.where(going, solve(b - matvec(x)), 0)
         change = jnp.where(going, length(step) / nonzero(length(x)), before)
-        return x + step, r, change, going & (change > enough) & (change < before / 2), rounds + 1
+        return x + step, change, going & (change > enough) & (change < before / 2), rounds + 1
 
-    first = solve(b), b, jnp.full_like(b, jnp.inf, shape=()), jnp.ones((), bool), 0
-    x, r, change, *_ = together(lambda s: s[3] & (s[4] < _REFINEMENTS), advance, first)
-    return Refined(x, change, length(x), measure(r), measure)
+    first = solve(b), jnp.full_like(b, jnp.inf, shape=()), jnp.ones((), bool), 0
+    x, change, *_ = together(lambda s: s[2] & (s[3] < _REFINEMENTS), advance, first)
+    return Refined(x, change, measure)
+
+
+def leftover(
+    factors: Factors, matvec: Callable, b: Array, x: Array, transposed: bool
+) -> tuple[Array, Array]:
+    """The part of the residual that a singular matrix's factors cannot remove, and its noise.
+
+    That noise may be far below the whole residual's: the error of `Aᵀ(Ax)` lies mostly where
+    `Aᵀ` is large.
+    """
+    stretches = np.array(_STRETCHES, b.dtype)[:, None]
+    rows = b - lax.map(matvec, x * stretches) / stretches
+    rows -= lax.map(matvec, factors.solve(rows, transposed))
+    return rows.mean(0), rows.max(0) - rows.min(0)

@@ -88,7 +88,7 @@ def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
     One pass cannot tell a large column from the rows that it crosses, and many passes converge
     slowly. So if the `known` units fail, or it costs little, it tries columns first, and then the
     sizes of the positive point `x`. The best leaves the largest determinant. That leaves the
-    units of a banded matrix wide open, so a tie goes to `x`.
+    units of a banded matrix wide open, so a tie, to within an estimate's scatter, goes to `x`.
     """
     transposed, exact = operator.transposed(x), operator.explicit
 
@@ -102,7 +102,7 @@ def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
             by_columns, alike = _correction(transposed.row_sizes(rows**-1) * columns, exact)
             columns /= by_columns
         gain = (columns / best.columns).map(lax.log) - (rows / best.rows).map(lax.log)
-        margin = jnp.where((guess == 2) & exact, -1, 1) * jnp.log(2)
+        margin = jnp.where(guess == 2, -1 if exact else -(x.size**0.5), 1) * jnp.log(2)
         better = (guess == 0) | ((gain if exact else gain.map(_beyond_band)).sum() > margin)
         return (
             choose(better, Scaling(rows, columns), best),

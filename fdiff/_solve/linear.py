@@ -101,13 +101,17 @@ class LinearSolve(Construct):
         x, accurate = b.unravel(found.x), found.change <= tolerance.derivative
         if not self.check:
             return x, x.finite()
-        # A cotangent that should be zero, as that of a dual value, is rounding and nothing else.
         size, rounding = found.measure(b.ravel()), tolerance.eps**0.75
         if system.singular is not None:
-            # What is left must be small beside `b`, or there is no solution. It must also be no
-            # more than the rounding of a product, or a weak direction has been taken for null.
-            bound = jnp.minimum(size * enough, found.size * rounding * _NULL) + rounding
-            accurate = jnp.where(system.singular, found.residual <= bound, accurate)
+            # What is left must be small beside `b`, or there is no solution. What no correction
+            # removes must be noise, or a weak direction has been taken for null.
+            left, noise = direct.leftover(system.known, matvec, b.ravel(), found.x, system.flipped)
+            consistent = found.measure(left) <= jnp.minimum(
+                size * enough, _NULL * found.measure(noise) + size * rounding
+            )
+            # A cotangent that should be zero, as that of a dual value, is rounding and no more.
+            consistent |= size <= _NULL * tolerance.eps
+            accurate = jnp.where(system.singular, consistent, accurate)
         if system.surplus and not system.flipped:
             # The terms of `b` must cancel in it, as they would not with other signs.
             unknowns, surplus = x.split(-system.surplus)

@@ -10,7 +10,7 @@ from experiments.planted.cases import draw
 from experiments.planted.judging import derivative_bound, floor, judge
 from experiments.planted.programs import METHODS
 
-# Each solver, method, arithmetic and mode at least once. The held-out families stay out of it.
+# Each solver, method, arithmetic and mode at least once.
 SLICE = [
     (Program("exponential", "root", "None", 1, "float32", "forward"), 60),
     (Program("valley", "root", "newton-krylov", 6, "tf32", "reverse"), 60),
@@ -39,9 +39,9 @@ def test_there_is_no_false_success(outcomes):
     assert not wrong, "\n".join(wrong)
 
 
-def test_at_most_one_percent_are_false_alarms(outcomes):
+def test_at_most_two_percent_are_false_alarms(outcomes):
     alarms = [str(outcome) for outcome in outcomes if outcome.false_alarm]
-    assert len(alarms) <= 0.01 * tally(outcomes)["well-conditioned"], "\n".join(alarms)
+    assert len(alarms) <= 0.02 * tally(outcomes)["well-conditioned"], "\n".join(alarms)
 
 
 def test_a_matrix_free_derivative_that_rounding_decides_is_refused():

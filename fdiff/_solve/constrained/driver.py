@@ -22,7 +22,7 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.constrained import interior
 from fdiff._solve.constrained.barrier import Program, amplitude, largest
 from fdiff._solve.constrained.interior import State
-from fdiff._solve.constrained.normal import NormalMap, concluded, failed, unfinished
+from fdiff._solve.constrained.normal import NormalMap, concluded, failed, if_accurate, unfinished
 from fdiff._solve.constrained.quadratic import is_quadratic, quadratic
 from fdiff._solve.dense.equations import NULL
 from fdiff._solve.job import Dependence, Ending, Job
@@ -199,7 +199,7 @@ def _finished(
     end = end._replace(trial=problem.unknowns(end.trial), dependence=found, **alone)
     # What only meets the equations, with a regular matrix, may be isolated after more steps.
     end = failed(end, job.isolated & ~end.isolated & ~end.singular & convex, Status.SINGULAR)
-    return failed(end, ~convex, Status.WRONG_CURVATURE), broken
+    return if_accurate(job, failed(end, ~convex, Status.WRONG_CURVATURE)), broken
 
 
 def _is_convex(job: Job, program: Program, s: State, matvec: Callable, held: Array) -> Array:

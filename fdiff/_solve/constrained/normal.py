@@ -91,14 +91,17 @@ def failed(end: Ending, wrong: Array, status: Any) -> Ending:
     return end._replace(converged=end.converged & ~wrong, status=status)
 
 
+def if_accurate(job: Job, end: Ending) -> Ending:
+    """The unknowns must be, even where the certificate has refused their multipliers."""
+    excess = end.error - job.tolerance.floor(end.z, end.factors.natural.columns)
+    vague = job.problem.unknowns(excess).exceeds(0) & ~end.regular
+    return failed(end, vague & end.isolated & job.isolated, Status.STALLED)
+
+
 def concluded(job: Job, end: Ending) -> Ending:
     """After the last attempt: with what the user asked of isolation and of the steps."""
     end = failed(end, ~end.isolated & job.isolated, Status.SINGULAR)
-    # The unknowns must be accurate, even where the certificate has refused their multipliers.
-    excess = end.error - job.tolerance.floor(end.z, end.factors.natural.columns)
-    end = failed(
-        end, job.problem.unknowns(excess).exceeds(0) & ~end.regular & job.isolated, Status.STALLED
-    )
+    end = if_accurate(job, end)
     searching = (end.status == Status.STALLED) | (end.status == Status.MAX_STEPS)
     cause = jnp.where(end.steps >= job.max_steps, Status.MAX_STEPS, Status.STALLED)
     error, accuracy = choose(

@@ -75,3 +75,12 @@ def test_a_warm_start_beside_a_multiple_root_has_no_derivative(float32):
     x, slopes = jax.vmap(jax.value_and_grad(solve), (None, 0))(0.0, starts)
     assert_allclose(x, 1, atol=1e-3)
     assert not np.isfinite(slopes).any()
+
+
+def test_a_large_product_on_a_cpu_is_left_to_xla_and_stays_accurate(float32):
+    a = np.random.default_rng(0).normal(size=(300, 300)) / 60
+    solve = jax.jit(lambda a, b: fdiff.fixed_point(lambda x: a @ x + b, b))
+    assert_allclose(solve(a, a[0]), np.linalg.solve(np.eye(300) - a, a[0]), atol=1e-5)
+    code = solve.trace(a, a[0]).lower(lowering_platforms=("cpu",)).as_text()
+    products = [line for line in code.splitlines() if "dot_general" in line and "300x300" in line]
+    assert products and not any("HIGHEST" in line for line in products)

@@ -27,6 +27,27 @@ def scalar_roots():
     return jax.jit(jax.vmap(jax.grad(solve))), (jnp.ones(10_000),)
 
 
+def sensitivity(solve, size):
+    return jax.jit(jax.grad(lambda p: solve(p, jnp.zeros(size)).sum())), (jnp.ones(size),)
+
+
+def large_minimum(p, start):
+    return fdiff.argmin(lambda x: (jnp.cosh(x) - p * x).sum() + (jnp.diff(x) ** 2).sum(), start)
+
+
+def large_root(p, start):
+    return fdiff.root(lambda x: jnp.sinh(x) + jnp.roll(x, 1) / 2 - p, start)
+
+
+def in_a_ball(p, start):
+    return fdiff.argmin(lambda x: ((x - p) ** 2).sum(), start, ineq=lambda x: x @ x - 1)
+
+
+def lasso(p, start):
+    shrink = lambda x, step: jnp.sign(x) * jnp.maximum(abs(x) - step / 2, 0)
+    return fdiff.argmin(lambda x: (jnp.cosh(x) - p * x).sum(), start, prox=shrink)
+
+
 # Name -> the function with its arguments, and the most equations and kernels.
 PROGRAMS = {
     "root": (lambda: small("root"), 1742, 183),
@@ -36,6 +57,10 @@ PROGRAMS = {
     "batch of fits": (lambda: batch(batches.fits), 7863, 697),
     "scalar roots": (scalar_roots, 1339, 89),
     "leader chain": (lambda: (jax.jit(leader_chain.chain("fdiff", 3)), (0.0,)), 3975, 232),
+    "large minimum": (lambda: sensitivity(large_minimum, 5000), 3432, 647),
+    "large root": (lambda: sensitivity(large_root, 5000), 3675, 982),
+    "constrained minimum": (lambda: sensitivity(in_a_ball, 3), 7014, 888),
+    "lasso": (lambda: sensitivity(lasso, 20), 3511, 470),
 }
 
 

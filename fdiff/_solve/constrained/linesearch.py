@@ -64,7 +64,7 @@ class Direction(NamedTuple):
     y: Array
 
 
-def to_boundary(values: Array, changes: Array, share: Array) -> Array:
+def to_boundary(values: Array, changes: Array, share: Array | float) -> Array:
     """The longest step, up to one, that uses up no more than `share` of any value."""
     return jnp.where(changes < 0, -share * values / changes, 1).min(initial=1)
 

@@ -36,6 +36,4 @@ def anywhere(*masks: Array) -> tuple[Array, ...]:
     """Whether each holds in any element."""
     if not jnp.ndim(masks[0]):
         return masks
-    bits = sum(mask.astype(np.int32) << k for k, mask in enumerate(masks))
-    found = lax.reduce_or(bits, range(masks[0].ndim))
-    return tuple(found & (1 << k) != 0 for k in range(len(masks)))
+    return tuple(jnp.stack(masks).any(tuple(range(1, masks[0].ndim + 1))))

@@ -110,7 +110,9 @@ class LinearSolve(Construct):
                 size * enough, _NULL * found.measure(noise) + size * rounding
             )
             # A cotangent that should be zero, as that of a dual value, is rounding and no more.
-            consistent |= size <= _NULL * tolerance.eps
+            # That of a root holds its residual too, so only the part that is left counts.
+            doubt = found.measure(left) if system.flipped else size
+            consistent |= doubt <= _NULL * tolerance.eps
             accurate = jnp.where(system.singular, consistent, accurate)
         if system.surplus and not system.flipped:
             # The terms of `b` must cancel in it, as they would not with other signs.

@@ -32,6 +32,8 @@ class Job:
     # Whether anything depends on the verdict, and whether that demands an isolated answer.
     judged: bool = static()
     isolated: bool = static()
+    # Whether an answer that is not isolated must still be the lowest point around.
+    lowest: bool = static()
     # Whether it runs in so many lanes that the time of a call matters more than that to compile.
     wide: bool = static()
 
@@ -100,6 +102,12 @@ class Ending(NamedTuple):
     singular: Any = None
     # Only if the factors are an operator's: whether there is one solution nearby.
     isolated: Any = None
+
+
+def failed(end: Ending, wrong: Array, status: Any) -> Ending:
+    """With this `status`, if it has converged and is `wrong`."""
+    status = jnp.where(end.converged & wrong, status, end.status).astype(jnp.int32)
+    return end._replace(converged=end.converged & ~wrong, status=status)
 
 
 def status_of(

@@ -17,7 +17,7 @@ from fdiff._solve.weakness import Weakness, weakness
 # A failure with a smaller relative error than this is near an answer.
 _NEAR_MISS = 0.03
 # The error varies from one stopping point to the next, so the `rtol` to try is this much above it.
-_MARGIN = 3
+_MARGIN = 4
 # From this condition number on, it is named as the cause.
 _ILL = 100
 # Below this share of the most that rounding allows, the matrix is more likely to have full rank.
@@ -107,7 +107,12 @@ def _advice(
 
 
 def _ran_off(start: Vector, found: Solution) -> Iterator[str]:
-    lost = int(found.status) in (Status.STALLED, Status.MAX_STEPS, Status.SINGULAR)
+    lost = int(found.status) in (
+        Status.STALLED,
+        Status.MAX_STEPS,
+        Status.SINGULAR,
+        Status.NON_FINITE,
+    )
     size = float(found.trial.largest())
     if lost and found.accuracy > 1 and size > _FAR * max(float(start.largest()), 1):
         yield (
@@ -197,7 +202,7 @@ def _near_miss(solve: Settings, found: Solution, weak: Weakness | None) -> Itera
             f"it so that no large terms cancel{wider}."
         )
     if accuracy < _NEAR_MISS:
-        rtol = 10.0 ** math.ceil(math.log10(_MARGIN * max(accuracy, eps)))
+        rtol = _MARGIN * max(accuracy, eps)
         yield f"The relative error reached is {accuracy:.0e}; rtol={rtol:.0e} accepts it."
     if eps > np.finfo(found.z.dtype).eps:
         yield 'A cast or a matrix product in f is coarse; see precision="highest".'

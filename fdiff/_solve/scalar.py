@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._device.fusion import once
-from fdiff._device.lanes import choose, together, where_needed
+from fdiff._device.lanes import choose, together, when, where_needed
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import HASTY, NESTED, REACH, SCALAR, Certificate, Effort, Evidence
-from fdiff._solve.job import Ending, Job, status_of
+from fdiff._solve.job import Ending, Job, failed, status_of
+from fdiff._solve.plateau import is_lowest
 from fdiff._solve.problem import Box
 from fdiff._solve.tolerance import NEGLIGIBLE, ROUNDINGS, ZERO, Tolerance
 from fdiff._tracing.closures import stage
@@ -35,9 +36,9 @@ _SEARCH, _NEAR, _LEFT, _RIGHT, _OVER = range(5)
 _PHASE = 7
 # Its other bits. The last trial was better; it set the wall; the residual changes sign between the
 # best point and the wall; Newton's steps shrink; the residual is clearly below or above zero on the
-# left; and on the right.
-_MOVED, _WALLED, _CROSSED, _SHRINKS, _LEFT_BELOW, _LEFT_ABOVE, _BELOW, _ABOVE = (
-    8 << k for k in range(8)
+# left; and on the right; and it is clearly smaller to one side, as beside a pole.
+_MOVED, _WALLED, _CROSSED, _SHRINKS, _LEFT_BELOW, _LEFT_ABOVE, _BELOW, _ABOVE, _PEAK = (
+    8 << k for k in range(9)
 )
 
 
@@ -154,7 +155,9 @@ def _width(rules: _Rules, x0: Array, at: Point) -> Array:
 @partial(jax.jit, static_argnums=0)
 def _after(rules: _Rules, box: Box, x0: Array, most: Array, s: _State, new: Point) -> _State:
     """The state after a trial."""
-    new = new._replace(noise=once(new.noise, s.steps))
+    # A slope that has overflowed would make any residual look like rounding.
+    known = lambda v: lax.select(lax.abs(v) == jnp.inf, lax.full_like(v, 0), v)
+    new = new._replace(slope=known(new.slope), noise=once(known(new.noise), s.steps))
     flags = lax.select(
         s.phase <= _NEAR,
         _searched(rules, box, x0, most, s, new),
@@ -198,6 +201,8 @@ def _searched(rules: _Rules, box: Box, x0: Array, most: Array, s: _State, new: P
     telling &= lax.abs(new.r - old.r - span * (new.slope + old.slope) / 2) <= enough * slope
     gap = lax.select(walled, span, s.wall - at.x)
     ended = arrived | (lax.abs(gap) <= 2 * grain) | (s.steps + 1 >= most)
+    if not box.absent:  # The step may lead out of the box.
+        ended |= (span == 0) & (s.steps > 1)
     over = arrived & steady & (telling | (s.phase == _NEAR)) | first & ~finite
     if (side := _side(rules, box, at)) is not None:
         over |= side != 0
@@ -220,6 +225,7 @@ def _flanked(rules: _Rules, box: Box, most: Array, s: _State, new: Point) -> Arr
         below, above = choose(new.x == at.x, (left, ~left), (below, above))
     signs = _bit(below, _LEFT_BELOW) | _bit(above, _LEFT_ABOVE)
     flags = (s.flags & ~(_MOVED | _WALLED)) + 1 | lax.select(left, signs, signs << 2)
+    flags |= _bit(lax.abs(at.r) > 2 * lax.abs(new.r) + rules.effort.margin * new.noise, _PEAK)
     if not (rules.minimise and rules.roams):
         return flags
     # At an inflection, the way down goes on.
@@ -258,7 +264,7 @@ def _ending(rules: _Rules, isolated: bool, box: Box, x0: Array, most: Array, s: 
     enclosed = s.has(_LEFT_BELOW) & s.has(_ABOVE)
     enclosed |= s.has(_LEFT_ABOVE) & s.has(_BELOW) & (not rules.minimise)
     convex = ~s.has(_LEFT_ABOVE | _BELOW) & ~(at.slope < 0) | (not rules.minimise)
-    met = size <= ROUNDINGS * (at.noise + grain * lax.abs(at.slope))
+    met = (size <= ROUNDINGS * (at.noise + grain * lax.abs(at.slope))) & ~s.has(_PEAK)
     converged = verdict.converged | enclosed | met & convex & (not isolated)
     x = _clip(box, lax.select(verdict.converged, verdict.x, at.x))
     error = jnp.where(verdict.isolated, verdict.error, jnp.inf)
@@ -313,7 +319,12 @@ def _guarded(job: Job) -> Ending:
     at = Point(start, nan, nan, nan, nan if rules.minimise else None)
     first = _State(at, at, nan, jnp.int32(_SEARCH), jnp.int32(-1))
     end = iterate(lambda s: s.phase < _OVER, advance, first)
-    return _ending(rules, job.isolated, box, x0, job.max_steps, end)
+    found = _ending(rules, job.isolated, box, x0, job.max_steps, end)
+    if not job.lowest:
+        return found
+    x, proved = Vector([found.z]), found.error < jnp.inf
+    lowest = when(found.converged & ~proved, lambda: is_lowest(job, x, x.full(1)), proved)
+    return failed(found, ~lowest, Status.SINGULAR)
 
 
 def _plain(job: Job) -> tuple[Array, Array]:

@@ -30,15 +30,20 @@ class Settings(Construct):
 
     def undefined(self, x: Any, *masks: Any, raises: bool = False) -> Array:
         """Zero, but NaN from order `k` of its derivatives in `x` on where the `k`th mask holds."""
-        return Flaw(_no_derivative, (self.name,), site=self.site, raises=raises)(x, *masks)
+        return Flaw(_no_derivative, (self.name, self.isolated), site=self.site, raises=raises)(
+            x, *masks
+        )
 
 
-def _no_derivative(site: str, name: str) -> Exception:
+def _no_derivative(site: str, name: str, isolated: bool) -> Exception:
+    family = (
+        "If the solutions form a family and your result is the same for each, pass "
+        "isolated=False; or pick one with eq. Otherwise add"
+    )
     return NotDifferentiableError(
         f"{name} at {site}: the solution has no derivative. The Jacobian or Hessian is singular "
         "there, or it lies at a kink, or constraints are nearly parallel, or one is about to "
-        "become active or slack.\nIf the solutions form a family and your result is the same for "
-        "each, pass isolated=False; or pick one with eq. Otherwise add a small regulariser, or "
+        f"become active or slack.\n{family if isolated else 'Add'} a small regulariser, or "
         "pass linear_solve=truncated(steps, damping=...). In a nest, start the outer solve "
         "elsewhere. If f rounds to a lower precision than its unknowns have, use one dtype."
     )

@@ -101,7 +101,8 @@ class Solve(Settings):
         start, judged = problem.box.clip(start), self.check or self.full_output
         given = problem, start, start, jnp.int32(self.max_steps), None, tools, self.tolerance
         wide = self.wide and not tools.progress
-        return core.solve(self.method, Job(*given, self.check, judged, self._needs_isolation, wide))
+        demands = self._needs_isolation, self.isolated and self.name in VALUES
+        return core.solve(self.method, Job(*given, self.check, judged, *demands, wide))
 
     def result(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         z = Vector(start.leaves + problem.multipliers.leaves)

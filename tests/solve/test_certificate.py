@@ -1,12 +1,14 @@
 """Converged means isolated: what is refused, with what words, and what the keyword allows."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize
 
 import fdiff
 from fdiff import ConvergenceError, Status, argmin, fixed_point, least_squares, root
@@ -150,3 +152,35 @@ def test_a_wide_batch_gives_each_lane_the_answer_that_it_has_alone(solver):
     assert_allclose(abs(x), np.sqrt(p), rtol=1e-4)
     assert_allclose(slope, 0.5 / x, rtol=1e-3)
     assert_allclose(x, [alone(*lane)[0] for lane in zip(p, starts)], rtol=1e-4)
+
+
+def test_a_slope_that_overflows_does_not_pass_for_rounding():
+    diode = lambda v, **kw: root(lambda x: 1e-14 * jnp.expm1(x / 0.026) - (v - x) / 1e3, 0.0, **kw)
+    volts = np.linspace(0.1, 50, 90)
+    exact = [
+        optimize.brentq(lambda x, v=v: 1e-14 * np.expm1(x / 0.026) - (v - x) / 1e3, 0, 2)
+        for v in volts
+    ]
+    for isolated in (True, False):
+        assert_allclose(jax.vmap(partial(diode, isolated=isolated))(volts), exact, rtol=1e-4)
+    steep = lambda x: jnp.exp(40 * x) - 2
+    x, info = root(steep, jnp.full(2, 2.15), isolated=False, full_output=True)
+    assert not info.converged or np.allclose(x, np.log(2) / 40)
+
+
+def test_a_pole_is_no_member_of_a_family():
+    with pytest.raises(ConvergenceError, match="not a solution"):
+        root(jnp.tan, 1.2, bounds=(1, 2), isolated=False)
+
+
+def test_a_root_beyond_its_bounds_is_given_up_at_once():
+    _, info = root(lambda x: x - 5, 1.0, bounds=(0, 2), full_output=True)
+    assert info.status == Status.STALLED and info.steps < 10
+
+
+def test_any_flat_minimum_will_do_if_the_user_says_so():
+    flat = lambda p: argmin(
+        lambda x: (x[0] - p) ** 4 + (x[1] - 1) ** 2, jnp.zeros(2), isolated=False
+    )
+    places = np.array([0.003, 0.01, -0.01, 0.1, 30])
+    assert_allclose(jax.vmap(flat)(places)[:, 0], places, rtol=1e-4)

@@ -286,3 +286,17 @@ def test_a_family_from_which_newtons_steps_run_away(float32):
 )
 def test_no_start_finds_a_solution_where_there_is_none(float32, name, method):
     assert set(outcomes(name, 20, method=method)) == {"failed"}
+
+
+def test_a_network_with_more_weights_than_data_predicts_only_its_data(float32):
+    t = np.linspace(-1, 1, 6)
+    network = lambda w, t: jnp.tanh(t[:, None] * w[0] + w[1]) @ w[2]
+
+    def prediction(scale, start, place):
+        w = least_squares(lambda w: network(w, t) - scale * np.sin(3 * t), start, isolated=False)
+        return network(w, place[None])[0]
+
+    slopes = jax.jit(jax.vmap(jax.grad(prediction), (None, 0, None)))
+    starts = np.random.default_rng(0).normal(size=(20, 3, 16)) * np.array([[2], [1], [0.25]])
+    assert_allclose(slopes(1.0, starts, t[1]), np.sin(3 * t[1]), rtol=1e-3)
+    assert np.isnan(slopes(1.0, starts, np.float64(1.5))).all()

@@ -16,8 +16,8 @@ from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.constrained.barrier import amplitude, balanced, row_sizes
-from fdiff._solve.constrained.normal import Blunting, NormalMap, concluded, failed, unfinished
-from fdiff._solve.job import Ending, Job
+from fdiff._solve.constrained.normal import Blunting, NormalMap, concluded, unfinished
+from fdiff._solve.job import Ending, Job, failed
 
 # The corners' radius in each round, in units of the unknowns. A round without one may end it all.
 _RADII = (0, 1, 0.3, 0.1, 0.01, 1e-3, 0, 10, 3, 1, 1, 0.3, 0.3, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)

@@ -22,10 +22,10 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.constrained import interior
 from fdiff._solve.constrained.barrier import Program, amplitude, largest
 from fdiff._solve.constrained.interior import State
-from fdiff._solve.constrained.normal import NormalMap, concluded, failed, if_accurate, unfinished
+from fdiff._solve.constrained.normal import NormalMap, concluded, if_accurate, unfinished
 from fdiff._solve.constrained.quadratic import is_quadratic, quadratic
 from fdiff._solve.dense.equations import NULL
-from fdiff._solve.job import Dependence, Ending, Job
+from fdiff._solve.job import Dependence, Ending, Job, failed
 from fdiff._solve.problem import free, masked
 from fdiff._tracing.scattered import scattered
 

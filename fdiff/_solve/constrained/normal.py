@@ -17,7 +17,7 @@ from fdiff._device.lanes import choose
 from fdiff._errors import Status
 from fdiff._linalg.operator import Scaling
 from fdiff._linalg.vector import Vector
-from fdiff._solve.job import Ending, Job
+from fdiff._solve.job import Ending, Job, failed
 from fdiff._solve.large.driver import attempts, unexamined
 from fdiff._solve.large.equations import Equations, Model
 from fdiff._solve.large.search import End
@@ -83,12 +83,6 @@ def unfinished(job: Job, z: Vector, status: Any) -> Ending:
         eq, End(eq.start, eq.unknown(), None, jnp.int32(0), eq.start, jnp.ones((), bool))
     )
     return eq._each(eq._shaped, end)._replace(status=jnp.asarray(status, jnp.int32))
-
-
-def failed(end: Ending, wrong: Array, status: Any) -> Ending:
-    """With this `status`, if it has converged and is `wrong`."""
-    status = jnp.where(end.converged & wrong, status, end.status).astype(jnp.int32)
-    return end._replace(converged=end.converged & ~wrong, status=status)
 
 
 def if_accurate(job: Job, end: Ending) -> Ending:

@@ -16,8 +16,8 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import EVERY_DIRECTION, Goal, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.certificate import REACH
-from fdiff._solve.constrained.normal import Piecewise, blur, concluded, failed, unfinished
-from fdiff._solve.job import Ending, Job
+from fdiff._solve.constrained.normal import Piecewise, blur, concluded, unfinished
+from fdiff._solve.job import Ending, Job, failed
 from fdiff._solve.problem import Box
 
 # A step that proves too long is cut by the first factor. Any other grows by the second.

@@ -54,6 +54,8 @@ def _guarded(job: Job, eq: Equations, s: _State, needed: Array) -> searches.End:
     x = jnp.where(s.attempt == _SECOND, eq.origin, eq.flat(job.start))
     x = jnp.where(s.attempt == _NUDGED, eq.clip(s.best + NUDGE * size * scattered(x)), x)
     second = s.attempt == _SECOND if eq.minimises else s.attempt > _FIRST
+    # With more unknowns than data, steps that are scaled by influence send the idle ones far off.
+    second ^= isinstance(eq, Fit) and eq.problem.f.result.size < x.size
     left, longest = job.max_steps - s.end.steps, _LONGEST if eq.minimises else LONGEST_FOR_ROOT
     most = jnp.where(s.attempt == _NUDGED, left, jnp.minimum(left, longest)) * needed
     report = lambda steps, r: job.report(s.end.steps + steps, r)

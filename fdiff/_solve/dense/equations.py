@@ -16,7 +16,7 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve.certificate import REACH
 from fdiff._solve.job import Job
 from fdiff._solve.problem import Problem
-from fdiff._solve.tolerance import NEGLIGIBLE, ZERO, Tolerance
+from fdiff._solve.tolerance import NEGLIGIBLE, ZERO
 from fdiff._tracing.closures import Closure, stage
 
 # The rounding of the data and of the factors lifts a singular value of zero by fewer roundings.
@@ -70,8 +70,9 @@ class Equations:
     minimises = False
     hidden: Any = 0
 
-    def __init__(self, problem: Problem, tolerance: Tolerance, origin: Vector) -> None:
-        self.problem, self.tolerance = problem, tolerance
+    def __init__(self, job: Job) -> None:
+        problem, origin = job.problem, job.origin
+        self.problem, self.tolerance, self.isolated = problem, job.tolerance, job.isolated
         extra = problem.multipliers.map(lambda c: jnp.zeros_like(origin.leaves[0], shape=c.shape))
         self.like = origin.join(extra)
         self.origin = self.like.ravel()
@@ -235,6 +236,8 @@ class Fit(Equations):
         s, along, jacobian = at.factors
         short = (abs(at.step) <= self.tolerance.near * self.unit(at)).all()
         s = jnp.where(short, s + times(jacobian, at.step), s)
+        if not self.isolated:  # A singular fit has no such step; what is only rounding goes.
+            s *= (abs(s) > NULL * self.tolerance.eps * times(abs(jacobian), abs(at.x))).any()
         weighted = lambda x: (self.problem.f(x).ravel() * s).sum()
         pulled = lambda x: self.problem.with_gradient(weighted, self.like.unravel(x))[0].ravel()
         bend = self._jacobian(pulled, at.x)[1]
@@ -279,7 +282,7 @@ class Fit(Equations):
 
 def equations_of(job: Job) -> Equations:
     kind = {"minimum": Minimum, "squares": Fit}.get(job.problem.kind, Roots)
-    return kind(job.problem, job.tolerance, job.origin)
+    return kind(job)
 
 
 def factors_like(problem: Problem, z: Vector, check: bool, isolated: bool) -> Factors:

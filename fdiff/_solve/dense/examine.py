@@ -14,7 +14,7 @@ from fdiff._linalg.reductions import largest
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import Candidate, Certificate, Effort
 from fdiff._solve.dense import family
-from fdiff._solve.dense.equations import Equations, Fit, Model
+from fdiff._solve.dense.equations import Equations, Fit, Model, positive
 from fdiff._solve.dense.searches import End
 from fdiff._solve.job import Ending, Job, status_of
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
@@ -58,7 +58,7 @@ def examine(job: Job, eq: Equations, at: Model, effort: Effort) -> Examined:
     noise = abs(rows[-1, :n]) + abs(rows[-2, :n])
     touches = None if held is None else (held[:n] & (abs(rows[0, :n]) <= noise)).any()
     slack = eq.slack(at, tolerance.loose * (abs(at.x) + ZERO * unit))
-    met = (abs(at.r) <= ROUNDINGS * noise + slack).all()
+    met = (abs(at.r) <= positive(ROUNDINGS * noise + slack, 0)).all()
     if not job.isolated:
         verdict = choose(verdict.isolated, verdict, family.towards(eq, at, unit, verdict))
     leftover = jnp.where(verdict.isolated, better, z)[n:] if len(z) > n else None
@@ -115,6 +115,8 @@ def ending(job: Job, eq: Equations, end: End, seen: Examined, diagnosed: bool = 
     if not job.isolated:
         factors = family.inverse(eq, at, ~verdict.isolated)
         member = ~converged & convex & family.is_member(eq, at, factors)
+        if job.lowest:
+            member = when(member, lambda: family.is_lowest(job, eq, at, factors), member)
         converged, x = converged | member, jnp.where(member, eq.admissible(x), x)
     if job.radius is not None:
         converged &= ~abs(job.problem.unknowns(eq.like.unravel(x)) - job.start).exceeds(job.radius)

@@ -5,9 +5,10 @@ from jax import Array
 
 from fdiff._linalg.direct import Augmented, Factors, Outer
 from fdiff._linalg.factors import cholesky, eigh, svd, times
-from fdiff._solve import sampling
+from fdiff._solve import plateau, sampling
 from fdiff._solve.certificate import SLACK, THOROUGH, Certificate
 from fdiff._solve.dense.equations import NULL, Equations, Fit, Minimum, Model, positive
+from fdiff._solve.job import Job
 from fdiff._solve.tolerance import NEGLIGIBLE
 from fdiff._tracing.closures import stage
 
@@ -85,7 +86,9 @@ def is_member(eq: Equations, at: Model, factors: Factors) -> Array:
     tolerance = eq.tolerance
     leeway = NEGLIGIBLE * positive(abs(eq.origin)) + (tolerance.given_atol or 0)
     leeway += abs(at.x) * (tolerance.given_rtol or 0)
-    within = lambda rows, more: (abs(rows[0]) <= SLACK * abs(rows[1:]).max(0) + more).all()
+    within = lambda rows, more: (
+        abs(rows[0]) <= positive(SLACK * abs(rows[1:]).max(0) + more, 0)
+    ).all()
     met = within(rows, eq.slack(at, leeway))
     if not isinstance(eq, Minimum):
         return met
@@ -94,3 +97,9 @@ def is_member(eq: Equations, at: Model, factors: Factors) -> Array:
     left = rows - times(factors.solve(rows), at.matrix)
     terms = eq.slack(at, abs(eq.origin)) + abs(evaluate(eq.origin))
     return met & within(left, eq.slack(at, leeway) + SLACK * tolerance.eps * terms)
+
+
+def is_lowest(job: Job, eq: Equations, at: Model, factors: Factors) -> Array:
+    x = eq.like.unravel(at.x)
+    way = (plateau.sizes(job, x) * x.scattered()).ravel()
+    return plateau.is_lowest(job, x, x.unravel(way - factors.solve(times(way[None], at.matrix))[0]))

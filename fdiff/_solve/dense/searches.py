@@ -96,7 +96,8 @@ def guarded(eq: Equations, start: Array, most: Array, second: Array, report: Rep
         )
         idle, steps = jnp.where(taken & (fruitful | first), 0, s.idle + 1), s.steps + ~s.over
         over = (idle >= jnp.where(beyond, IDLE, IDLE_AT_FLOOR)) | (steps >= most) | s.over
-        over |= ~left & ~second | ~moves | lost
+        # An answer without a certificate must meet its equations to rounding.
+        over |= ~left & ~second & eq.isolated | ~moves | lost
         report(steps, new.r)
         blocked = jnp.where(s.over, s.blocked, jnp.where(finite, jnp.nan, trial))
         # After a rejected trial, one more turn gives the model of the best point.

@@ -96,7 +96,7 @@ def _search(job: Job, eq: Equations, undamped: Any, s: _State) -> End:
 
 def _turn(job: Job, eq: Equations, undamped: Any, s: _State) -> _State:
     found = _search(job, eq, undamped, s)
-    seen = examine(eq, found, any_will_do=not job.isolated)
+    seen = examine(job, eq, found)
     end, verdict = (
         _ending(job, eq, found._replace(steps=s.end.steps + found.steps), seen),
         seen.verdict,

@@ -20,8 +20,10 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import FRUGAL, REACH, SLACK, THOROUGH, Certificate, Effort, Evidence
 from fdiff._solve.dense.equations import NULL
+from fdiff._solve.job import Job
 from fdiff._solve.large.equations import Equations, Model
 from fdiff._solve.large.search import End
+from fdiff._solve.plateau import is_lowest
 from fdiff._solve.problem import free
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
 from fdiff._tracing.closures import stage
@@ -79,7 +81,7 @@ def _stacked(*rows: Vector) -> Vector:
     return rows[0].map(lambda *xs: jnp.stack(xs), *rows[1:])
 
 
-def examine(eq: Equations, end: End, any_will_do: bool) -> Examined:
+def examine(job: Job, eq: Equations, end: End) -> Examined:
     at, tolerance = eq.linearized(end.x, end.leftover), eq.tolerance
     side = eq.sides(at)
     r, operator = free(side, at.r, 0), eq.operator(at, side)
@@ -97,11 +99,13 @@ def examine(eq: Equations, end: End, any_will_do: bool) -> Examined:
     )
 
     noise = draws.map(lambda rows: abs(rows).max(0))
-    met = ~abs(r).exceeds(noise * SLACK + natural.rows * tolerance.loose)
-    convex = member = jnp.ones((), bool)
+    met = ~abs(r).exceeds((noise * SLACK + natural.rows * tolerance.loose).positive_or(0))
+    convex, flat = jnp.ones((), bool), r
     if eq.minimises:
-        convex = when(met & ~verdict.isolated, lambda: _is_convex(eq, place, noise), convex)
-    member = _is_member(eq, place, draws) & convex if any_will_do else ~member
+        convex, flat = when(met & ~verdict.isolated, lambda: _bends(eq, place, noise), (convex, r))
+    member = jnp.zeros((), bool) if job.isolated else _is_member(eq, place, draws) & convex
+    if job.lowest and eq.minimises:
+        member = when(member & ~verdict.isolated, lambda: is_lowest(job, at.x, flat), member)
     singular = ~verdict.isolated & ~(strain * NULL <= 1)
     leftover = eq.leftover(at, choose(verdict.isolated, seen.step, r * 0))
     found = side, at.value, r.largest(), singular, convex, met, member
@@ -226,12 +230,13 @@ def _probe(eq: Equations, place: _Place, here: _Look) -> tuple[Vector, Vector]:
     return choose(span.finite() & weak.finite(), (weak, span), (x * 0, x * 0))
 
 
-def _is_convex(eq: Equations, place: _Place, noise: Vector) -> Array:
-    """Whether no curvature is clearly negative, in the sense of the dense test."""
+def _bends(eq: Equations, place: _Place, noise: Vector) -> tuple[Array, Vector]:
+    """Whether no curvature is clearly negative, as in the dense test; and a flat direction."""
     x, units = place.at.x, place.known.balanced
     faint = noise * SLACK / abs(x).at_least(abs(eq.origin)).at_least(1) * units.columns / units.rows
     solve = place.operator.factor(units, free(place.side, faint + eq.tolerance.loose, 1), True)
-    return solve(x.scattered(), Goal(EVERY_DIRECTION / x.size**0.5, x * 0)).sound
+    found = solve(x.scattered(), Goal(EVERY_DIRECTION / x.size**0.5, x * 0))
+    return found.sound, found.x * units.columns
 
 
 def _is_member(eq: Equations, place: _Place, draws: Vector) -> Array:
@@ -241,7 +246,8 @@ def _is_member(eq: Equations, place: _Place, draws: Vector) -> Array:
     leeway = eq.least + abs(at.x) * (tolerance.given_rtol or 0) + (tolerance.given_atol or 0)
     slack = place.operator.row_sums(leeway) + terms * (ROUNDINGS * tolerance.eps)
     noise = draws.map(lambda rows: abs(rows).max(0))
-    met = ~abs(r - at.matvec(surplus) if eq.surplus else r).exceeds(noise * SLACK + slack)
+    left = r - at.matvec(surplus) if eq.surplus else r
+    met = ~abs(left).exceeds((noise * SLACK + slack).positive_or(0))
     if not eq.minimises:
         return met
     # Far along a valley that falls without end, the rounding of `x` hides its slope from each

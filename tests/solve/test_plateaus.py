@@ -1,0 +1,44 @@
+"""An optimal value takes any of a family of optima, but no plateau and no flat saddle."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from fdiff import ConvergenceError, max_value, min_value
+
+pytestmark = pytest.mark.usefixtures("float32")
+FORMS = {"scalar": ((), None), "dense": (3, None), "matrix-free": (3, "newton-krylov")}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("shape", "method"), FORMS.values(), ids=FORMS)
+def test_only_a_true_minimum_gives_a_value(shape, method):
+    @jax.jit
+    def least(weights, start):
+        def f(x):
+            t, rest = x.sum(), ((x - x.mean()) ** 2).sum()
+            terms = t**6 - t**4, -jnp.exp(-((t - 14) ** 2)), jnp.maximum(1 - t, 0) ** 2, t**3
+            return jnp.stack(terms) @ weights + rest
+
+        return min_value(f, jnp.full(shape, start), method=method)
+
+    saddle, tail, hinge, inflection = np.eye(4)
+    assert least(hinge, 0.0) == pytest.approx(0, abs=1e-9)
+    assert least(hinge, 2.0) == pytest.approx(0, abs=1e-9)
+    assert np.isnan(least(inflection, 0.0))
+    for weights, exact in ((saddle, -4 / 27), (tail, -1)):
+        found = least(weights, 0.0)
+        assert np.isnan(found) or found == pytest.approx(exact, rel=1e-4)
+
+
+def test_a_slope_that_fades_is_unbounded():
+    with pytest.raises(ConvergenceError, match="without end"):
+        max_value(jnp.log, 1.0)
+
+
+def test_a_ring_of_minima_has_a_value_and_a_gradient():
+    least = lambda p: min_value(lambda x: (x @ x) ** 2 - p * (x @ x), jnp.array([0.3, 0.1, -1]))
+    p = np.linspace(0.5, 20, 30)
+    assert_allclose(jax.vmap(jax.value_and_grad(least))(p), [-(p**2) / 4, -p / 2], rtol=1e-4)

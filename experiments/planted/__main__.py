@@ -13,8 +13,8 @@ A *false success* is a converged answer with a component off by more than
 component, or convergence where there is no solution. A *false alarm* is a failure or a NaN
 derivative on a *well-conditioned* case: one whose condition number in the planted units, times
 `eps`, is under 1e-3. It is *forced* if one rounding of the equations moves the solution by more
-than a success allows. The solvers were tuned on eight development families. The four held-out ones
-were written apart from them, and no case of theirs has been looked into.
+than a success allows. The solvers were developed on other seeds of these problems, mostly those
+of the eight development families.
 """
 
 import argparse
@@ -44,6 +44,8 @@ TIERS = [
 ]
 # A matrix-free solve that fails can take tens of minutes, so the large programs share a limit.
 LARGE_SECONDS = 210
+# Development uses lower seeds.
+FIRST_SEED = 50_000
 
 
 def tables(outcomes):
@@ -66,7 +68,7 @@ def experiment():
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         jobs = {
             (name, program): pool.apply_async(
-                run, (program, range(tier * 1000, tier * 1000 + cases))
+                run, (program, range(FIRST_SEED + tier * 1000, FIRST_SEED + tier * 1000 + cases))
             )
             for tier, (pairs, sizes, cases) in reversed(list(enumerate(TIERS)))
             for name, families in SETS.items()

@@ -11,7 +11,7 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.job import Job
 
 # How far to look to each side, in units of the unknowns' sizes.
-_DISTANCES = 4.0 ** np.arange(-4, 5)
+_DISTANCES = 2.0 ** np.linspace(-8, 8, 33)
 
 
 def sizes(job: Job, x: Vector) -> Vector:

@@ -45,7 +45,7 @@ TIERS = [
 # A matrix-free solve that fails can take tens of minutes, so the large programs share a limit.
 LARGE_SECONDS = 210
 # Development uses lower seeds.
-FIRST_SEED = 50_000
+FIRST_SEED = 60_000
 
 
 def tables(outcomes):
@@ -93,6 +93,7 @@ def experiment():
     ]:
         results["Large programs that the time limit cut off"] = late
     report("planted", __doc__, results)
+    print(*(o for outcomes in done.values() for o in outcomes if o.false_success), sep="\n")
 
 
 def options():

@@ -147,11 +147,11 @@ def evidence(
     def look(point: Array, _: None) -> tuple[Array, tuple]:
         rows = sample(point, tangents)
         solved = at.solve(rows)
-        drift, error = abs(solved[1 + k :, :n]).mean(0), solved[1 + k] - solved[0]
+        drift, error = abs(solved[1 + k :, :n]).mean(0), pooled(solved[1 + k :]) - solved[0]
         step, noise, both = peaks(*(v[:n] * scale for v in (solved[0], drift, error)))
         # Across a multiple root the slope is the same again: a step within noise is probed behind.
         reach = jnp.where(step > REACH * noise, REACH, -REACH) * (step + noise) / nonzero(both)
-        probe = at.moved(error * reach)
+        probe = at.moved(error * reach * skew(z, solved[0]))
         return probe, (rows, solved[:, :n], drift, noise, (probe - z)[:n], z - solved[0])
 
     if looped:  # So that `f` is compiled once.
@@ -177,10 +177,26 @@ def evidence(
     # The answer is off by the noise, and by the share of the step that the variation gives.
     sensitivity = bend * jnp.minimum(REACH * noise / distance + variation / REACH, 1)
     sensitivity += jnp.maximum(blur, entries)
-    widest = jnp.maximum(at.widest, greatest * (abs(z[:n]) <= SLACK * drift))
-    found = -here[0], z[:n] - here[0], drift, change[0] - span, unit, widest
+    x, zero = z[:n] - here[0], abs(z[:n]) <= SLACK * drift
+    # An unknown that is clearly not zero gets no allowance beyond any size that the user has seen.
+    unit = jnp.where(zero | (abs(x) <= abs(here[0])), unit, unit.clip(max=at.widest + greatest))
+    widest = jnp.maximum(at.widest, greatest * zero)
+    found = -here[0], x, drift, change[0] - span, unit, widest
     seen = Evidence(*found, variation, sensitivity, condition + growth / distance / eps)
     return seen, rows, better
+
+
+def pooled(draws: Array) -> Array:
+    """One draw from several, since any one of them may have underflowed."""
+    return reduce(jnp.add, draws) / len(draws) ** 0.5
+
+
+def skew(x: Array, step: Array) -> Array:
+    """Uneven factors for the unknowns that Newton's step wipes out; 1 for the others.
+
+    A homogeneous function sends the step to zero, and has the same Jacobian all along that ray.
+    """
+    return jnp.where(abs(x - step) < abs(step) / SLACK, 1 + scattered(x), 1)
 
 
 def _tangents(at: Candidate, k: int) -> tuple[Array, Array, Array]:

@@ -300,3 +300,12 @@ def test_a_network_with_more_weights_than_data_predicts_only_its_data(float32):
     starts = np.random.default_rng(0).normal(size=(20, 3, 16)) * np.array([[2], [1], [0.25]])
     assert_allclose(slopes(1.0, starts, t[1]), np.sin(3 * t[1]), rtol=1e-3)
     assert np.isnan(slopes(1.0, starts, np.float64(1.5))).all()
+
+
+@pytest.mark.parametrize("method", [None, "newton-krylov"])
+def test_a_homogeneous_map_has_no_isolated_fixed_point_at_zero(method):
+    assert set(outcomes("Sinkhorn", 20, method=method)) == {"failed"}
+
+
+def test_a_saddle_whose_diagonal_vanishes_is_no_minimum():
+    assert set(outcomes("hyperbola", 20, isolated=False)) == {"solved"}

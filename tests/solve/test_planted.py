@@ -54,6 +54,24 @@ def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     assert not any(outcome.false_success for outcome in run(program, [2035, 2043, 2069]))
 
 
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("program", "seeds"),
+    [
+        (Program("cornered", "root", "None", 3, "tf32", "reverse"), [52057]),
+        (Program("gated", "least_squares", "newton-sparse", 3, "tf32", "forward"), [52035, 52087]),
+    ],
+    ids=["by an underflow", "by stale residuals"],
+)
+def test_a_fading_slope_is_not_certified(program, seeds):
+    assert not any(outcome.converged for outcome in run(program, seeds))
+
+
+def test_a_weak_unknown_of_a_fit_is_not_taken_for_zero():
+    program = Program("squeezed", "least_squares", "None", 2, "float64", "forward")
+    assert not any(outcome.false_success for outcome in run(program, [52063]))
+
+
 def test_a_hessian_that_overflows_ends_the_search():
     program = Program("spiral", "argmax", "None", 6, "float32", "reverse")
     assert not any(outcome.false_success for outcome in run(program, [2041]))

@@ -31,6 +31,8 @@ def is_convex(eq: Equations, at: Model, noise: Array) -> Array:
         hessian, sizes = times(at.matrix.T, at.matrix) + at.bend, eq.sizes(at)
     else:
         hessian, sizes = at.matrix, positive(eq.influence(at))
+        # Where the diagonal all but vanishes, the influences overstate both ends of an entry.
+        sizes *= jnp.sqrt(positive(abs(hessian / sizes).max(1) / sizes))
     faint = SLACK * noise / jnp.maximum(abs(at.x), jnp.maximum(abs(eq.origin), 1))
     lifted = hessian / sizes / sizes[:, None] + jnp.diag(eq.tolerance.loose + faint / sizes**2)
     return jnp.isfinite(cholesky(lifted)).all() | ~jnp.isfinite(hessian).all()

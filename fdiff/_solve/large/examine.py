@@ -156,7 +156,10 @@ def _looks(eq: Equations, place: _Place) -> tuple:
     def look(state: tuple, second: Array) -> tuple:
         here, _, condition, (tangent, span), _ = state
         tangents = _stacked(tangent, across)
-        r, products, draws = sample(z + eq.lifted(at, span), lifted(tangents))
+        # The probe of a fit weights the curvature by the residuals that Newton's step leaves.
+        left = eq.leftover(at, -_row(here.solved, 1))
+        base = z if left is None else choose(second, at.x.join(left), z)
+        r, products, draws = sample(base + eq.lifted(at, span), lifted(tangents))
         r, products, draws = condensed(r), *map(jax.vmap(condensed), (products, draws))
         linear = lambda: jax.vmap(product)(_stacked(tangent, across, span))
         before = when(second, linear, _stacked(*[r * 0] * 3))
@@ -216,7 +219,8 @@ def _solver(eq: Equations, place: _Place) -> Callable:
 def _probe(eq: Equations, place: _Place, here: _Look) -> tuple[Vector, Vector]:
     """The weakest direction, and the way to a point a few errors off that is within the bounds."""
     x, unit = place.at.x, place.known.natural.columns
-    weak, newton, draw = (_row(here.solved, k) for k in range(3))
+    weak, newton = (_row(here.solved, k) for k in range(2))
+    draw = here.solved.map(lambda rows: certificate.pooled(rows[2:]))
     length = lambda v: (v / unit).largest()
     hidden = here.undone[1] + here.undone[2] + eq.tolerance.eps
     step, noise = length(newton), length(here.solved.map(lambda v: abs(v[2:]).mean(0))) + hidden
@@ -225,6 +229,7 @@ def _probe(eq: Equations, place: _Place, here: _Look) -> tuple[Vector, Vector]:
     span = error * (
         jnp.where(step > REACH * noise, REACH, -REACH) * (step + noise) / nonzero(length(error))
     )
+    span *= x.map(certificate.skew, newton)
     inside = eq.box.clip(x + span).map(lambda a, b: a == b, x + span)
     span = inside.where(x + span, eq.box.clip(x - span)) - x
     return choose(span.finite() & weak.finite(), (weak, span), (x * 0, x * 0))

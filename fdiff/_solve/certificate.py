@@ -177,13 +177,17 @@ def evidence(
     # The answer is off by the noise, and by the share of the step that the variation gives.
     sensitivity = bend * jnp.minimum(REACH * noise / distance + variation / REACH, 1)
     sensitivity += jnp.maximum(blur, entries)
-    x, zero = z[:n] - here[0], abs(z[:n]) <= SLACK * drift
-    # An unknown that is clearly not zero gets no allowance beyond any size that the user has seen.
-    unit = jnp.where(zero | (abs(x) <= abs(here[0])), unit, unit.clip(max=at.widest + greatest))
-    widest = jnp.maximum(at.widest, greatest * zero)
-    found = -here[0], x, drift, change[0] - span, unit, widest
+    unit = capped(unit, at.widest + greatest, z[:n], here[0], drift)
+    widest = jnp.maximum(at.widest, greatest * (abs(z[:n]) <= SLACK * drift))
+    found = -here[0], z[:n] - here[0], drift, change[0] - span, unit, widest
     seen = Evidence(*found, variation, sensitivity, condition + growth / distance / eps)
     return seen, rows, better
+
+
+def capped(unit: Array, most: Array, x: Array, step: Array, drift: Array) -> Array:
+    """An unknown that is clearly not zero gets no unit beyond any size that the user has seen."""
+    zero = (abs(x) <= SLACK * drift) | (abs(x - step) <= abs(step))
+    return jnp.where(zero, unit, jnp.minimum(unit, most))
 
 
 def pooled(draws: Array) -> Array:

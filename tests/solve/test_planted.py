@@ -59,9 +59,13 @@ def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     ("program", "seeds"),
     [
         (Program("cornered", "root", "None", 3, "tf32", "reverse"), [52057]),
-        (Program("gated", "least_squares", "newton-sparse", 3, "tf32", "forward"), [52035, 52087]),
+        (
+            Program("gated", "least_squares", "newton-sparse", 3, "tf32", "forward"),
+            [52035, 52087, 62080],
+        ),
+        (Program("saturating", "argmin", "newton-sparse", 12, "float32", "forward"), [62084]),
     ],
-    ids=["by an underflow", "by stale residuals"],
+    ids=["by an underflow", "by stale residuals", "by rounded entries"],
 )
 def test_a_fading_slope_is_not_certified(program, seeds):
     assert not any(outcome.converged for outcome in run(program, seeds))

@@ -134,6 +134,8 @@ def _evidence(eq: Equations, place: _Place) -> tuple[Evidence, Vector, Condition
     widest = abs(eq.origin).at_least(1).at_least(zero.where(at.x.largest(), 0))
     # An unknown that is only noise may lie outside the weakest direction.
     amplified = zero.where(abs(weak).at_least(1), condition) + blur / eq.tolerance.eps
+    most = abs(eq.origin).at_least(1) + at.x.largest()
+    unit = unit.map(certificate.capped, most, at.x, -step, drift)
     found = step, at.x + step, drift, miss, unit, widest, variation, sensitivity, amplified
     known = place.known._replace(number=condition)
     return Evidence(*found), here.rows.map(lambda rows: rows[2:]), known, strain
@@ -146,7 +148,7 @@ def _looks(eq: Equations, place: _Place) -> tuple:
     second are the changes of a product with the weakest direction, of the residual beyond its
     linear part, and of a draw.
     """
-    at, side, _, (balanced, (terms, unit), _), z = place
+    at, side, operator, (balanced, (terms, unit), _), z = place
     sample = sampling.vector_sampler(eq.problem, stage(eq.condition(at), z), _effort(eq).draws)
     solve = _solver(eq, place)
     across = free(side, unit * unit.scattered(1), 0)
@@ -164,6 +166,8 @@ def _looks(eq: Equations, place: _Place) -> tuple:
         linear = lambda: jax.vmap(product)(_stacked(tangent, across, span))
         before = when(second, linear, _stacked(*[r * 0] * 3))
         changes = [_row(products, k) - _row(before, k) for k in range(2)]
+        if operator.explicit:  # Its entries are rounded apart, so their inverse is in doubt too.
+            changes[0] = _row(products, 0) - _row(here.rows, 0)
         firsts = _stacked(free(side, balanced.rows * r.scattered(), 0), r)
         seconds = _stacked(changes[0], r - _row(here.rows, 1) - _row(before, 2))
         draws = draws.map(lambda new, old: jnp.where(second, new - old[2:], new), here.rows)

@@ -74,5 +74,5 @@ def test_nearly_parallel_and_weak_constraints_are_right_or_loud():
     e = np.repeat(2.0 ** -np.arange(1, 16), 8)
     answers = np.tile(np.linspace(0.25, 2, 8), 15)
     slopes = np.asarray(jax.jit(jax.vmap(jax.grad(solve)))(3 + answers * e, e)) * e
-    assert np.isfinite(slopes[answers < 2][:28]).all() and np.isnan(slopes[answers == 2][:7]).all()
+    assert np.isfinite(slopes[answers < 2][:28]).all() and np.isnan(slopes[answers == 2]).all()
     assert_allclose(slopes[np.isfinite(slopes)], 1, rtol=8e-3)

@@ -46,6 +46,9 @@ _SLIGHT = 0.1
 _NULL = 0.7
 # The turns of inverse iteration, each of which gains the rest of that power.
 _FILTERS = 4
+# A constraint takes part in a dependence if its weight is above eps to this power. That is well
+# above the sample's error, and below the angle at which nearly parallel constraints fail.
+_TAKES_PART = 0.6
 
 
 class _Round(NamedTuple):
@@ -264,10 +267,11 @@ def _dependence(job: Job, end: Ending, matvec: Callable) -> Dependence:
     # Constraints that are only nearly parallel do determine their multipliers.
     cancel = image(w := unmoved(w)).largest() < NULL * tolerance.eps * w.largest()
     repeated = (moves <= tolerance.loose) & cancel
-    w = w.map(lambda w: jnp.where(jnp.abs(w) > tolerance.loose, w, 0)) * units.columns
+    least = tolerance.eps**_TAKES_PART
+    w = w.map(lambda w: jnp.where(jnp.abs(w) > least, w, 0)) * units.columns
     # An inequality or a bound takes part if its multiplier changes along `w`.
     count = len(w.leaves) - (len(problem.ineq.result.leaves) if problem.ineq else 0)
     pressed, terms = (abs(problem.unknowns(matvec(v))) for v in (w, w * z.scattered(2)))
-    sided = free(problem.unknowns(side), pressed * 0, pressed - terms * tolerance.near).exceeds(0)
+    sided = free(problem.unknowns(side), pressed * 0, pressed - terms * least).exceeds(0)
     sided |= Vector([*(w * 0).leaves[:count], *w.leaves[count:]]).largest() > 0
     return Dependence(repeated, choose(repeated & sided, w, w * 0))

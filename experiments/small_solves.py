@@ -55,6 +55,7 @@ def gradient(name, library):
 
 
 def by_scipy(name):
+    jax.config.update("jax_enable_x64", True)
     f, start, *_ = JOBS[name]
     cost = {"argmin": f, "least_squares": lambda x, p: (f(x, p) ** 2).sum()}
     condition = jax.jit(jax.grad(cost[name]) if name in cost else f)
@@ -77,8 +78,7 @@ def row(name):
     )
     first = np.min([list(map(cold, LIBRARIES)) for _ in range(3)], 0).tolist()
     compiled = {library: gradient(name, library).lower(P).compile() for library in LIBRARIES}
-    with jax.enable_x64(True):
-        exact = by_scipy(name)
+    exact = in_fresh_process("experiments.small_solves", "by_scipy", name)
     p = jnp.asarray(P)
     for f in compiled.values():
         np.testing.assert_allclose(f(p), exact, rtol=3e-3)

@@ -8,8 +8,7 @@ not, it is *another minimum* where the Hessian is positive definite and the Newt
 that tolerance; the certified fit with its terms relabelled counts as one. Otherwise it is a *false
 success*. An answer that is not reported as converged is *loud*. In float32 the data are rounded,
 the target is SciPy's float64 fit to the rounded data, and the tolerance is fdiff's floor,
-`1.1 * eps**0.4`. MGH17 from its far start depends on rounding: fdiff solves it on some processors
-and fails loudly on others.
+`1.1 * eps**0.4`.
 """
 
 import itertools

@@ -106,7 +106,7 @@ class Vector:
 
     def positive_or(self, other: Any) -> "Vector":
         """The components that are positive and finite, and `other` in place of the rest."""
-        return self.map(lambda x, y: jnp.where((x > 0) & (x < jnp.inf), x, y), other)
+        return self.map(positive, other)
 
     def exceeds(self, bound: Any) -> Array:
         """Whether a component is above its bound, or NaN."""
@@ -136,6 +136,10 @@ class Vector:
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> "Vector":
         return cls(leaves)
+
+
+def positive(x: Array, otherwise: Any = 1.0) -> Array:
+    return jnp.where((x > 0) & (x < jnp.inf), x, otherwise)
 
 
 def nonzero(scale: Array) -> Array:

@@ -23,14 +23,12 @@ from fdiff._solve.certificate import HASTY, NESTED, REACH, SCALAR, Certificate, 
 from fdiff._solve.job import Ending, Job, failed, status_of
 from fdiff._solve.plateau import is_lowest
 from fdiff._solve.problem import Box
-from fdiff._solve.tolerance import NEGLIGIBLE, ROUNDINGS, ZERO, Tolerance
+from fdiff._solve.tolerance import NEGLIGIBLE, PLAIN_STEPS, ROUNDINGS, ZERO, Tolerance
 from fdiff._tracing.closures import stage
 
 # The longest step, in units of `1 + |x|`; and the most of the way to a bracket's end, or of the
 # last step, that Newton's may go.
 _LONGEST, _INSIDE = 100, 0.9
-# Quadratic convergence is over long before this.
-_PLAIN_STEPS = 24
 # `_State.phase`: the search, a probe beside its end, and one a tolerance away on each side.
 _SEARCH, _NEAR, _LEFT, _RIGHT, _OVER = range(5)
 _PHASE = 7
@@ -310,7 +308,7 @@ def _guarded(job: Job) -> Ending:
         x, most = _trial(rules, box, x0, s), job.max_steps
         if job.radius is not None:
             reach = job.radius.leaves[0]
-            x, most = jnp.clip(x, start - reach, start + reach), jnp.minimum(most, _PLAIN_STEPS)
+            x, most = jnp.clip(x, start - reach, start + reach), jnp.minimum(most, PLAIN_STEPS)
         s = _after(rules, box, x0, most, s, evaluate(x))
         job.report(s.steps, s.at.r)
         return s
@@ -352,7 +350,7 @@ def _plain(job: Job) -> tuple[Array, Array]:
 
     sign = 1 if problem.minimises else lax.sign(evaluate(start)[1])
     endless, none = lax.full_like(start, jnp.inf), jnp.int32(0)
-    going = lambda state: (state[1] > 0) & (state[4] < jnp.minimum(_PLAIN_STEPS, job.max_steps))
+    going = lambda state: (state[1] > 0) & (state[4] < jnp.minimum(PLAIN_STEPS, job.max_steps))
     x, _, _, steps, _ = together(going, advance, (start, endless, endless, none, none))
     return x, steps
 

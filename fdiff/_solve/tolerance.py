@@ -17,6 +17,8 @@ ZERO = 0.03
 NEGLIGIBLE = 1e-15
 # The roundings of its unit that a component is always allowed. It matters only for bfloat16.
 ROUNDINGS = 8
+# Quadratic convergence has reached any tolerance long before this many steps.
+PLAIN_STEPS = 24
 
 
 @dataclass(frozen=True)

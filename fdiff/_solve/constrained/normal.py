@@ -18,7 +18,7 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import Scaling
 from fdiff._linalg.vector import Vector
 from fdiff._solve.job import Ending, Job, failed
-from fdiff._solve.large.driver import attempts, unexamined
+from fdiff._solve.large.driver import attempts, unexamined, with_honest_error
 from fdiff._solve.large.equations import Equations, Model
 from fdiff._solve.large.search import End
 from fdiff._solve.problem import Box, free
@@ -98,11 +98,8 @@ def concluded(job: Job, end: Ending) -> Ending:
     end = if_accurate(job, end)
     searching = (end.status == Status.STALLED) | (end.status == Status.MAX_STEPS)
     cause = jnp.where(end.steps >= job.max_steps, Status.MAX_STEPS, Status.STALLED)
-    error, accuracy = choose(
-        end.isolated, (end.error, end.accuracy), (end.z.full(jnp.inf), jnp.inf)
-    )
     status = jnp.where(searching, cause, end.status).astype(jnp.int32)
-    return end._replace(status=status, error=error, accuracy=accuracy)
+    return with_honest_error(end._replace(status=status))
 
 
 def blur(job: Job, end: Ending) -> Vector:

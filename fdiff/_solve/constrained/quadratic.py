@@ -19,12 +19,11 @@ from fdiff._linalg.dense import Dense, columns_of
 from fdiff._linalg.direct import Cholesky
 from fdiff._linalg.factors import times
 from fdiff._linalg.operator import Conditioning, Scaling
-from fdiff._linalg.vector import Vector
+from fdiff._linalg.vector import Vector, positive
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import FRUGAL, SLACK, Candidate
 from fdiff._solve.constrained.barrier import Program, largest
 from fdiff._solve.constrained.linesearch import MOST_CLOSED, to_boundary
-from fdiff._solve.dense.equations import positive
 from fdiff._solve.job import Dependence, Ending, Job
 from fdiff._solve.problem import Problem
 from fdiff._solve.tolerance import NEGLIGIBLE

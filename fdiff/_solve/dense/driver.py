@@ -12,9 +12,10 @@ from fdiff._device.lanes import choose, if_any, where_needed
 from fdiff._device.mesh import iterate, vary, varying
 from fdiff._errors import Status
 from fdiff._linalg.reductions import largest
+from fdiff._linalg.vector import positive
 from fdiff._solve.certificate import HASTY, THOROUGH
 from fdiff._solve.dense import family, searches
-from fdiff._solve.dense.equations import Equations, Fit, blank, equations_of, positive
+from fdiff._solve.dense.equations import Equations, Fit, blank, equations_of
 from fdiff._solve.dense.examine import Examined, ending, examine, examine_fit
 from fdiff._solve.job import Ending, Job
 from fdiff._tracing.closures import stage

@@ -12,7 +12,7 @@ from jax import Array
 
 from fdiff._linalg.direct import LU, Augmented, Cholesky, Factors, Outer, Pivoted
 from fdiff._linalg.factors import cholesky, divided, times, triangle
-from fdiff._linalg.vector import Vector
+from fdiff._linalg.vector import Vector, positive
 from fdiff._solve.certificate import REACH
 from fdiff._solve.job import Job
 from fdiff._solve.problem import Problem
@@ -44,10 +44,6 @@ class Model(NamedTuple):
     @property
     def is_finite(self) -> Array:
         return jnp.isfinite(self.r).all() & jnp.isfinite(self.value)
-
-
-def positive(x: Array, otherwise: Any = 1.0) -> Array:
-    return jnp.where((x > 0) & (x < jnp.inf), x, otherwise)
 
 
 def blank(x: Array, like: Any) -> Array:

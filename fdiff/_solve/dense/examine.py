@@ -11,10 +11,11 @@ from fdiff._jaxpr.simplify import simplified
 from fdiff._linalg.direct import Augmented, Factors
 from fdiff._linalg.factors import times
 from fdiff._linalg.reductions import largest
+from fdiff._linalg.vector import positive
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import Candidate, Certificate, Effort
 from fdiff._solve.dense import family
-from fdiff._solve.dense.equations import Equations, Fit, Model, positive
+from fdiff._solve.dense.equations import Equations, Fit, Model
 from fdiff._solve.dense.searches import End
 from fdiff._solve.job import Ending, Job, status_of
 from fdiff._solve.tolerance import ROUNDINGS, ZERO

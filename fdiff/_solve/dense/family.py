@@ -5,9 +5,10 @@ from jax import Array
 
 from fdiff._linalg.direct import Augmented, Factors, Outer
 from fdiff._linalg.factors import cholesky, eigh, svd, times
+from fdiff._linalg.vector import positive
 from fdiff._solve import plateau, sampling
 from fdiff._solve.certificate import SLACK, THOROUGH, Certificate
-from fdiff._solve.dense.equations import NULL, Equations, Fit, Minimum, Model, positive
+from fdiff._solve.dense.equations import NULL, Equations, Fit, Minimum, Model
 from fdiff._solve.job import Job
 from fdiff._solve.tolerance import NEGLIGIBLE
 from fdiff._tracing.closures import stage

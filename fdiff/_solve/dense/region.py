@@ -8,7 +8,8 @@ from jax import Array, lax
 from fdiff._device.lanes import choose, when
 from fdiff._linalg.factors import eigh, svd
 from fdiff._linalg.reductions import largest, peaks
-from fdiff._solve.dense.equations import NULL, Equations, Minimum, Model, positive
+from fdiff._linalg.vector import positive
+from fdiff._solve.dense.equations import NULL, Equations, Minimum, Model
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
 
 # A step that is below this share of the last one has shrunk.

@@ -12,10 +12,8 @@ from fdiff._linalg.reductions import anywhere, sums
 from fdiff._solve.dense import region
 from fdiff._solve.dense.equations import Equations, Model
 from fdiff._solve.dense.region import SHRINKS, Plan
-from fdiff._solve.tolerance import ZERO
+from fdiff._solve.tolerance import PLAIN_STEPS, ZERO
 
-# Quadratic convergence is over long before this.
-_PLAIN_STEPS = 24
 # The search goes on to this relative step whatever the tolerance, or the probe would go too far.
 _COARSEST = 5e-3
 # After so many turns without progress there is none to be had; after the second count, if Newton's
@@ -48,7 +46,7 @@ def plain(eq: Equations, start: Array, most: Array, report: Report) -> End:
         far = ~(abs(step) <= eq.tolerance.aim(x, eq.least / ZERO))
         length, before, left = sums(*shares, far.astype(x.dtype))
         going &= (left > 0) | (length > len(x) * _COARSEST**2)
-        going &= steps < jnp.minimum(most, _PLAIN_STEPS)
+        going &= steps < jnp.minimum(most, PLAIN_STEPS)
         going &= jnp.where(steps == 0, length < jnp.inf, length < SHRINKS**2 * before)
         if eq.minimises:
             going &= (at.value <= old.value) | (steps == 0) | (length < eq.tolerance.near**2)

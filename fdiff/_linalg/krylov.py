@@ -21,7 +21,7 @@ _HIGHEST = lax.Precision.HIGHEST
 # Exact arithmetic needs no more iterations than unknowns; rounding can take several times as many.
 _PER_UNKNOWN, _MOST_ITERATIONS = 10, 20_000
 # The most steps of BiCGStab without a new least residual. In haste: these few, and as many as it
-# took to reach the last.
+# took to reach the last. GMRES, whose steps cost far more, then has as many.
 _PATIENCE, _HASTE = 2000, 40
 # A cycle of GMRES that leaves more than this share of its residual has stagnated.
 _GAIN, _HASTY_GAIN = 0.99, 0.9
@@ -167,7 +167,7 @@ class Krylov(NamedTuple):
 
         def rescued() -> tuple[Vector, Array]:
             if end.best is None:
-                x, r = gmres(matvec, b, share, _budget(b) * failed, _depth(b), _GAIN)
+                x, r = gmres(matvec, b, share, _PATIENCE * failed, _depth(b), _GAIN)
                 return x, meter.left(r)
             rest = b - matvec(end.best)
             x, r = gmres(matvec, rest, share, _budget(b) * failed, _DEPTHS[0], _HASTY_GAIN)
@@ -193,7 +193,10 @@ def least_residual(matvec: Callable, b: Vector, products: int) -> Vector:
 def gmres(
     matvec: Callable, b: Vector, enough: Array, products: Array | int, depth: int, gain: float
 ) -> tuple[Vector, Vector]:
-    """The solution and its residual. It restarts while a cycle leaves under the share `gain`."""
+    """The solution and its residual. It restarts while a cycle leaves under the share `gain`.
+
+    If that is below one, it also stops where more cycles like the last would not be `enough`.
+    """
     depth = min(depth, b.size)
 
     def cycle(state: tuple) -> tuple:
@@ -203,7 +206,9 @@ def gmres(
         residual = b - matvec(trial)
         after = residual.norm()
         x, r = choose(after < before, (trial, residual), (x, r))
-        return x, r, after, (after < gain * before) & (after > enough), left - used - 1
+        left -= used + 1
+        in_reach = (gain == 1) | (after * (after / before) ** (left / depth) <= enough)
+        return x, r, after, (after < gain * before) & (after > enough) & in_reach, left
 
     first = b.full(0), b, b.norm(), b.norm() > enough, jnp.asarray(products, jnp.int32)
     return iterate(lambda state: state[3] & (state[4] > 1), cycle, first)[:2]

@@ -9,8 +9,8 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "fdiff"
 
 # Each part may import only those after it. `docs/architecture.md` lists them in the same order.
-LAYERS = """__main__ testing __init__ _derived _rewrite _quad _ode linalg _solve _linalg
-    numerical _sparse _loop kinks _matrix _operators math _taylor _compile _blame _jaxpr
+LAYERS = """__main__ testing __init__ _derived _rewrite _quad _ode _switch linalg _solve
+    _linalg numerical _sparse _loop kinks _matrix _operators math _taylor _compile _blame _jaxpr
     _device _tracing reference _loading _context _errors""".split()  # noqa: SIM905
 
 

@@ -20,14 +20,15 @@ from jax import Array, lax
 from fdiff._device.lanes import choose, read, when
 from fdiff._errors import Status
 from fdiff._ode import forward
+from fdiff._ode.gauge import SHARE
 from fdiff._ode.march import METHODS, March, Stride, first_of
-from fdiff._ode.packing import overlaid, pack, unpack
 from fdiff._ode.pencil import Pencil
 from fdiff._ode.problem import RUNNING, Problem, Report, Settings
-from fdiff._ode.refinement import Tally, refined, row_peaks, unit
+from fdiff._ode.refinement import Tally, first_atol, refined, sizes_of, unit, within_range
 from fdiff._ode.replay import backwards
-from fdiff._ode.steps import Equation, shortest
+from fdiff._ode.steps import Equation, shortest, stopped
 from fdiff._ode.system import System, past_the_start, system_of
+from fdiff._tracing.packing import overlaid, pack, unpack
 from fdiff._tracing.trees import perturbed
 
 
@@ -35,8 +36,8 @@ class _Place(NamedTuple):
     """The time is `mark - behind`: a stiff transient after a mark may be too brief for one float.
 
     `output` is the last one whose cotangent has not been added. The place is `fresh` until a step
-    has been tried in this one of the solution's. While it is `raw`, `z` begins with the state's
-    cotangent in place of `λ`.
+    has been tried from the end of this one of the solution's. While it is `raw`, `z` begins with
+    the state's cotangent in place of `λ`.
     """
 
     z: Array
@@ -59,8 +60,7 @@ def pull_back(
     march = March(system, system)
     chosen = [x for x, w in zip(problem.parameters, wanted) if w]
     zeros = pack([jnp.zeros_like(x) for x in (y0, *chosen)], y0.dtype)
-    least = problem.atol.min(initial=1)
-    scale = unit(jnp.abs(cotangent).max(initial=0), least)
+    scale = unit(jnp.abs(cotangent).max(initial=0), problem.atol.min(initial=1))
     limit = forward.budget(problem, settings)
 
     # Tolerances and tallies have the adjoint's elements, and then the solution's.
@@ -76,22 +76,38 @@ def pull_back(
         report = choose(place.status == RUNNING, report._replace(steps=own.steps), own)
         return sweep.for_state(place), report, jax.tree.map(jnp.append, place.tally, tally)
 
+    atol, weights = _tolerances(problem, chosen, cotangent / scale)
+
     def sizes(peak: Array) -> Array:
         # Each parameter has units of its own, but one lost in the rounding of the rest is noise.
-        each = peak[y0.size : zeros.size]
-        noise = 100 * jnp.finfo(y0.dtype).eps * jnp.minimum(each.max(initial=0), 1)
+        each, solution = peak[y0.size : zeros.size], peak[zeros.size :]
+        noise = 100 * jnp.finfo(y0.dtype).eps * jnp.minimum((each / weights).max(initial=0), 1)
         own = peak[: y0.size] if (a := system.algebraic) is None else ~a * peak[: y0.size]
-        rows = row_peaks(own, problem.rows)
         # A small solution enters the adjoint as a factor, so it needs its digits too.
-        solution = row_peaks(peak[zeros.size :], problem.rows)
-        return jnp.concatenate([rows, jnp.where(each > noise, each, 0), solution])
+        rows = sizes_of(problem, own, solution, True), sizes_of(problem, solution, solution)
+        return jnp.concatenate([rows[0], jnp.where(each > noise * weights, each, 0), rows[1]])
 
-    like = zeros, forward.blank(problem)[1]
-    atol = jnp.append(zeros + least, jnp.tile(problem.atol, problem.rows))
+    like = zeros, forward.blank(problem, settings)[1]
     z, report = refined(integrate, sizes, like, problem.rtol, atol, limit)
     z = jnp.where(report.status == Status.CONVERGED, scale * z, jnp.nan)
     at_start = jnp.where((problem.ts == problem.ts[0])[:, None], cotangent, 0).sum(0)
     return z[: y0.size] + at_start, unpack(z[y0.size :], chosen), report
+
+
+def _tolerances(problem: Problem, chosen: list[Any], cotangent: Array) -> tuple[Array, Array]:
+    """The first `atol` of `λ`, `μ` and the solution; and the unit of each element of `μ`.
+
+    By default, each is such that its product with the state or the parameter has one size.
+    """
+    own, dtype = first_atol(problem), cotangent.dtype
+    sizes = pack([jnp.abs(x) * (1 + 1j if jnp.iscomplexobj(x) else 1) for x in chosen], dtype)
+    if problem.usual is None:
+        least = jnp.full(own.size + sizes.size, problem.atol.min(initial=1))
+        return jnp.append(least, own), jnp.ones_like(sizes)
+    error, share = (jnp.abs(cotangent) * own).max(initial=0), SHARE * problem.rtol
+    each = error / jnp.where(sizes > 0, sizes, 1)
+    atol = jnp.concatenate([error / own * share, jnp.maximum(each, error)])
+    return jnp.append(within_range(atol), own), within_range(each) / share
 
 
 @dataclass(frozen=True)
@@ -128,13 +144,14 @@ class _Sweep:
         return overlaid(z, jax.vjp(charge, own)[1](own)[0])
 
     def __call__(
-        self, place: _Place, stride: Callable[[Array], Stride], count: Array
+        self, place: _Place, stride: Callable[[Array], Stride], count: Array, until: Array
     ) -> tuple[_Place, Array]:
         def step(carry: tuple[Array, _Place]) -> tuple[Array, _Place]:
             current = stride(carry[0])
-            place = self._step(self._entered(carry[1], current), current)
-            done = place.mark <= current.arc.t0
-            return carry[0] - done, place._replace(fresh=done)
+            start = jnp.maximum(current.arc.t0, until)
+            place = self._step(self._entered(carry[1], current), current, start)
+            done = place.mark <= start
+            return carry[0] - done, place._replace(fresh=done & (carry[0] > 0))
 
         going = lambda carry: (carry[0] >= 0) & (carry[1].status == RUNNING)
         _, place = lax.while_loop(going, step, (count - 1, place))
@@ -152,8 +169,8 @@ class _Sweep:
                 return system.saltation(y, stride.end, crossing, q, dy, dq)[1]
 
             undo = lambda z=z: self._pulled(saltation, y, z) + overlaid(z, jnp.zeros_like(y))
-            z = when(place.fresh & stride.crossed, undo, z)
-            changed |= place.fresh & stride.crossed
+            crossed = place.fresh & stride.crossed
+            z, changed = when(crossed, undo, z), changed | crossed
         mark, t = jnp.minimum(place.mark, stride.end), read(system.problem.ts, place.output)
         due = (t >= mark) & (t > stride.arc.t0)
         added = jnp.where(due, read(self.cotangent, place.output), 0)
@@ -181,9 +198,9 @@ class _Sweep:
         weights, moved = lax.scan(share, z[: y.size], None, 2)[1]
         return jnp.append(jnp.where(algebraic, weights[1], weights[0]), z[y.size :] + moved[0])
 
-    def _step(self, place: _Place, stride: Stride) -> _Place:
+    def _step(self, place: _Place, stride: Stride, start: Array) -> _Place:
         method = METHODS[self.system.settings.method]
-        target = jnp.maximum(stride.arc.t0, read(self.system.problem.ts, place.output))
+        target = jnp.maximum(start, read(self.system.problem.ts, place.output))
         left = (place.mark - target) - place.behind
         # Equal steps to the target, so that the last is not a sliver.
         parts = jnp.ceil(left / jnp.maximum(place.h, shortest(place.behind)))
@@ -194,11 +211,7 @@ class _Sweep:
         accepted, growth = excess <= 1, method.growth(excess)
         arrived = accepted & (parts <= 1)
         stuck = ~accepted & ~(h > 2 * shortest(place.behind))
-        status = first_of(
-            (stuck & jnp.isinf(excess), Status.NON_FINITE),
-            (stuck, Status.STALLED),
-            (place.steps >= self.budget, Status.MAX_STEPS),
-        )
+        status = first_of(*stopped(excess, stuck, place.steps >= self.budget))
         return place._replace(
             z=jnp.where(accepted, step.end, place.z),
             mark=jnp.where(arrived, target, place.mark),

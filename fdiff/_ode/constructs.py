@@ -22,10 +22,12 @@ from fdiff._compile import Construct
 from fdiff._errors import FdiffError, NotDifferentiableError, Status
 from fdiff._ode import forward, sensitivity
 from fdiff._ode.adjoint import pull_back
+from fdiff._ode.corners import corners
 from fdiff._ode.failures import explained
 from fdiff._ode.problem import Problem, Report, Settings, is_small
 from fdiff._ode.refinement import unit
 from fdiff._ode.sensitivity import Direction
+from fdiff._ode.system import system_of
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads, leaves
 from fdiff._taylor.nested import OrderError, nested
 from fdiff._tracing.closures import pruned, stage
@@ -34,7 +36,6 @@ from fdiff._tracing.trees import is_finite, perturbed
 
 # Each order doubles the state, and the number of integrations to compile.
 MAX_ORDER = 6
-NO_TANGENT = Report(*[None] * len(Report._fields))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ class Integration(Construct):
         along, dts = sensitivity.at_fixed_times(problem, self.settings, direction), direction[1]
         moves = any(d is not None for d in along)
         dys = self.sibling(Tangent)(problem, along) if moves else jnp.zeros_like(ys)
-        return dys if dts is None else dys + sensitivity.drift(problem, self.settings, ys, dts)
+        if dts is not None:  # An output may move along with a switch, and then has no corner.
+            return dys + sensitivity.drift(problem, self.settings, ys, dts)
+        system = system_of(problem, self.settings, problem.order + 1)
+        return dys + corners(system, ys, along[2:], self.site)
 
     def solution_and_tangent(self, problem: Problem, along: Direction) -> tuple[Array, Array]:
         """Both from one integration, for a direction that leaves `ts` alone."""
@@ -100,7 +104,7 @@ class Flow(Integration):
         return jnp.where(self.failed((), (ys, report)), jnp.nan, ys), report
 
     def result(self, problem: Problem) -> tuple:
-        return forward.blank(problem)
+        return forward.blank(problem, self.settings)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         ys, report = outs = self(*args)
@@ -108,14 +112,17 @@ class Flow(Integration):
         if self.settings.directions and problem.events is None:
             ended = (report.status == Status.CONVERGED) | (report.status == Status.NO_EVENT)
             problem = replace(problem, events=jnp.where(ended, report.events, -1))
+        if report.gauge and not problem.gauge:
+            gauge = jax.lax.stop_gradient(report.gauge)
+            problem = replace(problem, atol=gauge.floor, gauge=gauge)
         if self.lenient:
-            return outs, (self._tangent_where_reached(problem, direction, ys), NO_TANGENT)
+            return outs, (self._tangent_where_reached(problem, direction, ys), _still(report))
         dys = self.tangent(problem, direction, ys)
         if not problem.order:
             # The derivative takes other steps, so it may get through where the value did not.
             # The NaN is the value's own, so that `checked` can trace it back.
             dys *= 1 + 0 * jax.lax.stop_gradient(ys)
-        return outs, (dys, NO_TANGENT)
+        return outs, (dys, _still(report))
 
     def _tangent_where_reached(self, problem: Problem, direction: Direction, ys: Array) -> Array:
         reached = jnp.isfinite(ys).all(1)
@@ -163,7 +170,7 @@ class Tangent(_Linear):
         return self.solution_and_tangent(problem, along)[1]
 
     def result(self, problem: Problem, along: Direction) -> ShapeDtypeStruct:
-        return forward.blank(problem)[0]
+        return forward.blank(problem, self.settings)[0]
 
     def transpose(self, args: tuple, cotangent: Array) -> Direction:
         problem, along = args
@@ -184,13 +191,13 @@ class Adjoint(Integration):
         return [next(found) if wanted else None for wanted in self.wanted], report
 
     def result(self, problem: Problem, cotangent: Array) -> tuple[Direction, Report]:
-        return _shapes(problem.inputs, self.wanted), forward.blank(problem)[1]
+        return _shapes(problem.inputs, self.wanted), forward.blank(problem, self.settings)[1]
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         problem, direction = sensitivity.opened(args[0], tangents[0])
         wanted = self.wanted + (False,) * (len(direction) + 1 - len(self.wanted))
         change = self.sibling(Curvature, wanted=wanted)(problem, args[1], [*direction, tangents[1]])
-        return self(*args), (change[: len(self.wanted)], NO_TANGENT)
+        return (outs := self(*args)), (change[: len(self.wanted)], _still(outs[1]))
 
     def transpose(self, args: tuple, cotangent: tuple) -> Array:
         return self.sibling(Tangent)(args[0], cotangent[0])
@@ -241,6 +248,10 @@ class Curvature(_Linear):
         problem, weights, direction = args
         wanted = tuple(d is not None for d in direction)
         return self.sibling(Curvature, wanted=wanted)(problem, weights, cotangent)
+
+
+def _still(report: Report) -> Report:
+    return jax.tree.map(lambda _: None, report)
 
 
 def _shapes(values: list[Any], wanted: tuple[bool, ...]) -> Direction:

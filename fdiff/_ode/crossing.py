@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fdiff._ode.buffers import repeat
-from fdiff._ode.packing import overlaid
+from fdiff._loop.buffers import repeat
 from fdiff._ode.search import PARTS, Found, differ
 from fdiff._ode.steps import Arc, shortest
 from fdiff._ode.system import Crossing, Mode, System
+from fdiff._tracing.packing import overlaid
 from fdiff._tracing.trees import is_inexact
 from fdiff.kinks._nearby import generic_slope
 

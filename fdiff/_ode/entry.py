@@ -18,6 +18,7 @@ from fdiff._ode.layout import Layout
 from fdiff._ode.problem import Report
 from fdiff._ode.structure import prepared
 from fdiff._tracing.info import Info
+from fdiff._tracing.options import times
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree
 
@@ -87,7 +88,7 @@ def odeint(
     """
     stiff: dict[str, Any] = {"mass": mass, "structure": structure, "precondition": precondition}
     settings = intake.settings("odeint", method, max_steps, switches, precision, **stiff)
-    ts = intake.times("odeint", "ts", ts, 1)
+    ts = times("odeint", "ts", ts, 1)
     with products(precision):
         problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol, max_step)
         problem, settings = with_events(problem, layout, settings, events)
@@ -135,7 +136,7 @@ def odeint_until(
     who = "odeint_until"
     stiff: dict[str, Any] = {"mass": mass, "structure": structure, "precondition": precondition}
     settings = intake.settings(who, method, max_steps, switches, precision, **stiff)
-    ends = intake.times(who, "t0", t0, 0), intake.times(who, "t_max", t_max, 0)
+    ends = times(who, "t0", t0, 0), times(who, "t_max", t_max, 0)
     ts = jnp.stack([t0, t_max]) if any(isinstance(t, Array) for t in ends) else np.stack(ends)
     with products(precision):
         problem, layout, settings = intake.posed(settings, f, y0, ts, jumps, rtol, atol, max_step)

@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._ode.layout import Layout
-from fdiff._ode.packing import pack
 from fdiff._ode.problem import Problem, Settings
 from fdiff._tracing.closures import stage
+from fdiff._tracing.packing import pack
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import PyTree, is_array, is_inexact
 

@@ -9,9 +9,9 @@ from jax import Array, lax
 from numpy.polynomial import Polynomial
 
 from fdiff._device.lanes import read
-from fdiff._ode.packing import overlaid
 from fdiff._ode.steps import Equation, Method, Step, combined
 from fdiff._ode.tableaux import Tableau
+from fdiff._tracing.packing import overlaid
 
 # Hairer's weight for the rough estimate, by which the fine one is extrapolated to a higher order.
 _ROUGH_SHARE = 0.1

@@ -13,7 +13,9 @@ from fdiff._ode.march import METHODS
 from fdiff._ode.mass import ELIMINATED
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, Problem, Report, Settings
 from fdiff._ode.steps import shortest
-from fdiff._ode.system import natural_slope
+from fdiff._ode.system import natural_slope, system_of
+from fdiff._ode.watch import watch_for
+from fdiff._switch.guard import unlocated
 
 # Status -> what happened, and what to try.
 _CAUSES = {
@@ -74,10 +76,8 @@ _ZERO_TIMES_INFINITY = (
 )
 _JUMP = (
     "f {does} near {t}, at a time that depends on the state or on a value being differentiated, "
-    "and by an operation whose switch cannot be located: a sort, a "
-    "branch cut, x / abs(x), or code in a while loop or under a custom rule. A derivative of order "
-    "{order} would miss its motion.\nWrite it with where, cond, sign or maximum, or list the time "
-    'in jumps. switches="ignore" differentiates each piece and leaves the motion out.'
+    'and {unlocated}, or list the time in jumps. switches="ignore" differentiates each piece and '
+    "leaves the motion out."
 )
 _GRAZE = (
     "the solution grazes a switch or an event near {t}: it crosses with almost no speed, or only "
@@ -96,7 +96,9 @@ def explained(
     t = f"t = {float(problem.sign * report.t) + 0:.6g}"
     if int(report.status) == MOVING_JUMP:
         does = "has a kink or a jump" if order > 1 else "jumps"
-        return NotDifferentiableError(f"{where}: {_JUMP.format(does=does, t=t, order=order)}")
+        system = system_of(replace(problem, lifts=problem.lifts[: order - 1]), settings, order)
+        cause = unlocated(watch.sites if (watch := watch_for(system)) else [])
+        return NotDifferentiableError(f"{where}: {_JUMP.format(does=does, t=t, unlocated=cause)}")
     if int(report.status) == GRAZING:
         return NotDifferentiableError(f"{where}: {_GRAZE.format(t=t)}")
     status = Status(int(report.status))

@@ -2,37 +2,71 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from fdiff._device.lanes import read
+from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
-from fdiff._ode.buffers import repeat, write
-from fdiff._ode.march import March
-from fdiff._ode.packing import overlaid
+from fdiff._loop.buffers import repeat, write
+from fdiff._ode.gauge import SHARE, Gauge, lowered
+from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Report, Settings
-from fdiff._ode.refinement import Tally, refined, row_peaks
+from fdiff._ode.refinement import Tally, first_atol, refined, sizes_of
 from fdiff._ode.system import Lifted, system_of
+from fdiff._tracing.packing import overlaid
+
+# The solution is integrated again if a step's error was above this many times `rtol` of an
+# element's peak. A coarse pass overestimates a peak, so there may be this many.
+_SLACK, _PASSES = 4, 4
 
 
 def trajectory(problem: Problem, settings: Settings) -> tuple[Array, Report]:
     """A row for each of `problem.ts`, NaN where it was not reached."""
     system = system_of(problem, settings, problem.order)
     march = March(system, system.below if isinstance(system, Lifted) else None)
-    atol = jnp.tile(problem.atol, problem.rows)
-    integrate = lambda atol, budget: _integrate(march, atol, budget)
+    like = blank(problem, settings)
     if not problem.order:
-        return integrate(atol, settings.max_steps)[:2]
+        if settings.gauged and not problem.gauge:
+            return _until_gauged(march, like)
+        return _integrate(march, march.start(), problem.atol, settings.max_steps)[:2]
+    integrate = lambda atol, budget: _integrate(march, march.start(), atol, budget)
     # The first row is the user's state, for which `atol` means what it says.
-    sizes = lambda peak: overlaid(row_peaks(peak, problem.rows), jnp.zeros_like(problem.atol))
-    return refined(integrate, sizes, blank(problem), problem.rtol, atol, budget(problem, settings))
+    sizes = lambda peak: overlaid(sizes_of(problem, peak, peak), jnp.zeros_like(problem.atol))
+    return refined(
+        integrate, sizes, like, problem.rtol, first_atol(problem), budget(problem, settings)
+    )
 
 
-def blank(problem: Problem) -> tuple[ShapeDtypeStruct, Report]:
+def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
+    """The integration is repeated if an element has stayed far below the guess of its size."""
+    problem, first = march.problem, march.start()
+
+    def again(state: tuple, kept: tuple, live: Array) -> tuple[tuple, tuple]:
+        count, _, gauge = state
+        start = first._replace(gauge=gauge, status=jnp.where(live, first.status, Status.STALLED))
+        ys, report, tally = _integrate(march, start, problem.atol, march.settings.max_steps)
+        assert report.gauge is not None
+        allowed = _SLACK * problem.rtol * report.gauge.peak + report.gauge.noise
+        lower = lowered(problem.atol, SHARE * problem.rtol * report.gauge.peak)
+        floor = jnp.where(gauge.guessed, report.gauge.floor, gauge.floor)
+        coarse = (tally.error > allowed) & (floor > allowed) & (floor > lower) & (allowed > 0)
+        going = coarse.any() & (report.status != Status.MAX_STEPS)
+        gauge = gauge._replace(floor=jnp.minimum(floor, lower), guessed=jnp.bool(False))
+        return (count + 1, going, gauge), choose(live, (ys, report), kept)
+
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+    state = jnp.int32(0), jnp.bool(True), first.gauge
+    return repeat(lambda state: state[1] & (state[0] < _PASSES), again, state, zeros)[1]
+
+
+def blank(problem: Problem, settings: Settings) -> tuple[ShapeDtypeStruct, Report]:
     """The shapes of what `trajectory` returns."""
     like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
-    report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar)
+    each = like(problem.atol.shape)
+    gauge = Gauge(each, each, each, like((), bool)) if settings.gauged else None
+    report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar, gauge)
     return like(problem.ts.shape + problem.y0.shape), report
 
 
@@ -41,7 +75,9 @@ def budget(problem: Problem, settings: Settings) -> int:
     return min(4 * (settings.max_steps + problem.ts.size), 2**30)
 
 
-def _integrate(march: March, atol: Array, budget: Array | int) -> tuple[Array, Report, Tally]:
+def _integrate(
+    march: March, at: Cursor, atol: Array, budget: Array | int
+) -> tuple[Array, Report, Tally]:
     problem, ts = march.problem, march.problem.ts
 
     def step(state: tuple, ys: Array, live: Array) -> tuple[tuple, Array]:
@@ -52,7 +88,6 @@ def _integrate(march: March, atol: Array, budget: Array | int) -> tuple[Array, R
         filled, ys = repeat(due, emit, filled, ys)
         return (after, filled, tally.after(after.y, error, accepted)), ys
 
-    at = march.start()
     refused = (at.status == Status.STALLED) | (at.status >= Status.INCONSISTENT)
     filled = jnp.where(refused, 0, (ts == ts[0]).sum(dtype=jnp.int32))
     ys = jnp.where(jnp.arange(ts.size + 1)[:, None] < filled, problem.y0, jnp.nan)

@@ -11,25 +11,24 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._device.mesh import varying
 from fdiff._jaxpr.precision import check, roundoff
-from fdiff._ode.decisions import continuity
 from fdiff._ode.failures import bad_times
-from fdiff._ode.freezing import Frozen
+from fdiff._ode.gauge import first_floor
 from fdiff._ode.layout import Layout
 from fdiff._ode.march import METHODS
-from fdiff._ode.packing import pack, unpack
 from fdiff._ode.problem import Problem, Settings
+from fdiff._switch.decisions import continuity
+from fdiff._switch.freezing import Frozen
 from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.options import check_tolerances, listed, times
+from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 
 _MAX_STEPS = 100_000
 # The share of their span by which rounding may move the times.
 _ROUNDED_SHARE = 1e-3
-# Bits of the state's least precise leaf -> the default rtol and atol.
-_TOLERANCES = {64: (1e-8, 1e-10), 32: (1e-5, 1e-7), 16: (1e-2, 1e-3)}
-# Where `f` rounds, the default atol is this share of rtol times the state's size. A smaller share
-# was measured to take more steps for the same error.
-_NEAR_ZERO = 0.03
+# Bits of the state's least precise leaf -> the default rtol.
+_RTOL = {64: 1e-8, 32: 1e-5, 16: 1e-2}
 # Order 8 was measured to pay from this `rtol` down. It does not with more outputs than this, each
 # of which ends a step of the adjoint, nor where `f` has kinks or switches.
 _HIGH_ORDER_RTOL, _HIGH_ORDER_OUTPUTS = 1e-10, 100
@@ -62,26 +61,6 @@ def settings(
     if max_steps < 1:
         raise ValueError(f"{who}: max_steps must be at least 1, not {max_steps}")
     return Settings(who, method, min(int(max_steps), 2**29), switches == "locate")
-
-
-def times(who: str, name: str, value: Any, ndim: int) -> Array:
-    """Real times as an array: of NumPy's, which will yield to the state's dtype, unless JAX's."""
-    value = list(value) if isinstance(value, range) else value
-    leaves = jax.tree.leaves(value)
-    if value is None or not all(is_array(x) and not jnp.iscomplexobj(x) for x in leaves):
-        raise TypeError(f"{who}: {name} must hold real numbers, not {value!r}")
-    traced = isinstance(value, jax.Array) or not is_concrete(value)
-    array: Any = jnp.asarray(value) if traced else np.asarray(value)
-    if array.ndim != ndim:
-        expected = "a one-dimensional array" if ndim else "a scalar"
-        raise ValueError(f"{who}: {name} must be {expected}, but has shape {array.shape}")
-    return array
-
-
-def listed(places: Any) -> Any:
-    """A sequence, where `None` or a single number may stand for one."""
-    single = is_array(places) and not np.ndim(places)
-    return [] if places is None else [places] if single else places
 
 
 def posed(
@@ -125,7 +104,7 @@ def posed(
         widened = [jnp.broadcast_to(r, x.shape).astype(jnp.result_type(r, x)) for r, x in found]
         return layout.sign * pack(widened, dtype)
 
-    settings = settings._replace(roundoff=roundoff([rates]))
+    settings = settings._replace(roundoff=roundoff([rates]), gauged=atol is None)
     staged = stage(rate, y0, ShapeDtypeStruct((), dtype), [])
     tolerances = _tolerances(settings, rtol, atol, layout, y0)
     if settings.method == "explicit":
@@ -217,36 +196,21 @@ def _rates(who: str, frame: Frame, leaves: list[Any], returned: PyTree) -> list[
     return [jnp.asarray(rate) for rate in rates]
 
 
-def check_tolerances(who: str, rtol: Any, atol: Any) -> None:
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        for x in jax.tree.leaves(value):
-            if not is_array(x) or jnp.iscomplexobj(x):
-                raise TypeError(f"{who}: {name} must be a real number, not {x!r}")
-            if is_concrete(x) and not (np.isfinite(x) & (np.asarray(x) >= 0)).all():
-                raise ValueError(f"{who}: {name} must be finite and not negative, but is {x}")
-    if not is_array(rtol) or np.ndim(rtol):
-        raise TypeError(f"{who}: rtol must be a scalar, not {rtol!r}")
-
-
 def _tolerances(
     settings: Settings, rtol: Any, atol: Any, layout: Layout, y0: Array
 ) -> tuple[Array, Array]:
     """`rtol`, no finer than rounding allows, and `atol` for each element of the packed state."""
     limits = min((jnp.finfo(x.dtype) for x in layout.leaves), key=lambda limits: limits.bits)
-    who, dtype, (usual_rtol, usual_atol) = settings.who, y0.dtype, _TOLERANCES[limits.bits]
-    rtol = max(usual_rtol, settings.noise) if rtol is None else rtol
+    who, dtype = settings.who, y0.dtype
+    rtol = max(_RTOL[limits.bits], settings.noise) if rtol is None else rtol
     check_tolerances(who, rtol, atol)
-    if atol is None and settings.noise > usual_rtol:
-        # An element near zero takes up the rounding of the others, so atol must rise too; but not
-        # so far as to swamp a small state, or an rtol that was given.
-        size = jnp.fmin(jnp.abs(lax.stop_gradient(y0)).max(initial=0), 1)
-        atol = jnp.maximum(usual_atol, _NEAR_ZERO * jnp.minimum(rtol, settings.noise) * size)
-    atol = usual_atol if atol is None else atol
+    rtol = lax.stop_gradient(jnp.maximum(jnp.asarray(rtol, dtype), 4 * float(limits.eps)))
+    if atol is None:
+        return rtol, first_floor(unpack(lax.stop_gradient(y0), layout.leaves), rtol)
     try:
         each = [atol] * len(layout.leaves) if is_array(atol) else layout.frame.pick(atol)
         spread = [jnp.broadcast_to(jnp.asarray(a), x.shape) for a, x in zip(each, layout.leaves)]
     except (TypeError, ValueError):
         raise TypeError(f"{who}: atol must be a scalar or a pytree like y0, not {atol!r}") from None
     parts = [a * (1 + 1j) if jnp.iscomplexobj(x) else a for a, x in zip(spread, layout.leaves)]
-    rtol = jnp.maximum(jnp.asarray(rtol, dtype), 4 * float(limits.eps))
-    return lax.stop_gradient((rtol, jnp.maximum(pack(parts, dtype), jnp.finfo(dtype).tiny)))
+    return rtol, lax.stop_gradient(jnp.maximum(pack(parts, dtype), jnp.finfo(dtype).tiny))

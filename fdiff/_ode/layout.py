@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from fdiff._ode.packing import unpack
+from fdiff._tracing.packing import unpack
 from fdiff._tracing.trees import Frame, PyTree, is_array
 
 

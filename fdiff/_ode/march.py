@@ -2,22 +2,23 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from fdiff._device.lanes import choose, read, when
 from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
+from fdiff._ode.detail import Sight, first_missed, sight
 from fdiff._ode.explicit import explicit
-from fdiff._ode.packing import overlaid
+from fdiff._ode.gauge import SHARE, Gauge, lowered, rounding
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
 from fdiff._ode.search import Found, Point, Survey, search
-from fdiff._ode.steps import Arc, Equation, Step, shortest
+from fdiff._ode.steps import Arc, Equation, Step, is_brief, shortest, stopped
 from fdiff._ode.stiff import STIFF
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._ode.tableaux import DOP853, TSIT5
 from fdiff._ode.watch import is_torn, watch_for
+from fdiff._tracing.packing import overlaid
 
 METHODS = {"tsit5": explicit(TSIT5), "dop853": explicit(DOP853), "stiff": STIFF}
 # Steps that end on a crossing do not count towards `max_steps`, and may be at least this many.
@@ -31,8 +32,8 @@ _FIRST_SHARE, _DOUBTFUL_SHARE = 1.1e-5, 0.45
 # Crossings pile up if this many, beyond one for each level, each follow the last within this many
 # of the shortest steps.
 _STREAK, _INSTANT = 100, 8
-# At an output, the rate may differ from the step's slope by this many tolerances over the step.
-_DEFECT = 100
+# The rounding of the rate is measured once in so many steps, and in each that is brief.
+_MEASURED = 32
 
 
 class Course(NamedTuple):
@@ -69,6 +70,7 @@ class Cursor(NamedTuple):
     steps: Array
     status: Array
     course: Course | None
+    gauge: Gauge | None
 
     @property
     def running(self) -> Array:
@@ -76,7 +78,7 @@ class Cursor(NamedTuple):
 
     def report(self, residual: Array) -> Report:
         events = self.course.events if self.course else jnp.int32(0)
-        return Report(self.status, self.steps, self.t, self.y, residual, events, self.h)
+        return Report(self.status, self.steps, self.t, self.y, residual, events, self.h, self.gauge)
 
 
 class Stride(NamedTuple):
@@ -111,7 +113,8 @@ class March:
     def __init__(self, system: System, linearised: System | None = None) -> None:
         self.system, self.linearised, self.problem = system, linearised, system.problem
         self.settings, self.method = system.settings, METHODS[system.settings.method]
-        self.watch = watch_for(linearised) if linearised and self.settings.locates else None
+        self.is_guarded = linearised is not None and self.settings.locates
+        self.watch = watch_for(linearised) if linearised and self.is_guarded else None
 
     def start(self) -> Cursor:
         system, problem, ts = self.system, self.problem, self.problem.ts
@@ -132,71 +135,67 @@ class March:
             slack = jnp.full_like(mode.cells, -1)
             error, clear = jnp.zeros_like(problem.atol), t + outset(problem, slope)
             course = Course(slack, jnp.bool(False), h, error, clear, zero, zero, zero)
+        span = jnp.where(jnp.isfinite(problem.span), problem.span, 100 * h)
         if system.levels:
             seen = system.base.reading(y[: system.width], t, mode, problem.parameters)
-            span = jnp.where(jnp.isfinite(problem.span), problem.span, 100 * h)
-            mode, h = mode._replace(cells=seen.cell), jnp.minimum(h, _FIRST_SHARE * span)
+            mode = mode._replace(cells=seen.cell)
+        if system.levels or system.singular.size:
+            h = jnp.minimum(h, _FIRST_SHARE * span)
         reused = slope if self.method is not STIFF and not system.crosses else None
         output = (ts == t).sum(dtype=jnp.int32) if ts.size > 2 and system.is_forced else None
-        return Cursor(t, y, reused, h, mode, output, zero, zero, status, course)
+        gauge = self._first_gauge(slope * span) if self.settings.gauged else None
+        return Cursor(t, y, reused, h, mode, output, zero, zero, status, course, gauge)
+
+    def _first_gauge(self, reach: Array) -> Gauge:
+        """An element that starts at zero is guessed to grow no further than its first `reach`."""
+        problem, floor, width = self.problem, self.problem.atol, self.system.width
+        peak = jnp.abs(problem.y0[:width])
+        if problem.gauge:
+            return problem.gauge._replace(peak=peak, guessed=jnp.bool(False))
+        if problem.charge is None:
+            wanted = jnp.where(peak == 0, SHARE * problem.rtol * jnp.abs(reach[:width]), 0)
+            floor = jnp.minimum(floor, lowered(floor, wanted))
+        return Gauge(floor, 0 * floor, peak, jnp.bool(True))
 
     def advance(
         self, at: Cursor, atol: Array, budget: Array | int
     ) -> tuple[Cursor, Stride, Array, Array]:
         """The next cursor, the step that was tried, whether it was accepted, and its error."""
-        problem, course = self.problem, at.course
+        problem, course, system = self.problem, at.course, self.system
+        if at.gauge:
+            traits = problem.rtol, bool(system.base.follows_state.any()), is_brief(at.t, at.h)
+            atol = overlaid(atol, at.gauge.atol(at.y[: system.width], *traits))
         mode = at.mode.thawed(course.thawed) if course else at.mode
         arc, equation, step = self._attempt(at, mode, atol)
-        excess, taken = equation.excess(step.error, at.y, step.end), arc.t1 - arc.t0
-        stride = Stride(arc, at.mode, arc.t1, arc.y1, None, None)
+        excess = equation.excess(step.error, at.y, step.end)
+        stride, found = Stride(arc, at.mode, arc.t1, arc.y1, None, None), None
         if course:
-            found = self._found(at, arc, excess <= 1)
-            survey, past = found.survey, found.after
-            # The state at a switch in time is that at its rounded time.
-            timed = ~(found.crossed & self.system.base.follows_state).any()
-            y = jnp.where(timed, arc.at(past.t), overlaid(arc.part_way(past.theta), past.y))
-            found = found._replace(after=past._replace(y=y[: past.y.size]))
-            stride = stride._replace(end=past.t, y=y)
-            # What the frozen rate does beyond the switch must not loosen the tolerance.
-            kept = jnp.maximum(excess, equation.excess(step.error, at.y, stride.y))
-            excess = jnp.where(survey.undefined, jnp.inf, jnp.where(excess <= 1, kept, excess))
-        accepted, h = excess <= 1, taken * self.method.growth(excess)
-        blind = jnp.minimum(h, jnp.maximum(taken, _BLIND_SHARE * problem.span))
-        h = jnp.where(excess < _BLIND_EXCESS, blind, h)
-        stuck, lost = ~accepted & ~(taken > 2 * shortest(at.t)), jnp.bool(False)
-        if course:
-            # A level that only touches its bound is in doubt at every scale.
-            least = jnp.finfo(h.dtype).eps ** 0.5 * course.longest
-            doubted = survey.doubtful & (taken > jnp.maximum(least, 4 * shortest(at.t)))
-            lost = accepted & ~doubted & survey.lost
-            h = jnp.minimum(h, taken * jnp.where(doubted, _DOUBTFUL_SHARE, survey.growth))
-            accepted &= ~doubted & ~lost
-
+            stride, found, excess = self._cut(at, stride, equation, step, excess)
+        seen = sight(system, arc, mode) if system.singular.size else None
+        accepted, h, failures = self._judged(at, arc, excess, seen, found)
         output = at.output
         if output is not None:
-            output, missed = self._first_missed(output, stride, mode, equation, step, accepted)
-            h = jnp.where(missed, jnp.minimum(read(problem.ts, output) - at.t, 0.9 * taken), h)
-            accepted &= ~missed
+            end = jnp.where(accepted, stride.end, -jnp.inf)
+            output, missed = first_missed(system, output, arc, end, mode, equation, step)
+            again = jnp.minimum(read(problem.ts, output) - at.t, 0.9 * (arc.t1 - arc.t0))
+            h, accepted = jnp.where(missed, again, h), accepted & ~missed
             output = choose(accepted, output, at.output)
 
         slope = None if at.slope is None else step.slope
         t, y, slope = choose(accepted, (stride.end, stride.y, slope), (at.t, at.y, at.slope))
-        status = first_of(
-            (accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED),
-            (stuck & jnp.isinf(excess), Status.NON_FINITE),
-            (stuck, Status.STALLED),
-            (lost, Status.CHATTERING),
-            (at.steps + 1 - (course.crossings if course else 0) >= budget, Status.MAX_STEPS),
+        stuck = ~(excess <= 1) & ~(arc.t1 - arc.t0 > 2 * shortest(at.t))
+        spent = at.steps + 1 - (course.crossings if course else 0) >= budget
+        arrived = accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED
+        status = first_of(*failures, arrived, *stopped(excess, stuck, spent))
+        gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen).after(
+            y[: system.width]
         )
         counts = at.accepted + accepted, at.steps + 1
-        after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course)
-        if self.watch:
-            reach = found.before.theta if course else jnp.ones_like(h)
-            torn = is_torn(self.watch, self.system, arc, at.mode, reach, accepted)
-        if course:
+        after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
+        if course and found:
             error = jnp.where(accepted, jnp.abs(step.error[: course.error.size]), 0)
             course = course._replace(
-                slack=jnp.where(accepted, survey.slack, course.slack),
+                slack=jnp.where(accepted, found.survey.slack, course.slack),
                 thawed=~accepted & (course.thawed | jnp.isinf(excess)),
                 longest=jnp.maximum(course.longest, t - at.t),
                 error=jnp.maximum(course.error, error),
@@ -204,8 +203,66 @@ class March:
             after = after._replace(course=course)
             after, stride = self._crossed(at, after, stride, found, atol, accepted)
         if self.watch:
+            reach = found.before.theta if found else jnp.ones_like(h)
+            torn = is_torn(self.watch, system, arc, at.mode, reach, accepted)
             after = after._replace(status=jnp.where(torn, MOVING_JUMP, after.status))
         return after, stride, accepted, step.error
+
+    def _cut(
+        self, at: Cursor, stride: Stride, equation: Equation, step: Step, excess: Array
+    ) -> tuple[Stride, Found, Array]:
+        """The step up to its first crossing, with its excess."""
+        arc, found = stride.arc, self._found(at, stride.arc, excess <= 1)
+        past = found.after
+        # The state at a switch in time is that at its rounded time.
+        timed = ~(found.crossed & self.system.base.follows_state).any()
+        y = jnp.where(timed, arc.at(past.t), overlaid(arc.part_way(past.theta), past.y))
+        found = found._replace(after=past._replace(y=y[: past.y.size]))
+        # What the frozen rate does beyond the switch must not loosen the tolerance.
+        kept = jnp.maximum(excess, equation.excess(step.error, at.y, y))
+        excess = jnp.where(found.survey.undefined, jnp.inf, jnp.where(excess <= 1, kept, excess))
+        return stride._replace(end=past.t, y=y), found, excess
+
+    def _judged(
+        self, at: Cursor, arc: Arc, excess: Array, seen: Sight | None, found: Found | None
+    ) -> tuple[Array, Array, list[tuple[Array, int]]]:
+        """Whether the step is accepted, the next one's size, and what may end the run."""
+        accepted, taken, failures = excess <= 1, arc.t1 - arc.t0, list[tuple[Array, int]]()
+        h = taken * self.method.growth(excess)
+        blind = jnp.minimum(h, jnp.maximum(taken, _BLIND_SHARE * self.problem.span))
+        h = jnp.where(excess < _BLIND_EXCESS, blind, h)
+        if seen:
+            h, accepted = jnp.minimum(h, taken * seen.growth), accepted & ~seen.hides
+            failures += [(seen.peak, Status.STALLED)]
+            failures += [(accepted & seen.step, MOVING_JUMP)] * self.is_guarded
+        if at.course and found:
+            # A level that only touches its bound is in doubt at every scale.
+            survey, least = found.survey, jnp.finfo(h.dtype).eps ** 0.5 * at.course.longest
+            doubted = survey.doubtful & (taken > jnp.maximum(least, 4 * shortest(at.t)))
+            failures += [(lost := accepted & ~doubted & survey.lost, Status.CHATTERING)]
+            h = jnp.minimum(h, taken * jnp.where(doubted, _DOUBTFUL_SHARE, survey.growth))
+            accepted &= ~doubted & ~lost
+        return accepted, h, failures
+
+    def _gauged(
+        self, at: Cursor, mode: Mode, h: Array, equation: Equation, step: Step, seen: Sight | None
+    ) -> Gauge:
+        """A derivative has the noise that the solution ended with, and measures nothing."""
+        gauge, width = at.gauge, self.system.width
+        assert gauge is not None
+        if self.problem.gauge:
+            return gauge
+        brief, own = is_brief(at.t, h), at.y[:width]
+        # To excuse the rounding in a pulse that the time cannot resolve would give a wrong area.
+        sharp = ~seen.blurred if seen else True
+        due = sharp & (brief | (at.steps % _MEASURED == _MEASURED - 1))
+        point = own, at.t, mode, self.problem.parameters
+        noise = h * when(due, lambda: rounding(self.system.base.staged, *point), 0 * own)
+        tolerance = equation.tolerance(at.y, at.y)[:width]
+        if step.spread is not None and step.noise is not None:
+            damped = noise * (tolerance / step.spread[:width])
+            noise = jnp.maximum(damped, jnp.where(sharp, step.noise[:width], 0))
+        return gauge.raised(noise, tolerance).freed(step.error[:width], brief)
 
     def _attempt(self, at: Cursor, mode: Mode, atol: Array) -> tuple[Arc, Equation, Step]:
         system, problem = self.system, self.problem
@@ -224,6 +281,7 @@ class March:
             atol,
             self.settings.roundoff,
             system.algebraic,
+            gauged=self.settings.gauged,
         )
         step = self.method.step(equation, at.y, t1 - at.t, at.slope)
         return Arc(at.t, t1, at.y, step.end, step.bend), equation, step
@@ -235,28 +293,6 @@ class March:
         none, no, one = at.mode.cells, jnp.bool(False), jnp.ones_like(at.t)
         end = Point(one, arc.t1, arc.y1[: self.system.width], none, none, none)
         return Found(end, end, none > 0, Survey(no, no, no, jnp.inf * one, none, none, none))
-
-    def _first_missed(
-        self, output: Array, stride: Stride, mode: Mode, equation: Equation, step: Step, go: Array
-    ) -> tuple[Array, Array]:
-        """The first output in the step at which the rate shows a pulse that the stages missed.
-
-        If there is none, the first output after the step, and false.
-        """
-        arc, ts = stride.arc, self.problem.ts
-        h, tolerance = arc.t1 - arc.t0, equation.tolerance(arc.y0, arc.y1)
-        allowed = _DEFECT * (tolerance if step.spread is None else step.spread)
-
-        def check(state: tuple) -> tuple:
-            t = read(ts, state[0])
-            y, chord = jax.jvp(arc.part_way, ((t - arc.t0) / h,), (jnp.ones_like(h),))
-            defect = jnp.abs(h * self.system.slope(y, t, mode) - equation.charge(chord))
-            missed = (defect > allowed).any()
-            missed &= t - arc.t0 > 2 * shortest(arc.t0)
-            return state[0] + ~missed, missed
-
-        going = lambda state: go & ~state[1] & (read(ts, state[0]) < stride.end)
-        return lax.while_loop(going, check, (output, jnp.bool(False)))
 
     def _crossed(
         self,

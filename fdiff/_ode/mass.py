@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from fdiff._linalg.vector import nonzero
 from fdiff._ode.layout import Layout
-from fdiff._ode.packing import pack, unpack
+from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.trees import is_array, is_concrete
 
 # Up to this many states, rows that depend on others are looked for. That takes cubic time.

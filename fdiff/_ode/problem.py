@@ -11,6 +11,7 @@ from jax import Array, lax
 from fdiff._device.lanes import read
 from fdiff._linalg.dense import WRITTEN_OUT, Dense
 from fdiff._linalg.operator import Operator
+from fdiff._ode.gauge import Gauge
 from fdiff._tracing.closures import Closure
 
 # Statuses beside those of `Status`. They never reach a user's `info`.
@@ -23,7 +24,8 @@ class Settings(NamedTuple):
     `roundoff` is the epsilon of any rounding inside `f`, and `continuous` says which of its
     comparisons are only kinks. Each event has one of the `directions`. If the problem `halts`, its
     one event ends it, and the state's last two elements then become the time and 1. The stiff
-    method keeps its matrices in this `form`. So many `lanes` run side by side.
+    method keeps its matrices in this `form`. So many `lanes` run side by side. If the problem is
+    `gauged`, its `atol` is only the floor of a `Gauge`.
     """
 
     who: str
@@ -36,6 +38,7 @@ class Settings(NamedTuple):
     continuous: tuple[bool, ...] = ()
     form: Operator = Dense()
     lanes: int = 1
+    gauged: bool = False
 
     @property
     def noise(self) -> float:
@@ -51,7 +54,7 @@ def is_small(form: Operator, size: int) -> bool:
 class Report(NamedTuple):
     """`t` is the time reached, `y` the state there and `h` the next step's size.
 
-    `residual` is the largest error of a step.
+    `residual` is the largest error of a step, and `gauge` the last, if the problem has one.
     """
 
     status: Array
@@ -61,6 +64,7 @@ class Report(NamedTuple):
     residual: Array
     events: Array
     h: Array
+    gauge: Gauge | None
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +82,8 @@ class Problem:
 
     A derivative of a problem is a problem with one more entry in `lifts`. That doubles the `rows`
     of `y0`, whose first is the user's state, and pairs the places in `parameters` of each perturbed
-    value and of its tangent. It must meet as many `events` as the solution did, if that is known.
+    value and of its tangent. It must meet as many `events` as the solution did, if that is known,
+    and the solution's last `gauge` gives it the units of the state.
     """
 
     rate: Closure
@@ -93,6 +98,7 @@ class Problem:
     sign: Array  # the user's time is this times ours
     max_step: Array | None = None
     events: Array | None = None
+    gauge: Gauge | None = None
     charge: Closure | None = None
     algebraic: Array | None = None
     refusal: Array | None = None
@@ -121,6 +127,11 @@ class Problem:
     @property
     def rows(self) -> int:
         return self.y0.size // self.atol.size if self.atol.size else 2**self.order
+
+    @property
+    def usual(self) -> Array | None:
+        """The default `atol` of the solution, at its largest."""
+        return self.gauge and self.gauge.usual(self.rtol)
 
     @property
     def span(self) -> Array:

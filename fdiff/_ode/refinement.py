@@ -14,8 +14,9 @@ from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._errors import Status
-from fdiff._ode.buffers import repeat
-from fdiff._ode.problem import Report
+from fdiff._loop.buffers import repeat
+from fdiff._ode.gauge import SHARE
+from fdiff._ode.problem import Problem, Report
 
 _PASSES = 3
 # A step's error may be this many times `rtol` of a derivative's size before a pass is repeated.
@@ -71,6 +72,41 @@ def refined(
     start = jnp.int32(0), jnp.bool(True), atol, jnp.int32(budget)
     blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
     return repeat(lambda state: state[1] & (state[0] < _PASSES), again, start, blank)[1]
+
+
+def first_atol(problem: Problem) -> Array:
+    """For all rows. By default, that of a tangent is the state's, times its relative size."""
+    if (atol := problem.usual) is None:
+        return jnp.tile(problem.atol, problem.rows)
+    q = problem.parameters
+    for pairs in problem.lifts:
+        start = problem.y0[atol.size : 2 * atol.size]
+        sizes = [(SHARE * problem.rtol * jnp.abs(start) / atol).max(initial=1)]
+        for x, dx in ((jnp.abs(q[i]), jnp.abs(q[k])) for i, k in pairs):
+            overlap = (x * dx).sum()
+            sizes.append(jnp.where(overlap > 0, (dx * dx).sum() / overlap, 1).astype(atol.dtype))
+        atol = jnp.append(atol, within_range(atol * jnp.stack(sizes).max()))
+    return atol
+
+
+def within_range(atol: Array) -> Array:
+    limits = jnp.finfo(atol.dtype)
+    return jnp.clip(atol, limits.tiny / limits.eps, limits.max * limits.eps)
+
+
+def sizes_of(problem: Problem, peak: Array, solution: Array, dual: bool = False) -> Array:
+    """What the error of each element of a derivative is to be small against: its row's `peak`.
+
+    By default, rows are measured in the units of the state, or if `dual` in their inverses. An
+    element that rests at zero in the `solution` has no known unit, and is measured alone.
+    """
+    if problem.usual is None:
+        return row_peaks(peak, problem.rows)
+    units = jnp.tile(problem.usual / problem.usual.max(initial=0), problem.rows) ** (1 - 2 * dual)
+    rests = jnp.tile(solution[: problem.atol.size] == 0, problem.rows)
+    return jnp.where(
+        rests, peak, units * row_peaks(jnp.where(rests, 0, peak / units), problem.rows)
+    )
 
 
 def row_peaks(peak: Array, rows: int) -> Array:

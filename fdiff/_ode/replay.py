@@ -3,6 +3,9 @@
 The latest steps are held in a ring. Earlier ones are computed again from a stack of checkpoints,
 each of which doubles the distance from the start or halves the distance to go. Integrating the
 state backwards would need neither, and is unstable.
+
+Steps that are computed again need not be the same ones: on some devices `f` is not repeatable to
+the last bit. So runs are joined by their times, in the middle of a step, where no crossing is.
 """
 
 from collections.abc import Callable
@@ -13,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from fdiff._device.lanes import read
+from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
-from fdiff._ode.buffers import buffer, repeat, write
+from fdiff._loop.buffers import buffer, repeat, write
 from fdiff._ode.march import MAX_CROSSINGS, Cursor, March, Stride
 from fdiff._ode.problem import Report
 from fdiff._ode.refinement import Tally
@@ -23,6 +26,8 @@ from fdiff._tracing.closures import stage
 
 # The rings of all lanes together hold about this many numbers, within these numbers of steps.
 _RING_ELEMENTS, _RING_STEPS = 2**24, (16, 512)
+# Checkpoints are this many steps closer than a ring holds, for the overlap and a step more or less.
+_SPARE = 3
 
 
 def backwards(
@@ -30,15 +35,15 @@ def backwards(
     atol: Array,
     budget: Array,
     limit: int,
-    sweep: Callable[[Any, Callable[[Array], Stride], Array], tuple[Any, Array]],
+    sweep: Callable[[Any, Callable[[Array], Stride], Array, Array], tuple[Any, Array]],
     state: Any,
     needed: Array,
 ) -> tuple[Any, Report, Tally]:
     """Fold `sweep` over runs of steps, the last run first. The rest is about the forward pass.
 
-    `sweep(state, stride, count)` takes `stride(count - 1)` down to `stride(0)`; it returns the
-    state, and whether to go on. Nothing is integrated unless it is `needed`. The `budget` of steps
-    is at most `limit`.
+    `sweep(state, stride, count, until)` takes `stride(count - 1)` down to the time `until`, in
+    `stride(0)`; it returns the state, and whether to go on. Nothing is integrated unless it is
+    `needed`. The `budget` of steps is at most `limit`.
     """
     first, y = march.start(), march.problem.y0
     advance = stage(march.advance, first, atol, budget)
@@ -54,27 +59,43 @@ def backwards(
         return (after, tally.after(after.y, error, accepted)), ring
 
     def leg(carry: tuple, buffers: tuple, live: Array) -> tuple[tuple, tuple]:
-        """Go on from the top checkpoint, to a new one or to the first step already swept."""
-        (top, end, _, tally, state), (stack, ring) = carry, buffers
+        """Go on from the top checkpoint, to a new one or to the time `mark` that was swept to.
+
+        That is about `end` steps from the start.
+        """
+        (top, (end, mark), _, tally, state), (stack, ring) = carry, buffers
         origin = read(stack, top)
-        behind, ahead = origin.accepted // length, -((origin.accepted - end) // length)
-        stop = jnp.minimum(end, (behind + jnp.maximum(jnp.minimum(behind, ahead // 2), 1)) * length)
-        going = lambda state: live & state[0].running & (state[0].accepted < stop)
+        behind, ahead = origin.accepted // run, (end - origin.accepted - _SPARE) // run + 1
+        stop = origin.accepted + jnp.maximum(jnp.minimum(behind, ahead // 2), 1) * run
+        stop = jnp.where((ahead > 1) & (top < depth - 1), stop, limit + 1)
+        # Steps that end on several crossings at once have no middle.
+        short = lambda at: at.running & ((at.t < mark) | (at.t == mark) & (at.accepted < end))
+        going = lambda state: live & short(state[0]) & (state[0].accepted < stop)
         (at, tally), ring = repeat(going, step, (origin, tally), ring)
         at = march.verdict(at)
         sound = at.running | (at.status == Status.CONVERGED)
-        arrived = ~at.running | (at.accepted == end)
-        base = jnp.maximum(at.accepted - 1, 0) // length * length
+        arrived = ~short(at)
+        base = jnp.maximum(at.accepted - length, origin.accepted)
+        stride = lambda i: as_stride(read(ring, (base + i) % length))
+        oldest = stride(0)
+        until = jnp.where(
+            base > 0, jnp.minimum((oldest.arc.t0 + oldest.end) / 2, mark), oldest.arc.t0
+        )
         count = jnp.where(live & sound & arrived, at.accepted - base, 0)
-        state, more = sweep(state, lambda i: as_stride(read(ring, i)), count)
+        state, more = sweep(state, stride, count, until)
         stack = write(stack, top + 1, at, live & ~arrived)
         top = jnp.where(arrived, top - (base == origin.accepted), top + 1)
         top = jnp.where(sound & more, top, -1)
-        return (top, jnp.where(arrived, base, end), at, tally, state), (stack, ring)
+        return (top, choose(arrived, (base + 1, until), (end, mark)), at, tally, state), (
+            stack,
+            ring,
+        )
 
-    depth = 2 * (limit // length + 1).bit_length() + 2
+    run = length - _SPARE
+    depth = 2 * (limit // run + 1).bit_length() + 2
     stack = write(buffer(depth, first), 0, first, True)
-    carry = needed.astype(jnp.int32) - 1, jnp.int32(limit + 1), first, Tally.of(y), state
+    unknown = jnp.int32(limit + 1), jnp.full((), jnp.inf, y.dtype)
+    carry = needed.astype(jnp.int32) - 1, unknown, first, Tally.of(y), state
     carry, _ = repeat(lambda c: c[0] >= 0, leg, carry, (stack, buffer(length, flat)))
     _, _, at, tally, state = carry
     at = at._replace(status=jnp.where(at.running, Status.CONVERGED.value, at.status))

@@ -8,10 +8,10 @@ from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._jaxpr.walker import at_each
-from fdiff._ode.buffers import repeat
-from fdiff._ode.freezing import Reading
+from fdiff._loop.buffers import repeat
 from fdiff._ode.steps import Arc
 from fdiff._ode.system import Mode, System
+from fdiff._switch.freezing import Reading
 
 # The levels are sampled at the ends of this many parts of each step.
 PARTS = 8
@@ -70,8 +70,7 @@ def search(system: System, arc: Arc, mode: Mode, slack: Array, wanted: Array) ->
     A level may start outside its cell by its `slack`, until it has been seen inside.
     """
     width, dtype, reading = system.width, arc.y0.dtype, system.base.reading
-    arc = arc._replace(y0=arc.y0[:width], y1=arc.y1[:width], bend=arc.bend[:, :width])
-    eps = jnp.finfo(dtype).eps
+    arc, eps = arc.head(width), jnp.finfo(dtype).eps
 
     def look(theta: Array) -> tuple[Point, Reading]:
         t, y = arc.time(theta), arc.part_way(theta)

@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from fdiff._errors import Status
 from fdiff._ode.pencil import Pencil
+
+# A step is brief if it is no longer than this many of the shortest.
+_BRIEF = 100
 
 
 class Equation(NamedTuple):
@@ -19,7 +23,7 @@ class Equation(NamedTuple):
     `z`, has shares by which to nudge any other state that it reads.
 
     Some rows may be `algebraic`, and the errors of some elements `ignored`. A step that is not
-    `interpolated` need not give a `bend`.
+    `interpolated` need not give a `bend`. If it is `gauged`, `atol` may lie below any rounding.
     """
 
     rate: Callable[..., Array]
@@ -34,6 +38,7 @@ class Equation(NamedTuple):
     algebraic: Array | None = None
     ignored: Array | None = None
     interpolated: bool = True
+    gauged: bool = False
 
     def tolerance(self, start: Array, end: Array) -> Array:
         return self.atol + self.rtol * jnp.maximum(abs(start), abs(end))
@@ -47,7 +52,8 @@ class Equation(NamedTuple):
 class Step(NamedTuple):
     """`slope` is the rate at `end`, if the method has it for free. `Arc` explains `bend`.
 
-    In a stiff step, errors within the tolerance can move the rate by `spread` over its length.
+    In a stiff step, errors within the tolerance can move the rate by `spread` over its length,
+    and rounding has moved the end by about `noise`.
     """
 
     end: Array
@@ -55,6 +61,7 @@ class Step(NamedTuple):
     error: Array
     bend: Any
     spread: Array | None = None
+    noise: Array | None = None
 
 
 class Method(NamedTuple):
@@ -84,6 +91,10 @@ class Arc(NamedTuple):
 
     def at(self, t: Array) -> Array:
         return self.part_way(jnp.where(t > self.t0, (t - self.t0) / (self.t1 - self.t0), 0))
+
+    def head(self, size: int) -> "Arc":
+        """That of the first elements."""
+        return self._replace(y0=self.y0[:size], y1=self.y1[:size], bend=self.bend[:, :size])
 
     def time(self, theta: Array) -> Array:
         return jnp.where(theta < 1, self.t0 + theta * (self.t1 - self.t0), self.t1)
@@ -115,3 +126,16 @@ def shortest(t: Array) -> Array:
     """The smallest step from `t` that rounding leaves a step."""
     limits = jnp.finfo(t.dtype)
     return lax.max(2 * limits.eps * jnp.abs(t), limits.tiny / limits.eps)
+
+
+def is_brief(t: Array, h: Array) -> Array:
+    return h <= _BRIEF * shortest(t)
+
+
+def stopped(excess: Array, stuck: Array, spent: Array) -> list[tuple[Array, Status]]:
+    """The failures of a step that is `stuck` at the shortest size, or has `spent` the budget."""
+    return [
+        (stuck & jnp.isinf(excess), Status.NON_FINITE),
+        (stuck, Status.STALLED),
+        (spent, Status.MAX_STEPS),
+    ]

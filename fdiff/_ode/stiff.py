@@ -27,7 +27,7 @@ _SETTLED, _FURTHER = (0.003, 0.03), 10
 _ROUNDINGS = 8
 # Among many elements, the samples of some fall short by this factor.
 _BY_CHANCE = 10
-# Without algebraic equations, a rounding below this is too small to be worth measuring.
+# A rounding below this is worth measuring only with algebraic equations or the default `atol`.
 _NEGLIGIBLE = 1e-12
 # What the algebraic equations miss at the start is the last step's error, which met another
 # tolerance. This share of it does not count again; the rest stops a start that is far off.
@@ -79,11 +79,11 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
     # An iteration that was cut short converges slowly, so it has further to go than it last went.
     unsettled *= jnp.where(cut_short, _FURTHER, 1).astype(z.dtype)
     end, sampled = z + increments[-1], _probed(equation, pencil, defects, z, h, increments)
-    error = _error(equation, solve, z, end, *sampled, unsettled)
+    error, noise = _error(equation, solve, z, end, *sampled, unsettled)
     bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1][None])
     tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, width)
     charge, rate = jax.vmap(pencil.sizes)(tolerance)
-    return Step(end, None, error, bend, (charge + h * rate).ravel())
+    return Step(end, None, error, bend, (charge + h * rate).ravel(), noise)
 
 
 def _counted(equation: Equation, errors: Array) -> Array:
@@ -98,8 +98,11 @@ def _error(
     probed: Array,
     rounding: Array,
     unsettled: Array,
-) -> Array:
-    """The defects as the stiff modes damp them, or what the iteration left; less rounding."""
+) -> tuple[Array, Array]:
+    """The defects as the stiff modes damp them, or what the iteration left, less the rounding.
+
+    With that comes the rounding.
+    """
     if equation.algebraic is not None:
         inherited = jnp.where(equation.algebraic, probed[0], 0)
         probed -= combined(_FORGIVEN * (1 - _values_at(_PROBES).sum(1))[:, None], inherited[None])
@@ -107,9 +110,9 @@ def _error(
     damped, left = solve(jnp.concatenate([probed.astype(rounding.dtype), rounding[None]]))
     *errors, noise = jnp.abs(damped)
     worst = equation.excess(_counted(equation, noise), start, end)
-    noise = jnp.minimum(_BY_CHANCE * noise, worst * equation.tolerance(start, end))
+    excused = jnp.minimum(_BY_CHANCE * noise, worst * equation.tolerance(start, end))
     error = _counted(equation, jnp.maximum(*map(jnp.multiply, errors, _PROBE_WEIGHTS)) + left)
-    return jnp.maximum(jnp.maximum(error, unsettled) - noise, 0)
+    return jnp.maximum(jnp.maximum(error, unsettled) - excused, 0), noise
 
 
 def _eps(equation: Equation) -> float:
@@ -125,7 +128,7 @@ def _probed(
     exceed the tolerance of an element near zero. So it is measured, and not counted.
     """
     eps = _ROUNDINGS * _eps(equation)
-    sampled = equation.algebraic is not None or eps > _NEGLIGIBLE
+    sampled = equation.gauged or equation.algebraic is not None or eps > _NEGLIGIBLE
     # Each sample is taken on both sides, since a jump close by lies on one side only.
     sides = np.array([0, 0, 1, -1, 1, -1] if sampled else [0, 0], z.dtype)
     thetas = np.pad(_PROBES, (0, len(sides) - 2))

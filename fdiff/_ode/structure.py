@@ -14,10 +14,10 @@ from fdiff._linalg.operator import Operator
 from fdiff._ode.algebraic import Consistent
 from fdiff._ode.layout import Layout
 from fdiff._ode.mass import Mass, mass_of
-from fdiff._ode.packing import overlaid, pack
 from fdiff._ode.problem import Problem, Settings
 from fdiff._ode.system import natural_system
 from fdiff._tracing.closures import stage
+from fdiff._tracing.packing import overlaid, pack
 from fdiff._tracing.refusals import restated
 
 STRUCTURES = ("dense", "banded", "sparse", "matrix-free")

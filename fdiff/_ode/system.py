@@ -18,9 +18,9 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._ode.algebraic import Consistent, Divided
-from fdiff._ode.freezing import Frozen, Reading
 from fdiff._ode.pencil import Instant, Pencil
 from fdiff._ode.problem import Problem, Settings
+from fdiff._switch.freezing import Frozen, Reading
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.trees import push
 
@@ -71,7 +71,7 @@ class System:
         self.events = len(settings.directions)
         kinks = order > 1 or problem.algebraic is not None
         self.field = Frozen(problem.rate, settings.continuous, settings.locates, kinks)
-        self.when = problem.when and Frozen(problem.when, (), settings.locates, order > 1)
+        self.when = problem.when and Frozen(problem.when, (), settings.locates, order > 1, True)
         self.levels = self.events + self.field.size + (self.when.size if self.when else 0)
 
     @cached_property
@@ -180,6 +180,18 @@ class System:
 
         return _shared(pruned(reading, *self.example(self.width)))
 
+    @cached_property
+    def singular(self) -> np.ndarray:
+        """For each steep argument, the events' first."""
+        return np.concatenate([code.singular for code in (self.base.when, self.base.field) if code])
+
+    def steep(self, y: Array, t: Array, mode: Mode) -> Array:
+        """Those arguments, for the user's state `y`."""
+        base, p, t = self.base, self.problem.p, self.problem.inside(t, mode.piece)
+        own = self.levels - base.field.size
+        events = [base.when.arguments(y, t, p, mode.cells[self.events : own])] if base.when else []
+        return jnp.concatenate([*events, base.field.arguments(y, t, p, mode.cells[own:])])
+
     def level_change(self, y: Array, t: Array, mode: Mode, q: list[Any], along: tuple) -> Array:
         """How the levels, and last the time since the next jump, change `along` `(dy, dt, dq)`."""
 
@@ -226,12 +238,12 @@ class System:
         return y, dy - delay * self.velocity(y, t, crossing.after, q)
 
     @cached_property
-    def _staged(self) -> Closure:
+    def staged(self) -> Closure:
         return stage(self.rate, *self.example(self.size))
 
     def slope(self, y: Array, t: Array, mode: Mode) -> Array:
         """The rate at the problem's own parameters, traced only once."""
-        return self._staged(y, t, mode, self.problem.parameters)
+        return self.staged(y, t, mode, self.problem.parameters)
 
     def heading(self, y: Array, t: Array, mode: Mode) -> Array:
         """The velocity at those."""

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._compile import Construct
-from fdiff._errors import ConvergenceError, Status
-from fdiff._ode.packing import pack, unpack
-from fdiff._quad.adaptive import Outcome, Sample, Task, integrate
-from fdiff._tracing.closures import Closure, stage
+from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
+from fdiff._quad.adaptive import TORN, Outcome, integrate
+from fdiff._quad.panels import Sample, Task
+from fdiff._switch.guard import SAMPLED, decided, may_decide, unlocated
+from fdiff._tracing.closures import Closure, pruned, stage
+from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import is_finite, perturbed, push
 
@@ -23,7 +25,7 @@ _CAUSES = {
     "raise max_steps or loosen rtol.",
     Status.STALLED: "rounding allows no finer steps near x = {x:.6g}, and leaves an error of "
     "{error:.2g} in a value of {value:.6g}.\nIt may diverge there. If not, list the place in "
-    "points, shift x so that it lies at 0, or loosen rtol.",
+    "points, shift x so that it lies at 0, loosen rtol or use float64.",
     Status.NON_FINITE: "it is not finite near x = {x:.6g}.\nIt may diverge there. Check the "
     "limits, and that f and any solve inside it are finite between them.",
 }
@@ -89,13 +91,18 @@ class Change(_Quadrature):
     transposed: bool = False
 
     def run(self, task: Task, values: list[Any], along: Any) -> Any:
-        outcome, scale = self._integrated(task, values, along)
+        outcome, scale = self._integrated(task, values, along, [])
         size = task.sample.result.values.size
         found = scale * self.sibling(Accepted, raises=False)(outcome)[size:]
         return unpack(found, values) if self.transposed else found
 
-    def _integrated(self, task: Task, values: list[Any], along: Any) -> tuple[Outcome, Array]:
-        """The integrand comes along, so that the panels follow it where its derivative is blind."""
+    def _integrated(
+        self, task: Task, values: list[Any], along: Any, sites: list[str]
+    ) -> tuple[Outcome, Array]:
+        """The integrand comes along, so that the panels follow it where its derivative is blind.
+
+        The lines of the decisions that it guards are added to `sites`.
+        """
         dtype = task.rtol.dtype
         largest = lax.stop_gradient(jnp.abs(pack(jax.tree.leaves(along), dtype)).max(initial=0))
         scale = jnp.where(largest == 0, 1, largest)
@@ -115,7 +122,13 @@ class Change(_Quadrature):
             both = stage(sample, *task.sample.parameters[:2])
         # `atol` is in the units of the value.
         atol = jnp.pad(task.atol, (0, both.result.values.size - task.atol.size))
-        task = replace(task, sample=both, atol=atol, empty=jnp.bool(False))
+        decide, point = None, task.sample.parameters[:2]
+        if may_decide(task.sample.program.jaxpr):
+            code = pruned(lambda *args: task.sample(*args).values, *point, values)
+            hashed = lambda *point: decided(code, (*point, values), (False, False, True), sites)
+            decide = lax.stop_gradient(pruned(hashed, *point))
+        guard = {"decide": decide if sites else None, "guarded": task.atol.size}
+        task = replace(task, sample=both, atol=atol, empty=jnp.bool(False), **guard)
         return self.sibling(Integral)(task), scale
 
     def result(self, task: Task, values: list[Any], along: Any) -> Any:
@@ -129,9 +142,15 @@ class Change(_Quadrature):
         return is_finite(args[2]) & ~is_finite(outs)
 
     def error(self, args: tuple, outs: Any) -> Exception | None:
-        outcome = self._integrated(*args)[0]
+        outcome = self._integrated(*args, sites := [])[0]
         if not outcome.status:
             return None
+        if outcome.status == TORN:
+            return NotDifferentiableError(
+                f"quad at {self.site}: f, or a lower derivative of it, jumps near x = "
+                f"{outcome.x:.6g}, where the place or the limits move with a value being "
+                f"differentiated, and {unlocated(sites)}, or list the place in points."
+            )
         return self.explained("the derivative's integral", outcome, _MOVING_END * self.transposed)
 
 
@@ -154,3 +173,10 @@ class Accepted(_Quadrature):
 
     def error(self, args: tuple, outs: Array) -> Exception:
         return self.explained("the integral", args[0])
+
+
+# A switch that the whole integrand takes at once is seen at any place in it.
+TYPICAL_PLACE = 0.707
+SAMPLED[Integral] = lambda args, _: args[0].sample(TYPICAL_PLACE + 0 * args[0].rtol, jnp.int32(0))[
+    0
+]

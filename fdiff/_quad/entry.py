@@ -13,14 +13,15 @@ from jax import Array, ShapeDtypeStruct, lax
 from fdiff._device.lanes import constant_unless, read
 from fdiff._errors import Status
 from fdiff._jaxpr.precision import check, products, roundoff
-from fdiff._ode.intake import check_tolerances, listed, times
-from fdiff._ode.packing import pack, unpack
-from fdiff._quad.adaptive import Outcome, Task
+from fdiff._quad.adaptive import Outcome
 from fdiff._quad.constructs import Accepted, Integral, Settings
-from fdiff._quad.segments import by_segments, has_switches
-from fdiff._quad.substitution import inner_point, sampler
+from fdiff._quad.panels import Task
+from fdiff._quad.segments import Piece, by_segments, frozen_along
+from fdiff._quad.substitution import inner_point, sampler, spotter
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.info import Info
+from fdiff._tracing.options import check_tolerances, listed, times
+from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact
@@ -73,15 +74,20 @@ def quad(
         raise ValueError(f"quad: max_steps must be a positive Python integer, not {max_steps!r}")
     given = a, b, listed(points)
     limits = [times("quad", *named) for named in zip(("a", "b", "points"), given, (0, 0, 1))]
+    for name, limit in zip("ab", limits):
+        if is_concrete(limit) and np.isnan(limit):
+            raise ValueError(f"quad at {call_site()}: the limit {name} is NaN")
     with products(precision):
         integrand, like = _traced(f, limits)
         dtype = integrand.result.dtype
         settings, site = Settings(int(max_steps), roundoff([integrand])), call_site()
         tolerances = _tolerances(rtol, atol, like, dtype, settings.roundoff)
 
-        def integral(f: Callable, edge: Callable, pieces: int, empty: Array, live: Any) -> Outcome:
-            task = Task(sampler(f, edge, dtype), *tolerances, jnp.asarray(live), empty, 2 * pieces)
-            return Integral(settings, site=site)(task)
+        def integral(f: Piece, edge: Callable, pieces: int, empty: Array, live: Any) -> Outcome:
+            singular = tuple(f.code.singular.tolist())
+            spot = spotter(f.arguments, edge, dtype) if singular else None
+            flags = jnp.asarray(live), empty, spot, 2 * pieces, singular
+            return Integral(settings, site=site)(Task(sampler(f, edge, dtype), *tolerances, *flags))
 
         marks = lambda: jnp.concatenate([jnp.asarray(x, dtype).ravel() for x in given])
         with restated("quad"):
@@ -103,7 +109,8 @@ def _between(
     endless = [not is_concrete(x) or bool(np.isinf(x)) for x in (a, b)]
     rising = not endless[0] and is_concrete(b) and bool(np.asarray(a) <= np.asarray(b))
     fixed = lax.stop_gradient(marks())
-    backwards, void = fixed[1] < fixed[0], jnp.isinf(fixed[0]) & (fixed[0] == fixed[1])
+    unknown, backwards = jnp.isnan(fixed[:2]).any(), fixed[1] < fixed[0]
+    void = unknown | jnp.isinf(fixed[0]) & (fixed[0] == fixed[1])
     lower, upper = jnp.where(void, 0, fixed[:2].min()), jnp.where(void, 0, fixed[:2].max())
     # Marks are chosen by index, and the last index stands for a place that is not special.
     spare, other = inner_point(lower, upper), len(fixed)
@@ -121,17 +128,18 @@ def _between(
         order = jnp.append(jnp.stack([start, end]), jnp.where(heading > 0, points, points[::-1]))
         return by_segments(integral, f, lambda: heading * jax.vmap(chosen)(order), heading)
 
-    if not has_switches(f):
+    if not (code := frozen_along(f, 1)).size:
         points = jnp.array([other]) if all(endless) and other == 2 else points
         order = jnp.concatenate([low[None], points, high[None]], dtype=jnp.int32)
-        outcome = integral(
-            f, lambda i: chosen(read(order, i)), len(order) - 1, lower == upper, True
-        )
+        edge, whole = lambda i: chosen(read(order, i)), Piece(code, fixed[:0])
+        outcome = integral(whole, edge, len(order) - 1, lower == upper, True)
     elif rising or not any(endless):
         outcome = outwards((1, high))
     else:
         outcome = _joined(lax.map(outwards, (np.array([1, -1]), jnp.stack([high, low]))))
-    return outcome._replace(value=jnp.where(backwards, -1, 1) * outcome.value)
+    status = jnp.where(unknown, jnp.int32(Status.NON_FINITE), outcome.status)
+    x = jnp.where(unknown, jnp.nan, outcome.x)
+    return outcome._replace(value=jnp.where(backwards, -1, 1) * outcome.value, status=status, x=x)
 
 
 def _joined(parts: Outcome) -> Outcome:

@@ -34,6 +34,13 @@ _NODES, _KRONROD, _GAUSS = _rule(_GAUSS_POINTS)
 NODES, GAP = np.concatenate([[0], _NODES, [1]]), _NODES[0].item()
 _basis = lambda u: legendre.legvander(2 * u - 1, 2 * _GAUSS_POINTS)
 _AT_ENDS = _basis(np.arange(2)) @ np.linalg.inv(_basis(_NODES))
+_BARYCENTRIC = 1 / np.prod(4 * (_NODES[:, None] - _NODES) + np.eye(_NODES.size), 1)
+
+
+def interpolated(samples: Array, place: Array) -> Array:
+    """The polynomial through one panel's samples, at a `place` between 0 and 1."""
+    weights = (_BARYCENTRIC.astype(place.dtype) / (place - _NODES.astype(place.dtype)))[:, None]
+    return (weights * samples[1:-1]).sum(0) / weights.sum()
 
 
 class Sums(NamedTuple):

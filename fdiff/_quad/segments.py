@@ -16,13 +16,13 @@ from fdiff._compile import Construct
 from fdiff._device.lanes import read
 from fdiff._errors import Status
 from fdiff._loop import while_loop
-from fdiff._ode.freezing import Frozen, Reading
 from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Settings
 from fdiff._ode.sensitivity import opened
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._quad.adaptive import Outcome
 from fdiff._quad.substitution import inner_point, reach
+from fdiff._switch.freezing import Frozen, Reading
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact
 
@@ -53,6 +53,7 @@ def _march(problem: Problem) -> March:
     # Switches that coincide are one only if they move together with everything in the closure.
     everything = jax.tree.map(lambda x: x if is_inexact(x) else None, problem)
     system = _Levels(opened(problem, everything)[0], _SEARCH, 0)
+    system.field.steep = [argument for argument in system.field.steep if argument.feeds]
     return March(system, system)
 
 
@@ -104,13 +105,92 @@ class _Progress(NamedTuple):
     outcome: Outcome
 
 
-def has_switches(f: Closure) -> bool:
-    return bool(Frozen(_as_rate(f, 1), (), True, True).size)
+class Piece(NamedTuple):
+    """An integrand with its decisions frozen in these `cells`."""
+
+    code: Frozen
+    cells: Array
+
+    def __call__(self, x: Array) -> Array:
+        return self.code(jnp.zeros(1, x.dtype), x, [], self.cells)[0]
+
+    def arguments(self, x: Array) -> Array:
+        return self.code.arguments(jnp.zeros(1, x.dtype), x, [], self.cells)
+
+    def level(self, x: Array, index: Array) -> tuple[Reading, Reading]:
+        """One level's reading, and its slope."""
+        seen = lambda x: read(self.code(jnp.zeros(1, x.dtype), x, [], self.cells)[1], index)
+        return jax.jvp(seen, (x,), (jnp.ones_like(x),))
 
 
-def _as_rate(f: Closure, heading: Any) -> Closure:
+def frozen_along(f: Closure, heading: Any) -> Frozen:
+    """`f(heading * t)` as the rate of a state that it ignores."""
     (x,) = f.parameters
-    return stage(lambda y, t, p: f(heading * t), jax.ShapeDtypeStruct((1,), x.dtype), x, [])
+    along = lambda y, t, p: f(t if isinstance(heading, int) else heading * t)
+    return Frozen(stage(along, jax.ShapeDtypeStruct((1,), x.dtype), x, []), (), True, True)
+
+
+class _Path(NamedTuple):
+    """The way from the first of `marks()` to the second. `fixed` is the `code`, as a constant."""
+
+    integral: Callable[..., Outcome]
+    code: Frozen
+    fixed: Frozen
+    marks: Callable[[], Array]
+    places: Array
+    problem: Problem
+
+    def polished(self, edge: _Edge) -> Array:
+        """The search ends just past a switch, where a singularity would be felt."""
+        seen, speed = Piece(self.fixed, edge.cells).level(edge.x, edge.leader)
+        steps = (seen.level - jnp.stack([seen.lower, seen.upper])) / speed.level
+        size = jnp.abs(edge.x) + jnp.minimum(self.problem.span, reach(self.places[0]))
+        near = jnp.abs(steps) <= _ROUNDINGS * jnp.finfo(size.dtype).eps * size
+        return edge.x - jnp.where(near[0], steps[0], jnp.where(near[1], steps[1], 0))
+
+    def place(self, edge: _Edge) -> Array:
+        def newton(x: Array, _: None) -> tuple[Array, None]:
+            level, speed = (r.level for r in Piece(self.code, edge.cells).level(x, edge.leader))
+            held, pace = lax.stop_gradient((level, speed))
+            usable = jnp.isfinite(held + pace) & (pace != 0)
+            return x - jnp.where(usable, level - held, 0) / jnp.where(usable, speed, 1), None
+
+        switch = lax.scan(newton, edge.x, length=_NEWTON_STEPS)[0]
+        return jnp.where(edge.leader >= 0, switch, read(self.marks(), edge.mark))
+
+    def segment(self, state: _Progress) -> _Progress:
+        state = lax.stop_gradient(state)._replace(outcome=state.outcome)
+        (at, leader), mode, total = (
+            NextSwitch()(self.problem, state.at),
+            state.at.mode,
+            state.outcome,
+        )
+        eps, endless = jnp.finfo(at.t.dtype).eps, jnp.isinf(self.places[1])
+        lost = state.segments >= jnp.where(endless, _ENDLESS_SWITCHES, MAX_SWITCHES)
+        lost |= ~at.running & (at.status != Status.CONVERGED)
+        last = (leader < 0) | lost
+        is_switch, mark = ~last & (leader < self.code.size), jnp.where(last, 1, mode.piece + 2)
+        edge = _Edge(at.t, mode.cells, jnp.where(is_switch, leader, -1), mark)
+        # Where there is no switch, a level may have no derivative either.
+        inner = inner_point(self.places[0], self.places[1])
+        edge = edge._replace(x=jnp.where(is_switch, self.polished(edge), inner))
+        edges = jax.tree.map(lambda *xs: jnp.stack(xs), state.edge, edge)
+        marked = jax.vmap(read, (None, 0))(self.places, edges.mark)
+        ends = jnp.where(edges.leader >= 0, edges.x, marked)
+        # Between switches that coincide, only a singularity has no share.
+        narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
+        with_slope = lambda x: jax.jvp(Piece(self.fixed, mode.cells), (x,), (jnp.ones_like(x),))
+        singular = ~jnp.isfinite(jnp.stack(lax.map(with_slope, ends))).all()
+        live = ~(narrow & singular & ((state.segments > 0) | ~last)) & ~lost
+        piece, place = Piece(self.code, mode.cells), lambda i: self.place(read(edges, i))
+        part = self.integral(piece, place, 1, ends[0] == ends[1], live)
+        size = jnp.abs(lax.stop_gradient(total.value))
+        faded = endless & (state.recent <= eps * size).all() & size.any()
+        recent = _MEMORY * state.recent + jnp.abs(lax.stop_gradient(part.value))
+        status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
+        sums = total.value + part.value, total.error + part.error
+        total = Outcome(*sums, status, total.steps + part.steps, jnp.where(lost, at.t, part.x))
+        return _Progress(edge, at, state.segments + 1, ~last & (status == 0), recent, total)
 
 
 def by_segments(
@@ -118,76 +198,16 @@ def by_segments(
 ) -> Outcome:
     """The integral of `f(heading * x)`. `marks()` has its finite start, its end, and sorted points.
 
-    `integral(f, edge, pieces, empty, live)` is that of a smooth function.
+    `integral(piece, edge, pieces, empty, live)` is that of a smooth function.
     """
-    fixed_marks, rate = lax.stop_gradient(marks()), _as_rate(f, heading)
-    (start, end), points, dtype = fixed_marks[:2], fixed_marks[2:], fixed_marks.dtype
-    frozen, fixed = (Frozen(g, (), True, True) for g in (rate, lax.stop_gradient(rate)))
-    y, eps, endless = jnp.zeros(1, dtype), jnp.finfo(dtype).eps, jnp.isinf(end)
-    ts = jnp.stack([start, jnp.where(endless, start + _HORIZON * reach(start), end)])
-    problem = Problem(fixed.f, None, None, y, ts, points, [], y[0] + 1, y + 1, y[0] + 1)
-    most = jnp.where(endless, _ENDLESS_SWITCHES, MAX_SWITCHES)
-
-    def with_speed(code: Frozen, edge: _Edge, x: Array) -> tuple[Reading, Reading]:
-        seen = lambda x: read(code(y, x, [], edge.cells)[1], edge.leader)
-        return jax.jvp(seen, (x,), (jnp.ones_like(x),))
-
-    def polished(edge: _Edge) -> Array:
-        """The search ends just past a switch, where a singularity would be felt."""
-        seen, speed = with_speed(fixed, edge, edge.x)
-        steps = (seen.level - jnp.stack([seen.lower, seen.upper])) / speed.level
-        near = _ROUNDINGS * eps * (jnp.abs(edge.x) + jnp.minimum(problem.span, reach(start)))
-        first = jnp.abs(steps[0]) <= near
-        return edge.x - jnp.where(
-            first, steps[0], jnp.where(jnp.abs(steps[1]) <= near, steps[1], 0)
-        )
-
-    def place(edge: _Edge) -> Array:
-        def newton(x: Array, _: None) -> tuple[Array, None]:
-            level, speed = (reading.level for reading in with_speed(frozen, edge, x))
-            usable = jnp.isfinite(level + speed) & (speed != 0)
-            change = jnp.where(usable, level - lax.stop_gradient(level), 0)
-            return x - change / jnp.where(usable, speed, 1), None
-
-        switch = lax.scan(newton, edge.x, length=_NEWTON_STEPS)[0]
-        return jnp.where(edge.leader >= 0, switch, read(marks(), edge.mark))
-
-    def segment(state: _Progress) -> _Progress:
-        state = lax.stop_gradient(state)._replace(outcome=state.outcome)
-        at, leader = NextSwitch()(problem, state.at)
-        mode, total = state.at.mode, state.outcome
-        lost = (state.segments >= most) | ~at.running & (at.status != Status.CONVERGED)
-        last = (leader < 0) | lost
-        is_switch = ~last & (leader < frozen.size)
-        edge = _Edge(
-            at.t, mode.cells, jnp.where(is_switch, leader, -1), jnp.where(last, 1, mode.piece + 2)
-        )
-        # Where there is no switch, a level may have no derivative either.
-        edge = edge._replace(x=jnp.where(is_switch, polished(edge), inner))
-        edges = jax.tree.map(lambda *xs: jnp.stack(xs), state.edge, edge)
-        ends = jnp.where(
-            edges.leader >= 0, edges.x, jax.vmap(read, (None, 0))(fixed_marks, edges.mark)
-        )
-        # Between switches that coincide, only a singularity has no share.
-        narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
-        with_slope = lambda x: jax.jvp(lambda x: fixed(y, x, [], mode.cells)[0], (x,), (y[0] + 1,))
-        singular = ~jnp.isfinite(jnp.stack(lax.map(with_slope, ends))).all()
-        live = ~(narrow & singular & ((state.segments > 0) | ~last)) & ~lost
-        piece = lambda x: frozen(y, x, [], mode.cells)[0]
-        part = integral(piece, lambda i: place(read(edges, i)), 1, ends[0] == ends[1], live)
-        size = jnp.abs(lax.stop_gradient(total.value))
-        faded = endless & (state.recent <= eps * size).all() & size.any()
-        recent = _MEMORY * state.recent + jnp.abs(lax.stop_gradient(part.value))
-        status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
-        value, error = total.value + part.value, total.error + part.error
-        x = heading * jnp.where(lost, at.t, part.x)
-        total = Outcome(value, error, status, total.steps + part.steps, x)
-        return _Progress(edge, at, state.segments + 1, ~last & (status == 0), recent, total)
-
-    zeros, zero = jnp.zeros(f.result.shape, dtype), jnp.int32(0)
-    at, inner = NextSwitch()(problem, None)[0], inner_point(start, end)
-    nothing = Outcome(zeros, zeros, zero, zero, start)
-    first = _Progress(
-        _Edge(inner, at.mode.cells, zero - 1, zero), at, zero, zero == 0, zeros, nothing
-    )
-    return while_loop(lambda state: state.going, segment, first).outcome
+    places, code = lax.stop_gradient(marks()), frozen_along(f, heading)
+    (start, end), y, zero = places[:2], jnp.zeros(1, places.dtype), jnp.int32(0)
+    fixed = Frozen(lax.stop_gradient(code.f), (), True, True)
+    ts = jnp.stack([start, jnp.where(jnp.isinf(end), start + _HORIZON * reach(start), end)])
+    problem = Problem(fixed.f, None, None, y, ts, places[2:], [], y[0] + 1, y + 1, y[0] + 1)
+    at, zeros = NextSwitch()(problem, None)[0], jnp.zeros(f.result.shape, y.dtype)
+    edge = _Edge(inner_point(start, end), at.mode.cells, zero - 1, zero)
+    first = _Progress(edge, at, zero, zero == 0, zeros, Outcome(zeros, zeros, zero, zero, start))
+    segment = _Path(integral, code, fixed, marks, places, problem).segment
+    outcome = while_loop(lambda state: state.going, segment, first).outcome
+    return outcome._replace(x=heading * outcome.x)

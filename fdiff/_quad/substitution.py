@@ -6,19 +6,24 @@ edge as `u ** 2` and comes in from infinity as `u ** -2`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from fdiff._quad.adaptive import Sample
-from fdiff._tracing.closures import Closure, stage
+from fdiff._quad.panels import Sample
+from fdiff._quad.probes import Spot
+from fdiff._switch.steep import Steep
+from fdiff._tracing.closures import Closure, pruned
 
 # A node's rounding is allowed for in a piece that is no farther than this many widths from zero.
 # In a narrower piece that would add more noise than it removes.
 _NEAR_ORIGIN = 32
 # Where a range is split for want of a point: not in the middle, which is often singular.
 _SPLIT = 0.382
+# This many roundings from an edge, a difference from it has some digits.
+_CLEAR = 16
 
 
 def reach(origin: Array) -> Array:
@@ -32,34 +37,71 @@ def inner_point(lower: Array, upper: Array) -> Array:
     return jnp.where(below | above, beside, lower + _SPLIT * (upper - lower))
 
 
+class _Side(NamedTuple):
+    """It leads from the finite `origin` in the direction `heading`, or comes in if `remote`."""
+
+    origin: Array
+    heading: Array
+    scale: Array
+    remote: Array
+
+    @classmethod
+    def of(cls, edge: Callable[[Array], Array], side: Array) -> "_Side":
+        piece, is_right = lax.div(side, jnp.int32(2)), lax.rem(side, jnp.int32(2)) == 1
+        left, right = edge(piece), edge(piece + 1)
+        own, other = jnp.where(is_right, right, left), jnp.where(is_right, left, right)
+        remote = jnp.isinf(lax.stop_gradient(own))
+        endless, origin = (
+            remote | jnp.isinf(lax.stop_gradient(other)),
+            jnp.where(remote, other, own),
+        )
+        scale = jnp.where(endless, reach(origin), jnp.where(endless, 0, right - left) / 2)
+        return cls(origin, jnp.where(is_right != remote, -1, 1).astype(own.dtype), scale, remote)
+
+    def at(self, u: Array, margin: int = 1) -> tuple[Array, Array]:
+        """`x` and its offset. It keeps a `margin` of roundings from the edge, if there is room."""
+        limits, offset = jnp.finfo(u.dtype), self.scale * jnp.where(self.remote, 1 / u**2, u**2)
+        ulp = jnp.maximum(limits.eps * jnp.abs(self.origin), limits.tiny)
+        short = jnp.minimum(margin * ulp, jnp.abs(self.scale)) - jnp.abs(offset)
+        return self.origin + self.heading * (
+            offset + lax.stop_gradient(jnp.maximum(short, 0))
+        ), offset
+
+
+def _staged(f: Callable, dtype: Any) -> Closure:
+    return pruned(f, ShapeDtypeStruct((), dtype), ShapeDtypeStruct((), jnp.int32))
+
+
 def sampler(f: Callable[[Array], Array], edge: Callable[[Array], Array], dtype: Any) -> Closure:
     """`(u, side) -> Sample`, for an `edge(i)` that increases. No piece has two infinite ones.
 
     The edges are computed inside the closure. Where one is a value that `f` closes over, the two
     are then one parameter; at a singularity, their separate derivatives would diverge.
     """
-    limits, fixed = jnp.finfo(dtype), lax.stop_gradient
+    limits = jnp.finfo(dtype)
 
-    def sample(u: Array, side: Array) -> Sample:
-        piece, is_right = lax.div(side, jnp.int32(2)), lax.rem(side, jnp.int32(2)) == 1
-        left, right = edge(piece), edge(piece + 1)
-        own, other = jnp.where(is_right, right, left), jnp.where(is_right, left, right)
-        remote, endless = jnp.isinf(own), jnp.isinf(own) | jnp.isinf(other)
-        origin = jnp.where(remote, other, own)
-        heading = jnp.where(is_right != remote, -1, 1).astype(u.dtype)
-        scale = jnp.where(endless, reach(origin), jnp.where(endless, 0, right - left) / 2)
-        square = jnp.where(remote, 1 / u**2, u**2)
-        offset, slope = scale * square, 2 * scale * square / u
-        # An edge itself is never sampled, unless the piece has no room.
-        ulp = fixed(jnp.maximum(limits.eps * jnp.abs(origin), limits.tiny))
-        least = fixed(jnp.minimum(ulp, jnp.abs(scale)))
-        x = origin + heading * (offset + fixed(jnp.maximum(least - jnp.abs(offset), 0)))
+    def sample(u: Array, index: Array) -> Sample:
+        side = _Side.of(edge, index)
+        x, offset = side.at(u)
+        (origin, _, scale, remote), place, way = lax.stop_gradient((side, x, offset))
         # The slope is that at the point to which `x` was rounded, or an end's singularity would
         # turn that rounding into noise.
-        moved = fixed(jnp.sqrt(jnp.abs(x - origin) / offset))
-        allowed = ~remote & (jnp.abs(origin) < _NEAR_ORIGIN * scale) & (offset > 0)
-        values = f(x) * (slope * jnp.where(allowed, moved, 1))
-        grain = jnp.maximum(limits.eps * jnp.abs(x), limits.tiny) / jnp.abs(slope)
-        return Sample(values, *fixed((x, jnp.maximum(grain, limits.eps * u))), remote)
+        allowed = ~remote & (jnp.abs(origin) < _NEAR_ORIGIN * scale) & (way > 0)
+        moved = jnp.where(allowed, jnp.sqrt(jnp.abs(place - origin) / way), 1)
+        grain = jnp.maximum(limits.eps * jnp.abs(place), limits.tiny) / jnp.abs(2 * way / u)
+        values = f(x) * (2 * offset / u * moved)
+        return Sample(values, place, jnp.maximum(grain, limits.eps * u), remote)
 
-    return stage(sample, ShapeDtypeStruct((), dtype), ShapeDtypeStruct((), jnp.int32))
+    return _staged(sample, dtype)
+
+
+def spotter(arguments: Callable, edge: Callable[[Array], Array], dtype: Any) -> Closure:
+    """`(u, side) -> Spot`, for the steep `arguments(x)` of the integrand."""
+
+    def spot(u: Array, index: Array) -> Spot:
+        side = _Side.of(edge, index)
+        x = side.at(u, _CLEAR)[0]
+        steep = jax.jvp(arguments, (x,), (jnp.where(side.remote, -side.heading, side.heading),))
+        return Spot(u, x, jnp.abs(x - side.origin), Steep(*steep))
+
+    return lax.stop_gradient(_staged(spot, dtype))

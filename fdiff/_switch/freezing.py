@@ -5,7 +5,6 @@ Each decision puts a real *level* into one of some numbered *cells*: `a < b` put
 function is given the cells, and reports where the levels really are.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import Scan, bind
-from fdiff._ode.decisions import COMPARISONS, Decision, Path, Tracking, decisions
+from fdiff._switch.decisions import COMPARISONS, Decision, Path, Tracking, decisions
+from fdiff._switch.steep import KINDS, SINGULAR, argument
 from fdiff._tracing.closures import Closure
 from fdiff.kinks._programs import is_for_value
 
@@ -45,27 +45,48 @@ class Reading(NamedTuple):
 
 
 class Frozen:
-    """`f(y, t, p)` with its jumps frozen, its kinks in time, and with `kinks` the others too."""
+    """`f(y, t, p)` with its jumps frozen, its kinks in time, and with `kinks` the others too.
 
-    def __init__(self, f: Closure, continuous: tuple[bool, ...], locate: bool, kinks: bool) -> None:
+    `steep` lists the arguments to watch. The result of an event's function `is_level`.
+    """
+
+    def __init__(
+        self, f: Closure, continuous: tuple, locate: bool, kinks: bool, is_level: bool = False
+    ) -> None:
         self.f, self.searches = f, dict[int, Closure | None]()
-        found = decisions(f, continuous, self.searches) if locate else ()
-        self.decisions = [d for d in found if kinks or not (d.is_kink and d.follows_state)]
-        self.size = sum(math.prod(d.shape) for d in self.decisions)
+        found, self.steep = decisions(f, continuous, self.searches, is_level)
+        self.decisions = [d for d in found if locate and (kinks or not d.is_needless)]
+        self.size = sum(d.size for d in self.decisions)
 
     def __call__(
         self, y: Array, t: Array, p: list[Any], cells: Array, thaws: bool = True
     ) -> tuple[Array, Reading]:
         """If it `thaws`, a decision whose cell is NaN is taken as the code has it."""
-        p = p[: len(self.f.parameters[2])]
         if not self.decisions:
-            return self.f(y, t, p), Reading.joined([], y.dtype)
-        ends = np.cumsum([math.prod(d.shape) for d in self.decisions])
-        parts = zip(jnp.split(cells, ends[:-1]), self.decisions)
-        given = {i: part.reshape(d.shape) for i, (part, d) in enumerate(parts)}
-        walker = _Freezer(self.decisions, given, thaws, self.searches)
-        (out,) = walker.run(self.f.program.jaxpr, [*self.f.consts, y, t, *p])
-        return out, Reading.joined([walker.read[i] for i in given], y.dtype)
+            return self.f(y, t, p[: len(self.f.parameters[2])]), Reading.joined([], y.dtype)
+        out, read = self._run(y, t, p, cells, thaws, [])
+        return out, Reading.joined(read, y.dtype)
+
+    @property
+    def singular(self) -> np.ndarray:
+        """Which of the steep arguments are."""
+        return np.repeat([d.kind == SINGULAR for d in self.steep], [d.size for d in self.steep]) > 0
+
+    def arguments(self, y: Array, t: Array, p: list[Any], cells: Array) -> Array:
+        """The steep ones. They are NaN in a branch that is not taken."""
+        read = self._run(y, t, p, cells, True, self.steep)[1] if self.steep else []
+        return Reading.joined(read[len(self.decisions) :], y.dtype).level
+
+    def _run(
+        self, y: Array, t: Array, p: list[Any], cells: Array, thaws: bool, steep: list[Decision]
+    ) -> tuple[Array, list[Reading]]:
+        parts = jnp.split(cells, np.cumsum([d.size for d in self.decisions], dtype=int)[:-1])
+        given = [part.reshape(d.shape) for part, d in zip(parts, self.decisions)]
+        given += [jnp.zeros(d.shape, y.dtype) for d in steep]
+        walker = _Freezer(self.decisions + steep, dict(enumerate(given)), thaws, self.searches)
+        own = p[: len(self.f.parameters[2])]
+        (out,) = walker.run(self.f.program.jaxpr, [*self.f.consts, y, t, *own])
+        return out, [walker.read[i] for i in range(len(given))]
 
 
 class _Freezer(Tracking):
@@ -87,7 +108,12 @@ class _Freezer(Tracking):
             return values if is_for_value(eqn) else bind(eqn, values)
         if self.found[numbers[0]].path != self.path:
             return super().equation(eqn, values)
-        return [self._decided(numbers[0], eqn, values).astype(eqn.outvars[0].aval.dtype)]
+        if self.found[numbers[0]].kind not in KINDS:
+            return [self._decided(numbers[0], eqn, values).astype(eqn.outvars[0].aval.dtype)]
+        for i in numbers:
+            x = argument(self.found[i].kind, eqn, values).astype(self.given[i].dtype)
+            self.read[i] = Reading(*[jnp.broadcast_to(x, self.given[i].shape)] * 4)
+        return bind(eqn, values)
 
     def _decided(self, number: int, eqn: JaxprEqn, values: list[Any]) -> Array:
         kind, cell = self.found[number].kind, self.given[number]
@@ -115,6 +141,8 @@ class _Freezer(Tracking):
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[Any]) -> list[Any]:
         return self.call(eqn, body, values)
+
+    custom = remat
 
     def scan(self, eqn: JaxprEqn, loop: Scan) -> list[Any]:
         def step(carry: list[Any], slices: tuple) -> tuple:

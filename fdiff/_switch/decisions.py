@@ -1,13 +1,16 @@
 """Where a function of `(y, t)` switches: the discrete decisions in its code, found by reading it.
 
 A decision is a *kink* if the function is sure to be continuous across it, and a *jump* otherwise.
-Those in a `while`, a solve or a function with a custom rule are out of reach, and left to `watch`.
+Those in a `while`, a solve or a function with a custom rule are out of reach, and left to `guard`.
+The same reading finds the arguments that `steep` watches.
 """
 
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +19,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import Scan, Walker, While, equations
+from fdiff._switch.steep import steep_operands
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff.kinks._programs import hidden_search, is_for_value
@@ -36,20 +40,45 @@ _ARITHMETIC: dict[str, Callable] = COMPARISONS | {
 }
 _COPIES = {"convert_element_type", "broadcast_in_dim", "copy"}
 _DEPTH = 8
-_TIME, _STATE = 1, 2
+_TIME, _STATE, _OPAQUE = 1, 2, 4
+# A slope is sure to pass through these, cheaply. What follows any other operation is opaque.
+_ELEMENTARY = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    broadcast_in_dim cbrt ceil clamp complex concatenate cond conj convert_element_type copy cos
+    cosh cumsum custom_jvp_call digamma div dot_general dynamic_slice dynamic_update_slice eq erf
+    erf_inv erfc exp exp2 expm1 floor gather ge gt imag integer_pow iota is_finite jit le le_to
+    lgamma log log1p logistic lt lt_to max min mul ne neg not or pad pow real reduce_and reduce_max
+    reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan scatter scatter-add
+    select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh tile
+    transpose unstack""".split()  # noqa: SIM905
+# An operation on more elements than this that follow the state, as in a network or a discretised
+# field, is left to error control.
+_FEW = 32
 
 # The calls around an equation, and then itself: one jaxpr may be called from many places.
 Path = tuple[int, ...]
 
 
 class Decision(NamedTuple):
-    """`shape` has an axis for each `scan` around it, and then those of its result."""
+    """Or a steep argument. `shape` has an axis for each `scan` around it, and then its own.
+
+    It `feeds` a level if a jump, or the result of an event's function, depends on it.
+    """
 
     path: Path
     kind: str
     shape: tuple[int, ...]
     is_kink: bool
     follows_state: bool
+    feeds: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_needless(self) -> bool:
+        """Whether a first derivative can step over it. A kink may hide a brief crossing."""
+        return self.is_kink and self.follows_state and not (self.feeds and self.size <= _FEW)
 
 
 def kind_of(eqn: Any) -> str | None:
@@ -64,6 +93,10 @@ def kind_of(eqn: Any) -> str | None:
         named = eqn.params["call_jaxpr"].jaxpr.debug_info.func_name == "relu"
         return "relu" if named and inside == ["jit", "max"] else None
     return name if name in _JUMPS | _KINKS else None
+
+
+def is_elementary(jaxpr: Any) -> bool:
+    return all(eqn.primitive.name in _ELEMENTARY for eqn in equations(jaxpr))
 
 
 def _is_extremum(eqn: Any) -> bool:
@@ -115,7 +148,7 @@ class Tracking(Walker):
 
 @dataclass(eq=False)
 class _Term:
-    """A value as an expression. `depends` has the bits `_TIME` and `_STATE`."""
+    """A value as an expression. `depends` has the bits `_TIME`, `_STATE` and `_OPAQUE`."""
 
     depends: int = 0
     name: str = ""
@@ -129,8 +162,10 @@ class _Reader(Tracking):
     def __init__(self, searches: dict[int, Closure | None]) -> None:
         super().__init__(searches)
         self.found: list[tuple[Path, str, tuple[int, ...], _Term]] = []
+        self.steep: list[tuple[Path, str, tuple[int, ...], _Term]] = []
         self.users: dict[_Term, list[_Term]] = defaultdict(list)
         self.lengths: tuple[int, ...] = ()
+        self.results: list[_Term] = []
 
     def lift(self, constant: Any) -> _Term:
         return _Term()
@@ -142,36 +177,44 @@ class _Reader(Tracking):
 
     def default(self, eqn: Any, values: list[_Term]) -> list[_Term]:
         name, kind, depends = eqn.primitive.name, kind_of(eqn), _union(values)
-        depends *= name != "stop_gradient"
+        depends = 0 if name == "stop_gradient" or not depends else depends
+        depends |= _OPAQUE * bool(depends and name not in _ELEMENTARY)
         outs = [_Term(depends, kind or name, values) for _ in eqn.outvars]
         for value in values:
             self.users[value] += outs
-        if kind and depends:
+        reachable = not any(e.primitive.name == "custom_jvp_call" for e in self.stack[:-1])
+        if kind and depends and reachable:
             self.found.append((self.path, kind, self.lengths + eqn.outvars[0].aval.shape, outs[0]))
+        for sort, i in steep_operands(eqn):
+            term, atom = (outs[0], eqn.outvars[0]) if name == "pow" else (values[i], eqn.invars[i])
+            if values[i].depends and term.depends < _OPAQUE:
+                self.steep.append((self.path, sort, self.lengths + atom.aval.shape, term))
         return outs
+
+    def custom(self, eqn: JaxprEqn, body: Any, values: list[_Term]) -> list[_Term]:
+        entered = eqn.primitive.name == "custom_jvp_call" and not kind_of(eqn)
+        return self.default(eqn, values + (self.run(body, values) if entered else []))
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[_Term]) -> list[_Term]:
         return self.call(eqn, body, values)
 
     def scan(self, eqn: JaxprEqn, loop: Scan) -> list[_Term]:
         values, self.lengths = [*loop.consts, *loop.carry, *loop.xs], (*self.lengths, loop.length)
-        carried = [_Term(_union(values)) for _ in loop.carry]
-        self.leave(self.run(loop.body, [*loop.consts, *carried, *map(_fresh, loop.xs)]))
+        depends = _union(values)
+        depends |= _OPAQUE * bool(depends and not is_elementary(compat.opened(loop.body)[0]))
+        carried = [_Term(depends, operands=values) for _ in loop.carry]
+        slices = [_Term(x.depends, operands=[x]) for x in loop.xs]
+        outs = self.run(loop.body, [*loop.consts, *carried, *slices])
         self.lengths = self.lengths[:-1]
-        return self.default(eqn, values)
+        return self.default(eqn, values + outs)
 
     def loop(self, eqn: JaxprEqn, loop: While, while_loop: Any = None) -> list[_Term]:
         return self.default(eqn, [*loop.cond_consts, *loop.body_consts, *loop.carry])
 
     def cond(self, eqn: JaxprEqn, branches: Any, index: _Term, values: list[_Term]) -> list[_Term]:
-        for branch in {id(branch): branch for branch in branches}.values():
-            self.leave(self.run(branch, values))
-        return self.default(eqn, [index, *values])
-
-    def leave(self, outs: list[_Term]) -> None:
-        """Results go on to uses that are not seen."""
-        for out in outs:
-            self.users[out].append(_Term())
+        distinct = {id(branch): branch for branch in branches}.values()
+        outs = [out for branch in distinct for out in self.run(branch, values)]
+        return self.default(eqn, [index, *values, *outs])
 
     def is_continuous(self, comparison: _Term) -> bool:
         """Whether it only selects between values that agree where it flips, as in a leaky relu."""
@@ -190,11 +233,14 @@ class _Reader(Tracking):
 
 
 def _union(terms: Sequence[_Term]) -> int:
-    return sum(bit for bit in (_TIME, _STATE) if any(term.depends & bit for term in terms))
+    return reduce(operator.or_, (term.depends for term in terms), 0)
 
 
-def _fresh(term: _Term) -> _Term:
-    return _Term(term.depends)
+def _upstream(terms: Sequence[_Term]) -> set[_Term]:
+    found, fresh = set(terms), set(terms)
+    while fresh := {x for term in fresh for x in term.operands} - found:
+        found |= fresh
+    return found
 
 
 def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = None) -> Hashable:
@@ -225,9 +271,12 @@ def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = No
 
 def _read(f: Closure, searches: dict[int, Closure | None]) -> _Reader:
     reader, jaxpr = _Reader(searches), f.program.jaxpr
-    if any(kind_of(e) or _is_extremum(e) or "_prim" in e.params for e in equations(jaxpr)):
+    notable = lambda e: kind_of(e) or _is_extremum(e) or "_prim" in e.params or steep_operands(e)
+    if any(map(notable, equations(jaxpr))):
         depends = [0] * len(f.consts) + [_STATE, _TIME] + [0] * len(jaxpr.invars)
-        reader.leave(reader.run(jaxpr, [_Term(d) for d, _ in zip(depends, jaxpr.invars)]))
+        reader.results = reader.run(jaxpr, [_Term(d) for d, _ in zip(depends, jaxpr.invars)])
+        for result in reader.results:
+            reader.users[result].append(_Term())
     return reader
 
 
@@ -241,16 +290,24 @@ def continuity(f: Closure) -> tuple[bool, ...]:
 
 
 def decisions(
-    f: Closure, continuous: tuple[bool, ...], searches: dict[int, Closure | None]
-) -> Iterator[Decision]:
-    """The decisions of `f(y, t, p)` that depend on `y` or `t`, given its `continuity`."""
+    f: Closure, continuous: tuple[bool, ...], searches: dict[int, Closure | None], is_level: bool
+) -> tuple[list[Decision], list[Decision]]:
+    """The decisions of `f(y, t, p)` that depend on `y` or `t`, and its steep arguments that do.
+
+    It takes the `continuity` of `f`, and whether its result `is_level`.
+    """
     reader = _read(f, searches)
     comparisons = [term for _, kind, _, term in reader.found if kind in COMPARISONS]
     # If a pass has rewritten the comparisons since, none is known to be a kink.
     kinks = dict(zip(comparisons, continuous)) if len(comparisons) == len(continuous) else {}
-    for path, kind, shape, term in reader.found:
-        # The derivatives of `x / abs(x)` cancel to noise beside the switch.
-        divides = any(u.name == "div" and u.operands[1] is term for u in reader.users[term])
-        if not (kind == "abs" and divides):
-            is_kink = kind in _KINKS or kinks.get(term, False)
-            yield Decision(path, kind, shape, is_kink, bool(term.depends & _STATE))
+    is_kink = lambda term: term.name in _KINKS or kinks.get(term, False)
+    jumps = [term for *_, term in reader.found if not is_kink(term)]
+    feeding = _upstream(jumps + reader.results * is_level)
+    facts = lambda term: (is_kink(term), bool(term.depends & _STATE), term in feeding)
+    # The derivatives of `x / abs(x)` cancel to noise beside the switch.
+    divides = lambda term: any(
+        u.name == "div" and u.operands[1] is term for u in reader.users[term]
+    )
+    found = [(*d, term) for *d, term in reader.found if not (term.name == "abs" and divides(term))]
+    own, steep = ([Decision(*d, *facts(term)) for *d, term in x] for x in (found, reader.steep))
+    return own, [d for d in steep if d.size <= _FEW or not d.follows_state]

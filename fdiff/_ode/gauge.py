@@ -1,0 +1,90 @@
+"""The default `atol`, which follows the size of each element of the state.
+
+It is a share of `rtol` times the element's peak so far, and falls as the element decays, so that a
+small value keeps its digits. An element that starts at zero has no size yet, so it gets a *floor*,
+which is a guess that is checked afterwards. No tolerance is below an element's own rounding.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from fdiff._jaxpr.rounding import pools, shaken
+from fdiff._switch.decisions import is_elementary
+from fdiff._tracing.closures import Closure, stage
+from fdiff._tracing.packing import pack
+from fdiff._tracing.scattered import scattered
+
+# The share of `rtol` times its size that an element near zero is allowed.
+SHARE = 0.01
+# An element that has decayed is followed to this many times `rtol` of what is left of it.
+_DECAYED = 10
+# Unless a threshold may lie there, down to an error of this share of its peak.
+_DEPTH = 1e-20
+# No floor is below this share of the guess. Following a front from underflow would never end.
+_RANGE = 1e-30
+# The noise is this many times the rounding of one step, which lets the next steps be longer.
+_ROUNDINGS = 4
+
+
+def lowered(guess: Array, wanted: Array) -> Array:
+    """The floor nearest to what is `wanted`, where that is not zero."""
+    limits = jnp.finfo(guess.dtype)
+    least = jnp.maximum(_RANGE * guess, limits.tiny / limits.eps)
+    return jnp.maximum(jnp.where(wanted > 0, wanted, guess), least)
+
+
+@jax.jit
+def first_floor(leaves: list[Array], rtol: Array) -> Array:
+    """For the packed state. A zero is guessed to grow as large as its leaf, or else the state."""
+    parts = [jnp.abs(pack([x], rtol.dtype)) for x in leaves]
+    most = lambda x, otherwise: jnp.where(x.any(), x.max(initial=0), otherwise)
+    whole = most(sizes := jnp.concatenate(parts), 1)
+    guess = jnp.concatenate([jnp.full_like(x, most(x, whole)) for x in parts])
+    return lowered(SHARE * rtol * guess, SHARE * rtol * sizes)
+
+
+class Gauge(NamedTuple):
+    """While the floor is only `guessed`, it may rise for an element that cannot leave zero."""
+
+    floor: Array
+    noise: Array
+    peak: Array
+    guessed: Array
+
+    def usual(self, rtol: Array) -> Array:
+        return jnp.maximum(jnp.maximum(self.floor, self.noise), SHARE * rtol * self.peak)
+
+    def atol(self, y: Array, rtol: Array, thresholds: bool, brief: Array) -> Array:
+        """A `brief` step is spared the decay: one that ends in finite time cannot be followed."""
+        share, limits = _DECAYED * rtol, jnp.finfo(y.dtype)
+        least = jnp.maximum(_DEPTH * (not thresholds) * self.peak, limits.tiny / limits.eps)
+        decayed = share * jnp.abs(y) + least + self.noise
+        followed = ~brief & (self.floor < share * self.peak)
+        return jnp.where(followed, jnp.minimum(self.usual(rtol), decayed), self.usual(rtol))
+
+    def raised(self, noise: Array, tolerance: Array) -> "Gauge":
+        """After a step whose rounding was `noise`, which counts where it nears the tolerance."""
+        counts = (2 * noise > tolerance) & (noise < jnp.inf)
+        return self._replace(noise=jnp.maximum(self.noise, jnp.where(counts, noise, 0)))
+
+    def freed(self, error: Array, brief: Array) -> "Gauge":
+        """After a step with this `error`. At a kink, none may be small beside a zero."""
+        held = self.guessed & brief & (self.peak == 0) & jnp.isfinite(error)
+        return self._replace(floor=jnp.maximum(self.floor, jnp.where(held, abs(error), 0)))
+
+    def after(self, y: Array) -> "Gauge":
+        return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)))
+
+
+def rounding(rate: Closure, y: Array, t: Array, *rest: Any) -> Array:
+    """The rounding of `rate(y, t, *rest)` to allow for. `t` counts as exact."""
+    if not is_elementary(rate.program.jaxpr):  # It may have no forward mode.
+        nudged = y + _ROUNDINGS * jnp.finfo(y.dtype).eps * y * scattered(y)
+        here, there = lax.map(lambda y: rate(y, t, *rest), jnp.stack([y, nudged]))
+        return _ROUNDINGS * jnp.abs(there - here)
+    pool = jnp.asarray(pools(1, y.dtype)[0])
+    noisy = lambda y, t, pool: shaken(stage(lambda y: rate(y, t, *rest), y), pool, y)
+    return _ROUNDINGS * jnp.abs(jax.jvp(noisy, (y, t, 0 * pool), (0 * y, 0 * t, pool))[1])

@@ -1,0 +1,90 @@
+"""Detail between samples, found through the arguments of steep operations.
+
+A narrow feature of a function is nearly always a wide one of some value inside it: the argument of
+`exp` in a Gaussian, or the denominator of a Lorentzian, is a parabola. So two samples of such an
+argument and of its slope show whether a feature lies between them.
+
+A *saturating* operation does all that it does while its argument is within a few units of zero. A
+*singular* one has no unit of its own, and is steep where its argument is near its least size.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+# A `pow` is saturating in the logarithm of its result: always if its exponent varies, and as a
+# `POWER` only if that is high.
+SATURATING, POWER, SINGULAR = KINDS = "saturating", "power", "singular"
+_SATURATES = {"atan", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "logistic", "sinh", "tanh"}
+# Primitive -> the operand that it divides by, or takes a root or a logarithm of.
+_SINGULAR = {"cbrt": 0, "div": 1, "log": 0, "log1p": 0, "rsqrt": 0, "sqrt": 0}
+# From this exponent on, a power is as steep as the exponential of its logarithm.
+_HIGH_POWER = 8
+# Samples resolve an argument that moves by no more than this many units between them.
+_RESOLVED = 1.5
+# A saturating operation is active within the first distance of zero, and spent beyond the second.
+_ACTIVE, SPENT = 4, 80
+
+
+def steep_operands(eqn: Any) -> list[tuple[str, int]]:
+    """The kind and the operand of each argument to be watched in this equation."""
+    name = eqn.primitive.name
+    if not eqn.outvars or not jnp.issubdtype(eqn.outvars[0].aval.dtype, jnp.inexact):
+        return []
+    if name in _SATURATES:
+        return [(SATURATING, 0)]
+    if name == "integer_pow":
+        power = eqn.params["y"]
+        return [(POWER, 0)] * (abs(power) >= _HIGH_POWER) + [(SINGULAR, 0)] * (power < 0)
+    if name == "pow":
+        high = bool(abs(getattr(eqn.invars[1], "val", _HIGH_POWER)) >= _HIGH_POWER)
+        return [(SATURATING, 1), (SINGULAR, 0)] + [(POWER, 0)] * high
+    return [(SINGULAR, _SINGULAR[name])] if name in _SINGULAR else []
+
+
+def argument(kind: str, eqn: Any, values: list[Any]) -> Array:
+    """That argument, as a real number."""
+    name = eqn.primitive.name
+    if kind == SINGULAR:
+        x = values[_SINGULAR.get(name, 0)] + (name == "log1p")
+        return jnp.abs(x) if jnp.iscomplexobj(x) else x
+    if name in _SATURATES:
+        return jnp.real(values[0])
+    power = jnp.real(eqn.params["y"] if name == "integer_pow" else values[1])
+    logarithm = power * jnp.log(jnp.abs(values[0]))
+    return logarithm if kind == SATURATING else jnp.where(abs(power) >= _HIGH_POWER, logarithm, 0)
+
+
+class Steep(NamedTuple):
+    """The arguments at a point, and their slopes along the way."""
+
+    value: Array
+    slope: Array
+
+
+class Gap(NamedTuple):
+    """What lies between two samples, for each argument.
+
+    It `hides` a feature: a `peak`, where the argument turns back, or else a step. The argument is
+    `swift` if the samples are too far apart to resolve one.
+    """
+
+    hides: Array
+    peak: Array
+    swift: Array
+
+
+def between(first: Steep, last: Steep, distance: Array, singular: Any) -> Gap:
+    """The slopes are along the way from `first` to `last`."""
+    side, other, sets_out, arrives = map(jnp.sign, (first.value, last.value, first[1], last[1]))
+    least, rise = jnp.minimum(abs(first.value), abs(last.value)), last.value - first.value
+    swing = jnp.maximum(abs(first.slope), abs(last.slope)) * distance
+    swift = swing > _RESOLVED * jnp.where(singular, least, 1)
+    dips = (side * sets_out < 0) & (other * arrives > 0)
+    turns_twice = (sets_out == arrives) & (sets_out * jnp.sign(rise) < 0)
+    # A pole or a root that changes sign has wide flanks, which error control sees.
+    matters = jnp.where(singular, side == other, least <= swing + SPENT)
+    layer = jnp.logical_not(singular) & (least < _ACTIVE) & (abs(rise) > _RESOLVED)
+    hides = (dips | turns_twice) & swift & matters | layer
+    return Gap(hides, hides & dips & (side == other), swift)

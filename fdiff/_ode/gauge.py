@@ -54,16 +54,17 @@ class Gauge(NamedTuple):
     peak: Array
     guessed: Array
 
-    def usual(self, rtol: Array) -> Array:
-        return jnp.maximum(jnp.maximum(self.floor, self.noise), SHARE * rtol * self.peak)
+    def earned(self, rtol: Array) -> Array:
+        """The `atol` of the element's own size and rounding."""
+        return jnp.maximum(self.noise, SHARE * rtol * self.peak)
 
     def atol(self, y: Array, rtol: Array, thresholds: bool, brief: Array) -> Array:
         """A `brief` step is spared the decay: one that ends in finite time cannot be followed."""
         share, limits = _DECAYED * rtol, jnp.finfo(y.dtype)
         least = jnp.maximum(_DEPTH * (not thresholds) * self.peak, limits.tiny / limits.eps)
         decayed = share * jnp.abs(y) + least + self.noise
-        followed = ~brief & (self.floor < share * self.peak)
-        return jnp.where(followed, jnp.minimum(self.usual(rtol), decayed), self.usual(rtol))
+        usual = jnp.maximum(self.floor, self.earned(rtol))
+        return jnp.where(~brief & (self.floor < share * self.peak), usual.clip(max=decayed), usual)
 
     def raised(self, noise: Array, tolerance: Array) -> "Gauge":
         """After a step whose rounding was `noise`, which counts where it nears the tolerance."""
@@ -71,8 +72,8 @@ class Gauge(NamedTuple):
         return self._replace(noise=jnp.maximum(self.noise, jnp.where(counts, noise, 0)))
 
     def freed(self, error: Array, brief: Array) -> "Gauge":
-        """After a step with this `error`. At a kink, none may be small beside a zero."""
-        held = self.guessed & brief & (self.peak == 0) & jnp.isfinite(error)
+        """After a step with this `error`. At a kink, none is small beside an element near zero."""
+        held = self.guessed & brief & (self.peak <= abs(error) / SHARE) & jnp.isfinite(error)
         return self._replace(floor=jnp.maximum(self.floor, jnp.where(held, abs(error), 0)))
 
     def after(self, y: Array) -> "Gauge":

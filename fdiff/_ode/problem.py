@@ -11,7 +11,7 @@ from jax import Array, lax
 from fdiff._device.lanes import read
 from fdiff._linalg.dense import WRITTEN_OUT, Dense
 from fdiff._linalg.operator import Operator
-from fdiff._ode.gauge import Gauge
+from fdiff._ode.gauge import Gauge, lowered
 from fdiff._tracing.closures import Closure
 
 # Statuses beside those of `Status`. They never reach a user's `info`.
@@ -130,8 +130,8 @@ class Problem:
 
     @property
     def usual(self) -> Array | None:
-        """The default `atol` of the solution, at its largest."""
-        return self.gauge and self.gauge.usual(self.rtol)
+        """The default `atol` for each element's peak in the solution."""
+        return self.gauge and lowered(self.atol, self.gauge.earned(self.rtol))
 
     @property
     def span(self) -> Array:

@@ -72,7 +72,9 @@ def is_torn(watch: Watch, system: System, arc: Arc, mode: Mode, reach: Array, go
     problem, settings, size = system.problem, system.settings, watch.decide.parameters[0].size
     decide, observe = (lambda y, t, f=f: f(y, t, mode) for f in watch[:2])
     rows = watch.observe.result.size // max(problem.atol.size, 1)
-    harmless = jnp.tile(problem.atol, rows) / problem.span
+    harmless = (
+        jnp.tile(problem.atol if problem.usual is None else problem.usual, rows) / problem.span
+    )
 
     def point(theta: Array) -> tuple[Array, Array]:
         return arc.part_way(reach * theta)[:size], arc.time(reach * theta)

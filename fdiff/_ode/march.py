@@ -29,6 +29,8 @@ _BLIND_EXCESS, _BLIND_SHARE = 1e-6, 1 / 32
 # With levels to follow, the first step is at most this share of the span, so that it is shorter
 # than their periods. A step whose samples may hide a crossing is tried again at this share.
 _FIRST_SHARE, _DOUBTFUL_SHARE = 1.1e-5, 0.45
+# The time scale of a state that is zero, as a share of the span.
+_UNKNOWN_SCALE = 1e-4
 # Crossings pile up if this many, beyond one for each level, each follow the last within this many
 # of the shortest steps.
 _STREAK, _INSTANT = 100, 8
@@ -92,19 +94,19 @@ class Stride(NamedTuple):
     crossing: Crossing | None
 
 
-def first_size(problem: Problem, slope: Array) -> Array:
-    """A hundredth of the time in which the user's state would change by its own size."""
+def time_scale(problem: Problem, slope: Array) -> Array:
+    """The time in which the user's state would change by its own size."""
     y0, slope = problem.y0[: problem.atol.size], slope[: problem.atol.size]
     scale = problem.atol + problem.rtol * jnp.abs(y0)
     size, speed = (jnp.abs(x / scale).max(initial=0) for x in (y0, slope))
     span = jnp.where(jnp.isfinite(problem.span), problem.span, 1)
-    return jnp.where(size > 1, jnp.fmin(size / speed, span) / 100, span * 1e-6)
+    return jnp.where(size > 1, jnp.fmin(size / speed, span), span * _UNKNOWN_SCALE)
 
 
 def outset(problem: Problem, slope: Array) -> Array:
     """For how long rounding may keep a start, or a restart from an event, on a switch."""
     t0 = problem.ts[0]
-    return 16 * jnp.finfo(t0.dtype).eps * jnp.maximum(jnp.abs(t0), 100 * first_size(problem, slope))
+    return 16 * jnp.finfo(t0.dtype).eps * jnp.maximum(jnp.abs(t0), time_scale(problem, slope))
 
 
 class March:
@@ -130,7 +132,7 @@ class March:
             (problem.span == 0, Status.CONVERGED),
             (~jnp.isfinite(slope).all(), Status.NON_FINITE),
         )
-        h, course = first_size(problem, slope), None
+        h, course = time_scale(problem, slope) * problem.rtol**0.2, None  # Of order 5.
         if system.crosses:
             slack = jnp.full_like(mode.cells, -1)
             error, clear = jnp.zeros_like(problem.atol), t + outset(problem, slope)

@@ -24,8 +24,9 @@ from fdiff._ode.problem import Report
 from fdiff._ode.refinement import Tally
 from fdiff._tracing.closures import stage
 
-# The rings of all lanes together hold about this many numbers, within these numbers of steps.
-_RING_ELEMENTS, _RING_STEPS = 2**24, (16, 512)
+# The rings of all lanes together hold about this many numbers, within these numbers of steps. A
+# larger ring takes longer to clear than explicit steps take to repeat; stiff steps cost far more.
+_RING_ELEMENTS, _RING_STEPS = {"explicit": 2**19, "stiff": 2**24}, (16, 512)
 # Checkpoints are this many steps closer than a ring holds, for the overlap and a step more or less.
 _SPARE = 3
 
@@ -48,7 +49,8 @@ def backwards(
     first, y = march.start(), march.problem.y0
     advance = stage(march.advance, first, atol, budget)
     flat, as_stride = ravel_pytree(jax.tree.map(jnp.zeros_like, advance.result[1]))
-    room = _RING_ELEMENTS // (flat.size * march.settings.lanes)
+    kind = "stiff" if march.settings.method == "stiff" else "explicit"
+    room = _RING_ELEMENTS[kind] // (flat.size * march.settings.lanes)
     length = min(max(room, _RING_STEPS[0]), _RING_STEPS[1])
     limit += max(march.settings.max_steps, MAX_CROSSINGS) + 1 if march.system.crosses else 0
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
-from fdiff._loop.buffers import repeat, write
+from fdiff._loop.buffers import buffer, repeat, write
 from fdiff._quad.panels import Panel, Task, panels
 
 # The status of a derivative that has met a moving jump. It never reaches a user's `info`.
@@ -32,13 +33,14 @@ _LARGEST_RATIO, _TAIL_SAFETY = 0.999, 4
 
 
 class Outcome(NamedTuple):
-    """`x` is in the panel that was the worst at the end."""
+    """`x` is in the panel that was the worst at the end. `pattern` hashes the switches found."""
 
     value: Array
     error: Array
     status: Array
     steps: Array
     x: Array
+    pattern: Array | None = None
 
 
 class _End(NamedTuple):
@@ -51,9 +53,13 @@ class _End(NamedTuple):
 
 
 class _State(NamedTuple):
-    """`totals` of the panels' `sums` lack their `rounding`. `best` had the least `excess`."""
+    """`totals` of the panels' `sums` lack their `rounding`. `best` had the least `excess`.
+
+    `steps` is negative while the sides are opened, two at a time. For so many, it is `blind`.
+    """
 
     steps: Array
+    blind: Array
     totals: Array
     rounding: Array
     broken: Array
@@ -68,96 +74,95 @@ class _State(NamedTuple):
     parent: Panel
 
 
-class _Judge(NamedTuple):
-    """For so many first steps the search is `blind`."""
+def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
+    zero, none, needed = jnp.int32(0), jnp.zeros_like(task.rtol), task.live & ~task.empty
+    no, totals = jnp.bool(False), jnp.zeros((4, task.atol.size), none.dtype)
+    blank = Panel(zero, *[none] * 3, *[no] * 5, totals)
+    counts = zero - task.sides // 2, zero + min(_BLIND_STEPS, max_steps // 2)
+    state = _State(*counts, totals, totals, *[zero] * 3, none + jnp.inf, totals, none, zero, blank)
+    buffers = *buffer(task.sides + max_steps, (blank, none)), buffer(task.sides, _End(*totals))
 
-    task: Task
-    blind: Array
+    def going(state: _State) -> Array:
+        hopeless = (state.doom != 0) | (state.broken > 0) & (state.retries >= _RETRIES + task.sides)
+        return needed & (state.excess > 1) & (state.steps < max_steps) & ~hopeless
 
-    def tolerance(self, totals: Array, steps: Array) -> Array:
-        value, size, task = jnp.abs(totals[0]), totals[1], self.task
-        noise = _NOISE * jnp.finfo(size.dtype).eps * size.max(initial=0)
-        wanted = task.atol + task.rtol * jnp.maximum(value, _CANCELLED * size)
-        return jnp.maximum(wanted, jnp.where(steps > _PATIENCE, noise, 0))
+    state, _ = repeat(going, partial(_step, task, roundoff), state, buffers)
+    cause = jnp.where(state.doom != 0, state.doom, Status.MAX_STEPS.value)
+    cause = jnp.where((state.broken > 0) & (cause != TORN), Status.NON_FINITE.value, cause)
+    status = jnp.where(~needed | (state.excess <= task.slack), 0, cause).astype(jnp.int32)
+    return Outcome(*state.best[::2], status, jnp.maximum(state.steps, 0), state.x)
 
-    def priority(self, new: Panel, totals: Array, steps: Array) -> Array:
-        search = jnp.finfo(totals.dtype).eps * new.width * jnp.where(new.start == 0, _END_BIAS, 1)
-        known = _ratio(new.sums[:, 3], self.tolerance(totals, steps))
-        known = jnp.where(steps < self.blind, jnp.maximum(search, known), known)
-        return jnp.where(new.finite, known, jnp.inf)
 
-    def judged(self, state: _State, new: Panel) -> _State:
-        totals = state.totals + state.rounding
-        excess = _ratio(totals[3], self.tolerance(totals, state.steps))
-        excess = jnp.where((state.broken > 0) | (state.steps < self.blind), jnp.inf, excess)
-        # The best is dropped if later sums disagree with it.
-        apart = _ratio(jnp.abs(totals[0] - state.best[0]), totals[2] + state.best[2]) > 1
-        better = (excess <= state.excess) | apart & (state.broken == 0)
-        excess, best = choose(better, (excess, totals), (state.excess, state.best))
-        lost = new.torn | new.blurred
-        doom = jnp.where(new.torn.any(), TORN, jnp.where(lost.any(), Status.STALLED, state.doom))
-        excess, x = choose(lost.any(), (jnp.inf, read(new.x, lost.argmax())), (excess, state.x))
-        return state._replace(excess=excess, best=best, doom=doom.astype(jnp.int32), x=x)
+def _step(
+    task: Task, roundoff: float, state: _State, buffers: tuple, live: Array
+) -> tuple[_State, tuple]:
+    (kept, priorities, ends), parent, opening = buffers, state.parent, state.steps < 0
+    two = np.arange(2, dtype=np.int32)
+    sides = jnp.where(opening, task.sides + 2 * state.steps + two, parent.side)
+    widths = jnp.full(2, jnp.where(opening, 1, parent.width / 2))
+    starts, split = (
+        jnp.where(opening, 0, parent.start + two.astype(widths.dtype) * widths),
+        ~opening,
+    )
+    pair = panels(task, roundoff, state.totals[1], split & parent.finite, sides, starts, widths)
+    end, near = _extrapolated(read(ends, parent.side), pair.sums, pair.plain[0])
+    at_end = split & (parent.start == 0) & pair.finite.all() & parent.finite
+    pair = pair._replace(sums=jnp.stack([jnp.where(at_end, near, pair.sums[0]), pair.sums[1]]))
+    totals, rounding = state.totals, state.rounding
+    for term in (jnp.where(split, -parent.sums, 0), *pair.sums):
+        totals, rounding = _added(totals, rounding, term)
+    blind = jnp.where(opening & (pair.sums[:, 1::2] > 0).any(), 0, state.blind)
+    state = state._replace(blind=blind, totals=totals, rounding=rounding, x=parent.x)
+    ranks = _priority(task, state, pair)
+    places = jnp.where(opening, sides, jnp.stack([state.worst, task.sides + state.steps]))
+    for i in range(2):
+        panel, rank = jax.tree.map(lambda x, i=i: x[i], (pair, ranks))
+        kept, priorities = write((kept, priorities), places[i], (panel, rank), live)
+        whole = _End(panel.sums[0], *[0 * panel.sums[0]] * 2, panel.sums[0] + jnp.inf)
+        ends = write(ends, panel.side, choose(opening, whole, end), live & (panel.start == 0))
+    mended, worst = split & ~parent.finite, priorities[:-1].argmax().astype(jnp.int32)
+    stuck = split & ~parent.divisible & (state.steps >= blind)
+    state = state._replace(
+        steps=state.steps + 1,
+        broken=state.broken - mended + (~pair.finite).sum(dtype=jnp.int32),
+        retries=state.retries + mended,
+        doom=stuck * jnp.int32(Status.STALLED),
+        worst=worst,
+        parent=read(kept, worst),
+    )
+    return _judged(task, state, pair), (kept, priorities, ends)
+
+
+def _tolerance(task: Task, state: _State) -> Array:
+    value, size = jnp.abs(state.totals + state.rounding)[:2]
+    noise = _NOISE * jnp.finfo(size.dtype).eps * size.max(initial=0)
+    wanted = task.atol + task.rtol * jnp.maximum(value, _CANCELLED * size)
+    return jnp.maximum(wanted, jnp.where(state.steps > _PATIENCE, noise, 0))
 
 
 def _ratio(error: Array, tolerance: Array) -> Array:
     return jnp.where(error > 0, error / tolerance, 0).max(-1, initial=0)
 
 
-def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
-    none, zero, no = jnp.zeros_like(task.atol), jnp.int32(0), jnp.bool(False)
-    origin = jnp.zeros(1, none.dtype)
-    whole = lambda side: panels(task, side, origin, origin[0] + 1, roundoff, none, no)
-    first = jax.tree.map(lambda x: x[:, 0], lax.map(whole, jnp.arange(task.sides, dtype=jnp.int32)))
-    unseen = ~(first.sums[:, 1::2] > 0).any()
-    judge = _Judge(task, unseen * min(_BLIND_STEPS, max_steps // 2))
-
-    def going(state: _State) -> Array:
-        hopeless = (state.doom != 0) | (state.broken > 0) & (state.retries >= _RETRIES + task.sides)
-        return needed & (state.excess > 1) & (state.steps < max_steps) & ~hopeless
-
-    needed, totals = task.live & ~task.empty, first.sums.sum(0)
-    broken, ranks = (~first.finite).sum(dtype=jnp.int32), judge.priority(first, totals, zero)
-    worst = ranks.argmax().astype(jnp.int32)
-    start = zero, origin[0] + jnp.inf, totals, first.x[worst], worst, read(first, worst)
-    state = judge.judged(_State(zero, totals, 0 * totals, broken, zero, *start), first)
-    room = lambda extra: lambda x: jnp.pad(x, [(0, extra + 1)] + [(0, 0)] * (x.ndim - 1))
-    nothing = jnp.zeros_like(first.sums[:, 0])
-    ends = jax.tree.map(room(0), _End(first.sums[:, 0], nothing, nothing, nothing + jnp.inf))
-    buffers = *jax.tree.map(room(max_steps), (first, ranks)), ends
-    state, _ = repeat(going, partial(_step, judge, roundoff), state, buffers)
-    cause = jnp.where(state.doom != 0, state.doom, Status.MAX_STEPS.value)
-    cause = jnp.where((state.broken > 0) & (cause != TORN), Status.NON_FINITE.value, cause)
-    status = jnp.where(~needed | (state.excess <= task.slack), 0, cause).astype(jnp.int32)
-    value, _, error, _ = jnp.where(needed, state.best, 0)
-    return Outcome(value, error, status, state.steps, state.x)
+def _priority(task: Task, state: _State, new: Panel) -> Array:
+    search = jnp.finfo(new.x.dtype).eps * new.width * jnp.where(new.start == 0, _END_BIAS, 1)
+    known = _ratio(new.sums[:, 3], _tolerance(task, state))
+    known = jnp.maximum(known, search * (jnp.maximum(state.steps, 0) < state.blind))
+    return jnp.where(new.finite, known, jnp.inf)
 
 
-def _step(
-    judge: _Judge, roundoff: float, state: _State, buffers: tuple, live: Array
-) -> tuple[_State, tuple]:
-    (kept, priorities, ends), task, parent = buffers, judge.task, state.parent
-    width = parent.width / 2
-    starts = parent.start + jnp.arange(2, dtype=width.dtype) * width
-    pair = panels(task, parent.side, starts, width, roundoff, state.totals[1], parent.finite)
-    end, near = _extrapolated(read(ends, parent.side), pair.sums, pair.plain[0])
-    at_end = (parent.start == 0) & pair.finite.all() & parent.finite
-    pair = pair._replace(sums=jnp.stack([jnp.where(at_end, near, pair.sums[0]), pair.sums[1]]))
-    totals, rounding = state.totals, state.rounding
-    for term in (-parent.sums, *pair.sums):
-        totals, rounding = _added(totals, rounding, term)
-    ranks = judge.priority(pair, totals + rounding, state.steps)
-    for place, i in ((state.worst, 0), (task.sides + state.steps, 1)):
-        entries = jax.tree.map(lambda x, i=i: x[i], (pair, ranks))
-        kept, priorities = write((kept, priorities), place, entries, live)
-    ends = write(ends, parent.side, end, live & (parent.start == 0))
-    broken = state.broken - ~parent.finite + (~pair.finite).sum(dtype=jnp.int32)
-    stuck = ~parent.divisible & (state.steps >= judge.blind)
-    counts = broken, state.retries + ~parent.finite, stuck * jnp.int32(Status.STALLED)
-    worst = priorities[:-1].argmax().astype(jnp.int32)
-    rest = state.excess, state.best, parent.x, worst, read(kept, worst)
-    state = _State(state.steps + 1, totals, rounding, *counts, *rest)
-    return judge.judged(state, pair), (kept, priorities, ends)
+def _judged(task: Task, state: _State, new: Panel) -> _State:
+    totals = state.totals + state.rounding
+    excess = _ratio(totals[3], _tolerance(task, state))
+    excess = jnp.where((state.broken > 0) | (state.steps < state.blind), jnp.inf, excess)
+    # The best is dropped if later sums disagree with it.
+    apart = _ratio(jnp.abs(totals[0] - state.best[0]), totals[2] + state.best[2]) > 1
+    better = (excess <= state.excess) | apart & (state.broken == 0)
+    excess, best = choose(better, (excess, totals), (state.excess, state.best))
+    lost = new.torn | new.blurred
+    doom = jnp.where(new.torn.any(), TORN, jnp.where(lost.any(), Status.STALLED, state.doom))
+    excess, x = choose(lost.any(), (jnp.inf, jnp.where(lost[0], *new.x)), (excess, state.x))
+    return state._replace(excess=excess, best=best, doom=doom.astype(jnp.int32), x=x)
 
 
 def _extrapolated(end: _End, pair: Array, plain: Array) -> tuple[_End, Array]:

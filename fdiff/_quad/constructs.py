@@ -11,7 +11,8 @@ from fdiff._compile import Construct
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
 from fdiff._quad.adaptive import TORN, Outcome, integrate
 from fdiff._quad.panels import Sample, Task
-from fdiff._switch.guard import SAMPLED, decided, may_decide, unlocated
+from fdiff._quad.segments import by_segments
+from fdiff._switch.guard import OFFERED, SAMPLED, decided, may_decide, unlocated
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.refusals import restated
@@ -34,6 +35,9 @@ _MOVING_END = (
     "very value. Forward mode does not."
 )
 
+# A place on a side that has no symmetry.
+_PLACE = 0.707
+
 
 class Settings(NamedTuple):
     max_steps: int
@@ -43,7 +47,8 @@ class Settings(NamedTuple):
 @dataclass(frozen=True)
 class _Quadrature(Construct):
     settings: Settings
-    differentiates = 1
+    # A derivative's own, and the speed of a switch.
+    differentiates = 2
 
     def sibling(self, kind: type, **fields: Any) -> Any:
         return kind(self.settings, site=self.site, **fields)
@@ -63,15 +68,16 @@ class Integral(_Quadrature):
         return True
 
     def run(self, task: Task) -> Outcome:
-        return integrate(task, *self.settings)
+        smooth = lambda task: integrate(task, *self.settings)
+        return smooth(task) if task.search is None else by_segments(task, smooth)
 
     def result(self, task: Task) -> Outcome:
         values, x, *_ = task.sample.result
         count: Any = ShapeDtypeStruct((), jnp.int32)
-        return Outcome(values, values, count, count, x)
+        return Outcome(values, values, count, count, x, task.search and count)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Outcome, Outcome]:
-        outcome, none = self(*args), Outcome(*[None] * 5)  # type: ignore[arg-type]
+        none = jax.tree.map(lambda _: None, outcome := self(*args))
         task, along = args[0], tangents[0].sample.consts
         if all(d is None for d in along):
             return outcome, none
@@ -175,8 +181,13 @@ class Accepted(_Quadrature):
         return self.explained("the integral", args[0])
 
 
-# A switch that the whole integrand takes at once is seen at any place in it.
-TYPICAL_PLACE = 0.707
-SAMPLED[Integral] = lambda args, _: args[0].sample(TYPICAL_PLACE + 0 * args[0].rtol, jnp.int32(0))[
-    0
-]
+def typical(task: Task, number: int) -> tuple:
+    """The arguments of a sample at which what holds on a whole side is seen."""
+    u, side = jnp.full((), _PLACE, task.rtol.dtype), jnp.int32(number)
+    if task.search is None:
+        return u, side
+    return u, (side, task.search.whole(task.sample.parameters[1][1].edges.cells.shape[1]))
+
+
+SAMPLED[Integral] = lambda args, _: args[0].sample(*typical(args[0], 0)).values
+OFFERED[Integral] = lambda outcome: outcome.pattern

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral as Whole
 from typing import Any
 
@@ -16,8 +17,9 @@ from fdiff._jaxpr.precision import check, products, roundoff
 from fdiff._quad.adaptive import Outcome
 from fdiff._quad.constructs import Accepted, Integral, Settings
 from fdiff._quad.panels import Task
-from fdiff._quad.segments import Piece, by_segments, frozen_along
+from fdiff._quad.segments import Search, at_place, frozen_along, moving_ends
 from fdiff._quad.substitution import inner_point, sampler, spotter
+from fdiff._switch.freezing import Frozen
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.info import Info
 from fdiff._tracing.options import check_tolerances, listed, times
@@ -83,11 +85,8 @@ def quad(
         settings, site = Settings(int(max_steps), roundoff([integrand])), call_site()
         tolerances = _tolerances(rtol, atol, like, dtype, settings.roundoff)
 
-        def integral(f: Piece, edge: Callable, pieces: int, empty: Array, live: Any) -> Outcome:
-            singular = tuple(f.code.singular.tolist())
-            spot = spotter(f.arguments, edge, dtype) if singular else None
-            flags = jnp.asarray(live), empty, spot, 2 * pieces, singular
-            return Integral(settings, site=site)(Task(sampler(f, edge, dtype), *tolerances, *flags))
+        def integral(code: Frozen, edges: Callable, search: Search | None, *shape: Any) -> Outcome:
+            return Integral(settings, site=site)(_task(code, edges, search, tolerances, *shape))
 
         marks = lambda: jnp.concatenate([jnp.asarray(x, dtype).ravel() for x in given])
         with restated("quad"):
@@ -126,13 +125,15 @@ def _between(
         heading, end = jnp.asarray(way[0], fixed.dtype), way[1]
         start = jnp.where(jnp.isinf(lower), jnp.where(jnp.isinf(upper), other, high), low)
         order = jnp.append(jnp.stack([start, end]), jnp.where(heading > 0, points, points[::-1]))
-        return by_segments(integral, f, lambda: heading * jax.vmap(chosen)(order), heading)
+        along, places = frozen_along(f, heading), lambda: heading * jax.vmap(chosen)(order)
+        edges = lambda _, segment: moving_ends(along, places(), segment)
+        return integral(along, edges, Search.of(along, places(), heading), 1, True)
 
-    if not (code := frozen_along(f, 1)).size:
+    if not (code := frozen_along(f, None)).size:
         points = jnp.array([other]) if all(endless) and other == 2 else points
         order = jnp.concatenate([low[None], points, high[None]], dtype=jnp.int32)
-        edge, whole = lambda i: chosen(read(order, i)), Piece(code, fixed[:0])
-        outcome = integral(whole, edge, len(order) - 1, lower == upper, True)
+        edges = lambda i: (chosen(read(order, i)), chosen(read(order, i + 1)))
+        outcome = integral(code, edges, None, len(order) - 1, lower == upper)
     elif rising or not any(endless):
         outcome = outwards((1, high))
     else:
@@ -142,11 +143,22 @@ def _between(
     return outcome._replace(value=jnp.where(backwards, -1, 1) * outcome.value, status=status, x=x)
 
 
+def _task(
+    code: Frozen, edges: Callable, search: Search | None, tolerances: tuple, pieces: int, empty: Any
+) -> Task:
+    singular, side = tuple(code.singular.tolist()), ShapeDtypeStruct((), jnp.int32)
+    like = code.f.parameters[1], side if search is None else (side, search.whole(code.size))
+    sample = sampler(lambda *at: at_place(code, *at)[0], edges, *like)
+    fixed = edges if search is None else lambda _, segment: segment.ends
+    spot = spotter(partial(at_place, code.arguments), fixed, *like) if singular else None
+    flags = jnp.bool(True), jnp.asarray(empty)
+    return Task(sample, spot, *tolerances, *flags, search, 2 * pieces, singular)
+
+
 def _joined(parts: Outcome) -> Outcome:
     worst = read(parts, parts.status.argmax())
-    return worst._replace(
-        value=parts.value.sum(0), error=parts.error.sum(0), steps=parts.steps.sum(dtype=jnp.int32)
-    )
+    total = jax.tree.map(lambda x: x.sum(0, x.dtype), parts)
+    return total._replace(status=worst.status, x=worst.x)
 
 
 def _traced(f: Callable, limits: list[Array]) -> tuple[Closure, PyTree]:

@@ -2,20 +2,18 @@
 
 from functools import reduce
 
-import jax.numpy as jnp
+import jax
 
-from fdiff._quad.constructs import TYPICAL_PLACE, Integral
-from fdiff._quad.segments import NextSwitch
+from fdiff._quad.constructs import Integral, typical
 from fdiff.kinks._find import VISITING, Visitor
-from fdiff.kinks._tape import Counts, Node, added
+from fdiff.kinks._tape import Counts, Node, added, arrays
 
 
 def _visited(visit: Visitor, integral: Integral, args: tuple, outs: tuple) -> Counts:
     """A tie at one point adds nothing to an integral. One that lasts is seen on each side."""
     (task,) = args
-    u = Node(jnp.full((), TYPICAL_PLACE, task.rtol.value.dtype))
-    return reduce(added, (visit(task.sample, u, Node(jnp.int32(i))) for i in range(task.sides)))
+    points = (jax.tree.map(Node, typical(arrays(task), i)) for i in range(task.sides))
+    return reduce(added, (visit(task.sample, *point) for point in points))
 
 
 VISITING[Integral] = _visited
-VISITING[NextSwitch] = lambda *_: {}  # It has no derivative, and its switches are located.

@@ -1,7 +1,7 @@
 """An integral as a task, and what its samples say about one panel."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,6 @@ from fdiff._jaxpr.walker import at_each
 from fdiff._quad.kronrod import GAP, NODES, sums
 from fdiff._quad.probes import Detail, detail, is_torn
 from fdiff._tracing.closures import Closure
-
-# The first spot is at the least normal number to this power, whose square is a normal one too.
-_NEAREST = 0.47
 
 
 class Sample(NamedTuple):
@@ -36,16 +33,18 @@ class Task:
 
     If it is `empty`, only its value is. Where the tolerance cannot be met, `slack` times it does.
     `spot(u, side)` has any steep arguments, some `singular`. In a derivative, the first `guarded`
-    elements must not jump where the hash `decide(u, side)` changes.
+    elements must not jump where the hash `decide(u, side)` changes. With a `search` for switches,
+    each `side` is a pair of its number and a `Segment`.
     """
 
     sample: Closure
+    spot: Closure | None
     rtol: Array
     atol: Array
     slack: Array
     live: Array
     empty: Array
-    spot: Closure | None
+    search: Any
     sides: int = field(metadata={"static": True})
     singular: tuple[bool, ...] = field(metadata={"static": True})
     decide: Closure | None = None
@@ -69,53 +68,38 @@ class Panel(NamedTuple):
     sums: Array
 
 
-def panels(
-    task: Task,
-    side: Array,
-    starts: Array,
-    width: Array,
-    roundoff: float,
-    size: Array,
-    beyond: Array,
-) -> Panel:
-    """The integral so far has this `size`. They lie `beyond` a finite panel, as halves of it."""
-    nodes = starts[:, None] + width * NODES.astype(width.dtype)
-    at = jnp.where(nodes > 0, nodes, GAP * width)
-    flat = at_each(lambda u: task.sample(u, side), at.ravel(), task.sample)
-    values, x, grain, remote = jax.tree.map(lambda x: x.reshape(nodes.shape + x.shape[1:]), flat)
-    faded = _faded(flat.values, nodes.ravel(), size, beyond).reshape(values.shape)
-    values = jnp.where(remote[..., None], faded, values)
-    values = jnp.where(nodes[..., None] > 0, values, jnp.nan)
-    value, error, excess = sums(values, grain, width + 0 * starts, roundoff)
-    harmless = task.rtol * (size + jnp.abs(value).sum(0))
-    found, torn = _probed(task, side, nodes, at, values, width, harmless)
-    rows = jnp.stack([value, jnp.abs(value), error + found.error, excess + found.error], 1)
-    finite, middle = jnp.isfinite(rows).all((1, 2)), NODES.size // 2
-    # Bisection ends where the nodes would be rounded onto each other.
-    divisible = width * GAP > grain[:, middle]
-    named = jnp.where(torn.any(1), jnp.where(torn, x, 0).sum(1), x[:, middle])
-    # Far out on an infinite range, every oscillation is too fine for the precision.
-    torn = torn.any(1) | found.step & ~remote[:, 0] & bool(task.guarded)
-    flags = finite, divisible, found.plain, torn, found.peak & ~remote[:, 0]
-    place = jnp.full(len(starts), side), starts, width + 0 * starts, named
-    return Panel(*place, *flags, jnp.where(finite[:, None, None], rows, 0))
+def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Array) -> Panel:
+    """Those with these sides, starts and widths. The integral so far has this `size`.
 
-
-def _probed(
-    task: Task, side: Array, nodes: Array, at: Array, values: Array, width: Array, harmless: Array
-) -> tuple[Detail, Array]:
-    """For each panel: its detail, and where it is torn."""
-    no, sample = jnp.zeros(len(nodes), bool), lambda u: task.sample(u, side).values
-    found, torn = Detail(jnp.zeros_like(values[:, 0]), ~no, no, no), jnp.zeros(nodes.shape, bool)
+    They lie `beyond` where it was seen to fade if they are the halves of a finite panel.
+    """
+    sides, starts, widths = places
+    nodes = starts[:, None] + widths[:, None] * NODES.astype(widths.dtype)
+    at = jnp.where(nodes > 0, nodes, GAP * widths[:, None])
+    row = lambda x: at_each(lambda u: task.sample(u, x[1]), x[0], task.sample)
+    values, x, grain, remote = at_each(row, (at, sides), task.sample)
+    faded = jax.vmap(_faded, (0, 0, None, None))(values, nodes, size, beyond)
+    values = jnp.where(nodes[..., None] > 0, jnp.where(remote[..., None], faded, values), jnp.nan)
+    value, error, excess = sums(values, grain, widths, roundoff)
+    no, middle = jnp.zeros(len(nodes), bool), NODES.size // 2
+    found, torn, named = Detail(jnp.zeros_like(value), ~no, no, no), no, x[:, middle]
     if task.spot is not None:
-        spot = lambda u: task.spot(u, side)
-        spots = jax.vmap(jax.vmap(spot))(nodes.clip(jnp.finfo(nodes.dtype).tiny ** _NEAREST))
-        probe = lambda x: detail(spot, sample, *x, width, np.array(task.singular))
-        found = lax.map(probe, (spots, values))
+        sample = lambda u, side: task.sample(u, side).values
+        found = detail(task.spot, sample, sides, nodes, values, np.array(task.singular))
     if task.decide is not None:
-        decide, observe = lambda u: task.decide(u, side), lambda u: sample(u)[: task.guarded]
-        torn = lax.map(lambda at: is_torn(decide, observe, at, harmless[: task.guarded]), at)
-    return found, torn
+        observe = lambda u, side: task.sample(u, side).values[: task.guarded]
+        harmless = (task.rtol * (size + jnp.abs(value).sum(0)))[: task.guarded]
+        tears = lax.map(lambda x: is_torn(task.decide, observe, *x, harmless), (at, sides))
+        torn = tears.any(1)
+        named = jnp.where(torn, jnp.where(tears, x, 0).sum(1), named)
+    rows = jnp.stack([value, jnp.abs(value), error + found.error, excess + found.error], 1)
+    finite, near = jnp.isfinite(rows).all((1, 2)), ~remote[:, 0]
+    # Bisection ends where the nodes would be rounded onto each other.
+    divisible = widths * GAP > grain[:, middle]
+    # Far out on an infinite range, every oscillation is too fine for the precision.
+    lost = torn | found.step & near & bool(task.guarded), found.peak & near
+    rows = jnp.where(finite[:, None, None], rows, 0)
+    return Panel(*places, named, finite, divisible, found.plain, *lost, rows)
 
 
 def _faded(values: Array, nodes: Array, size: Array, beyond: Array) -> Array:

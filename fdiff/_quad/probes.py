@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._device.lanes import choose, read
+from fdiff._device.lanes import read
 from fdiff._quad.kronrod import interpolated
 from fdiff._switch.guard import tear
-from fdiff._switch.steep import Steep, between
+from fdiff._switch.steep import Gap, Steep, between
 
+# The first spot is at the least normal number to this power, whose square is a normal one too.
+_NEAREST = 0.47
 # A bracket is halved at most this many times more than the precision has bits, which allows for
 # halving the exponent first where its ends differ by more than the second factor.
 _SPARE_ROUNDS, _LOPSIDED = 16, 4
@@ -48,75 +50,78 @@ class Detail(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    """The bracket around the feature of one `argument`, and the largest `error` seen in it."""
+    """The `bracket` around the first feature that is `pending`, and the largest `error` in it."""
 
     pending: Array
-    argument: Array
-    low: Spot
-    high: Spot
+    bracket: Array
     rounds: Array
     error: Array
     found: Detail
 
 
-def _gap(low: Spot, high: Spot, singular: Any) -> Any:
-    return between(low.steep, high.steep, jnp.abs(high.x - low.x)[..., None], singular)
+def _gaps(spots: Spot, singular: Any) -> Gap:
+    """Between neighbours along the last axis of their places."""
+    low, high = (jax.tree.map(lambda x, s=s: x[..., s, :], spots.steep) for s in np.s_[:-1, 1:])
+    return between(low, high, jnp.abs(jnp.diff(spots.x))[..., None], singular)
 
 
 def detail(
-    spot: Callable, sample: Callable, spots: Spot, values: Array, width: Array, singular: np.ndarray
+    spot: Callable, sample: Callable, sides: Array, nodes: Array, values: Array, singular: Any
 ) -> Detail:
-    """Each feature between the `spots` is closed in on, and compared with the interpolant.
+    """Each feature between a panel's `nodes` is closed in on, and compared with the interpolant.
 
-    `values` are the integrand's at the panel's nodes, and `sample(u)` gives it anywhere.
+    `values` are the integrand's at those nodes, and `sample(u, side)` gives it anywhere.
     """
-    limits, count = jnp.finfo(width.dtype), singular.size
-    lows, highs = (jax.tree.map(lambda x, s=s: x[s], spots) for s in (np.s_[:-1], np.s_[1:]))
-    hides = _gap(lows, highs, singular).hides
+    limits, along = jnp.finfo(nodes.dtype), jax.vmap(spot, (0, None))
+    spots = jax.vmap(along)(nodes.clip(limits.tiny**_NEAREST), sides)
+    hides = _gaps(spots, singular).hides
 
     def narrow(s: _Probe) -> _Probe:
-        fresh, index = s.rounds == 0, s.pending.argmax().astype(jnp.int32)
-        argument = jnp.where(fresh, index % count, s.argument)
-        low, high = choose(fresh, read((lows, highs), index // count), (s.low, s.high))
-        u = jnp.where(high.u > _LOPSIDED * low.u, low.u**0.5 * high.u**0.5, (low.u + high.u) / 2)
-        middle = spot(u)
-        miss = sample(u) - interpolated(values, (u - spots.u[-1]) / width + 1)
-        miss = _SAFETY * jnp.abs(miss) * jnp.minimum(high.u - low.u, _LOPSIDED * u)
-        error = jnp.fmax(jnp.where(fresh, 0, s.error), jnp.where(miss < jnp.inf, miss, 0))
-        left, right = read((_gap(low, middle, singular), _gap(middle, high, singular)), argument)
-        hidden, is_singular = left.hides | right.hides, read(jnp.asarray(singular), argument)
-        spent = (middle.x == low.x) | (middle.x == high.x)
-        spent |= s.rounds >= limits.nmant + _SPARE_ROUNDS
-        over, lost = ~hidden | spent, hidden & spent & ~is_singular
+        index = s.pending.argmax().astype(jnp.int32)
+        pair, argument = lax.div(index, jnp.int32(singular.size)), index % singular.size
+        panel, gap = lax.div(pair, jnp.int32(hides.shape[1])), pair % hides.shape[1]
+        side, own, samples, places = read((sides, nodes, values, spots.u), panel)
+        low, high = jnp.where(s.rounds == 0, lax.dynamic_slice(places, (gap,), (2,)), s.bracket)
+        u = jnp.where(high > _LOPSIDED * low, low**0.5 * high**0.5, (low + high) / 2)
+        seen = along(three := jnp.stack([low, u, high]), side)
+        seen = seen._replace(steep=jax.vmap(read, (0, None))(seen.steep, argument))
+        is_singular, steep = read(jnp.asarray(singular), argument), seen.steep
+        halves = _gaps(seen._replace(steep=Steep(*(x[:, None] for x in steep))), is_singular)
+        miss = sample(u, side) - interpolated(samples, (u - own[0]) / (own[-1] - own[0]))
+        miss = _SAFETY * jnp.abs(miss) * jnp.minimum(high - low, _LOPSIDED * u)
+        error = jnp.fmax(s.error, jnp.where(miss < jnp.inf, miss, 0))
+        spent = (jnp.diff(seen.x) == 0).any() | (s.rounds >= limits.nmant + _SPARE_ROUNDS)
+        hidden, here = halves.hides.any(), jnp.arange(len(nodes)) == panel
+        over, lost = ~hidden | spent, here & hidden & spent & ~is_singular
         # A denominator that reaches zero marks a pole, which the nodes see, or else only noise.
-        counts = over & ~(is_singular & (hidden | (read(middle.steep.value, argument) == 0)))
+        counts = here & over & ~(is_singular & (hidden | (steep.value[1] == 0)))
         found = s.found._replace(
-            error=s.found.error + jnp.where(counts, error, 0),
+            error=s.found.error + jnp.where(counts[:, None], error, 0),
             step=s.found.step | lost,
-            peak=s.found.peak | lost & (left.peak | right.peak),
+            peak=s.found.peak | lost & halves.peak.any(),
         )
-        bracket = choose(left.hides, (low, middle), (middle, high))
-        pending = s.pending & ~(fresh & (jnp.arange(s.pending.size) == index))
-        return _Probe(pending, argument, *bracket, jnp.where(over, 0, s.rounds + 1), error, found)
+        pending = s.pending & ~(over & (jnp.arange(s.pending.size) == index))
+        bracket = jnp.where(halves.hides[0, 0], three[:2], three[1:])
+        return _Probe(pending, bracket, (s.rounds + 1) * ~over, error * ~over, found)
 
-    zeros, zero, no = jnp.zeros_like(values[0]), jnp.int32(0), jnp.bool(False)
-    found = Detail(zeros, ~hides[0].any() & _keeps_its_power(spots, singular), no, no)
-    start = _Probe(hides.ravel(), zero, read(lows, 0), read(highs, 0), zero, zeros, found)
-    return lax.while_loop(lambda s: s.pending.any() | (s.rounds > 0), narrow, start).found
-
-
-def _keeps_its_power(spots: Spot, singular: np.ndarray) -> Array:
-    """Whether each denominator is the same power of the distance at the first two spots."""
-    powers = jnp.abs(spots.steep.slope[:2] * spots.offset[:2, None] / spots.steep.value[:2])
-    change = jnp.abs(powers[0] - powers[1])
-    return ~(singular & (change > _SAME_POWER) & (change < jnp.inf)).any()
+    zeros, no = jnp.zeros_like(values[:, 0]), jnp.zeros(len(nodes), bool)
+    found = Detail(zeros, ~hides[:, 0].any(1) & _keeps_its_power(spots, singular), no, no)
+    start = _Probe(hides.ravel(), nodes[0, :2], jnp.int32(0), zeros[0], found)
+    return lax.while_loop(lambda s: s.pending.any(), narrow, start).found
 
 
-def is_torn(decide: Callable, observe: Callable, nodes: Array, harmless: Array) -> Array:
-    """The node, if any, after which the hash `decide(u)` first changes and `observe(u)` jumps."""
-    hashes = lax.map(decide, nodes)
+def _keeps_its_power(spots: Spot, singular: Any) -> Array:
+    """Whether each denominator is the same power of the distance at a panel's first two spots."""
+    value, slope = (x[:, :2] for x in spots.steep)
+    change = jnp.abs(jnp.diff(jnp.abs(slope * spots.offset[:, :2, None] / value), axis=1))
+    return ~(singular & (change > _SAME_POWER) & (change < jnp.inf)).any((1, 2))
+
+
+def is_torn(decide: Any, observe: Callable, nodes: Array, side: Array, harmless: Array) -> Array:
+    """The node, if any, after which the hash `decide` first changes and `observe` jumps."""
+    hashes = lax.map(lambda u: decide(u, side), nodes)
     changes = hashes[1:] != hashes[:-1]
     (low, first), high = read((nodes, hashes), i := changes.argmax()), read(nodes, i + 1)
-    point = lambda theta: (jnp.where(theta < 1, low + theta * (high - low), high),)
+    point = lambda theta: (jnp.where(theta < 1, low + theta * (high - low), high), side)
     torn = tear(point, decide, observe, harmless, first, changes.any())[0]
     return torn & (jnp.arange(len(nodes)) == i)

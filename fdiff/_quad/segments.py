@@ -5,24 +5,25 @@ differentiable limit, so its motion enters the derivatives of every order.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from fdiff._compile import Construct
 from fdiff._device.lanes import read
 from fdiff._errors import Status
-from fdiff._loop import while_loop
+from fdiff._loop.buffers import repeat
 from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Settings
 from fdiff._ode.sensitivity import opened
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._quad.adaptive import Outcome
+from fdiff._quad.panels import Task
 from fdiff._quad.substitution import inner_point, reach
 from fdiff._switch.freezing import Frozen, Reading
+from fdiff._switch.guard import mixed
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact
 
@@ -49,45 +50,8 @@ class _Levels(System):
         return jnp.zeros_like(y)
 
 
-def _march(problem: Problem) -> March:
-    # Switches that coincide are one only if they move together with everything in the closure.
-    everything = jax.tree.map(lambda x: x if is_inexact(x) else None, problem)
-    system = _Levels(opened(problem, everything)[0], _SEARCH, 0)
-    system.field.steep = [argument for argument in system.field.steep if argument.feeds]
-    return March(system, system)
-
-
-@dataclass(frozen=True)
-class NextSwitch(Construct):
-    """The cursor past the next crossing, and that crossing's leader; with no cursor, the first."""
-
-    differentiates = 1
-
-    def is_nest(self, *args: Any) -> bool:
-        return True
-
-    def run(self, problem: Problem, at: Cursor | None) -> tuple[Cursor, Array]:
-        march, none = _march(problem), jnp.int32(-1)
-        if at is None:
-            at = march.start()
-            assert at.course is not None
-            h = jnp.minimum(at.h, _FIRST_SHARE * reach(at.t))
-            return at._replace(h=h, course=at.course._replace(longest=h, outset=at.t)), none
-
-        def step(state: tuple) -> tuple[Cursor, Array]:
-            at, stride, _, _ = march.advance(state[0], problem.atol, _SEARCH.max_steps)
-            assert stride.crossing is not None
-            return at, jnp.where(stride.crossed, stride.crossing.leader, none)  # type: ignore[arg-type]
-
-        return lax.while_loop(lambda state: state[0].running & (state[1] < 0), step, (at, none))
-
-    def jvp(self, args: tuple, tangents: tuple) -> tuple[Any, Any]:
-        outs = self(*args)
-        return outs, jax.tree.map(lambda _: None, outs)
-
-
 class _Edge(NamedTuple):
-    """The switch at `x` of the `leader` among `cells`; or if that is negative, `marks()[mark]`."""
+    """At `x`, the switch of the `leader` among `cells`; or if that is negative, this `mark`."""
 
     x: Array
     cells: Array
@@ -95,119 +59,143 @@ class _Edge(NamedTuple):
     mark: Array
 
 
+class Segment(NamedTuple):
+    """Its two `edges`, which are at the `ends`. The cells of the second hold between them."""
+
+    edges: _Edge
+    ends: Array
+
+
+class Search(NamedTuple):
+    """The way along which to look for switches. `marks` has its start, its end and the points."""
+
+    problem: Problem
+    marks: Array
+
+    @classmethod
+    def of(cls, code: Frozen, marks: Array, heading: Array) -> "Search":
+        (start, end), y = marks[:2], jnp.zeros(1, marks.dtype)
+        ts = jnp.stack([start, jnp.where(jnp.isinf(end), start + _HORIZON * reach(start), end)])
+        problem = Problem(code.f, None, None, y, ts, marks[2:], [], y[0] + 1, y + 1, heading)
+        return lax.stop_gradient(cls(problem, marks))
+
+    def whole(self, levels: int) -> Segment:
+        """The segment from the start to the end, in which no decision is frozen."""
+        x, none = jnp.full(2, inner_point(*self.marks[:2])), jnp.full(2, -1, jnp.int32)
+        cells = jnp.full((2, levels), jnp.nan, x.dtype)
+        return Segment(_Edge(x, cells, none, jnp.arange(2, dtype=jnp.int32)), self.marks[:2])
+
+
+def frozen_along(f: Closure, heading: Array | None) -> Frozen:
+    """`f(heading * t)` as the rate of a state that it ignores."""
+    (x,) = f.parameters
+    along = lambda y, t, p: f(t if heading is None else heading * t)
+    return Frozen(stage(along, jax.ShapeDtypeStruct((1,), x.dtype), x, []), (), True, True)
+
+
+def at_place(method: Callable, x: Array, segment: Segment | None = None) -> Any:
+    """A method of such a `Frozen`, within the segment."""
+    cells = jnp.zeros(0, x.dtype) if segment is None else segment.edges.cells[1]
+    return method(jnp.zeros(1, x.dtype), x, [], cells)
+
+
+def _level(code: Frozen, edge: _Edge, x: Array) -> tuple[Reading, Reading]:
+    """The leader's reading, and its slope."""
+    seen = lambda x: read(code(jnp.zeros(1, x.dtype), x, [], edge.cells)[1], edge.leader)
+    return jax.jvp(seen, (x,), (jnp.ones_like(x),))
+
+
+def moving_ends(code: Frozen, marks: Array, segment: Segment) -> Array:
+    """The segment's ends, as functions of the `marks` and of what the `code` closes over."""
+
+    def place(edge: _Edge) -> Array:
+        def newton(x: Array, _: None) -> tuple[Array, None]:
+            level, speed = (reading.level for reading in _level(code, edge, x))
+            held, pace = lax.stop_gradient((level, speed))
+            usable = jnp.isfinite(held + pace) & (pace != 0)
+            return x - jnp.where(usable, level - held, 0) / jnp.where(usable, speed, 1), None
+
+        switch = lax.scan(newton, edge.x, length=_NEWTON_STEPS)[0]
+        return jnp.where(edge.leader >= 0, switch, read(marks, edge.mark))
+
+    return lax.map(place, segment.edges)
+
+
 class _Progress(NamedTuple):
-    edge: _Edge
+    segment: Segment
     at: Cursor
-    segments: Array
+    count: Array
     going: Array
     # The sizes of the segments, of which earlier ones count for less and less.
     recent: Array
     outcome: Outcome
 
 
-class Piece(NamedTuple):
-    """An integrand with its decisions frozen in these `cells`."""
+def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
+    """`integrate` gives the integral of a smooth function."""
+    search, zero, zeros = task.search, jnp.int32(0), jnp.zeros_like(task.atol)
+    # Switches that coincide are one only if they move together with everything in the closure.
+    everything = jax.tree.map(lambda x: x if is_inexact(x) else None, search.problem)
+    system = _Levels(opened(search.problem, everything)[0], _SEARCH, 0)
+    system.field.steep = [argument for argument in system.field.steep if argument.feeds]
+    march, code = March(system, system), Frozen(search.problem.rate, (), True, True)
+    at, eps, endless = march.start(), jnp.finfo(zeros.dtype).eps, jnp.isinf(search.marks[1])
+    assert at.course is not None
+    h = jnp.minimum(at.h, _FIRST_SHARE * reach(at.t))
+    at = at._replace(h=h, course=at.course._replace(longest=h, outset=at.t))
 
-    code: Frozen
-    cells: Array
-
-    def __call__(self, x: Array) -> Array:
-        return self.code(jnp.zeros(1, x.dtype), x, [], self.cells)[0]
-
-    def arguments(self, x: Array) -> Array:
-        return self.code.arguments(jnp.zeros(1, x.dtype), x, [], self.cells)
-
-    def level(self, x: Array, index: Array) -> tuple[Reading, Reading]:
-        """One level's reading, and its slope."""
-        seen = lambda x: read(self.code(jnp.zeros(1, x.dtype), x, [], self.cells)[1], index)
-        return jax.jvp(seen, (x,), (jnp.ones_like(x),))
-
-
-def frozen_along(f: Closure, heading: Any) -> Frozen:
-    """`f(heading * t)` as the rate of a state that it ignores."""
-    (x,) = f.parameters
-    along = lambda y, t, p: f(t if isinstance(heading, int) else heading * t)
-    return Frozen(stage(along, jax.ShapeDtypeStruct((1,), x.dtype), x, []), (), True, True)
-
-
-class _Path(NamedTuple):
-    """The way from the first of `marks()` to the second. `fixed` is the `code`, as a constant."""
-
-    integral: Callable[..., Outcome]
-    code: Frozen
-    fixed: Frozen
-    marks: Callable[[], Array]
-    places: Array
-    problem: Problem
-
-    def polished(self, edge: _Edge) -> Array:
-        """The search ends just past a switch, where a singularity would be felt."""
-        seen, speed = Piece(self.fixed, edge.cells).level(edge.x, edge.leader)
-        steps = (seen.level - jnp.stack([seen.lower, seen.upper])) / speed.level
-        size = jnp.abs(edge.x) + jnp.minimum(self.problem.span, reach(self.places[0]))
-        near = jnp.abs(steps) <= _ROUNDINGS * jnp.finfo(size.dtype).eps * size
-        return edge.x - jnp.where(near[0], steps[0], jnp.where(near[1], steps[1], 0))
-
-    def place(self, edge: _Edge) -> Array:
-        def newton(x: Array, _: None) -> tuple[Array, None]:
-            level, speed = (r.level for r in Piece(self.code, edge.cells).level(x, edge.leader))
-            held, pace = lax.stop_gradient((level, speed))
-            usable = jnp.isfinite(held + pace) & (pace != 0)
-            return x - jnp.where(usable, level - held, 0) / jnp.where(usable, speed, 1), None
-
-        switch = lax.scan(newton, edge.x, length=_NEWTON_STEPS)[0]
-        return jnp.where(edge.leader >= 0, switch, read(self.marks(), edge.mark))
-
-    def segment(self, state: _Progress) -> _Progress:
-        state = lax.stop_gradient(state)._replace(outcome=state.outcome)
-        (at, leader), mode, total = (
-            NextSwitch()(self.problem, state.at),
-            state.at.mode,
-            state.outcome,
-        )
-        eps, endless = jnp.finfo(at.t.dtype).eps, jnp.isinf(self.places[1])
-        lost = state.segments >= jnp.where(endless, _ENDLESS_SWITCHES, MAX_SWITCHES)
-        lost |= ~at.running & (at.status != Status.CONVERGED)
-        last = (leader < 0) | lost
-        is_switch, mark = ~last & (leader < self.code.size), jnp.where(last, 1, mode.piece + 2)
-        edge = _Edge(at.t, mode.cells, jnp.where(is_switch, leader, -1), mark)
-        # Where there is no switch, a level may have no derivative either.
-        inner = inner_point(self.places[0], self.places[1])
-        edge = edge._replace(x=jnp.where(is_switch, self.polished(edge), inner))
-        edges = jax.tree.map(lambda *xs: jnp.stack(xs), state.edge, edge)
-        marked = jax.vmap(read, (None, 0))(self.places, edges.mark)
-        ends = jnp.where(edges.leader >= 0, edges.x, marked)
+    def step(state: _Progress, _: None, live: Array) -> tuple[_Progress, None]:
+        at, segment, last, lost = _next(search, march, code, state, live)
+        ends, total = segment.ends, state.outcome
         # Between switches that coincide, only a singularity has no share.
         narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
-        with_slope = lambda x: jax.jvp(Piece(self.fixed, mode.cells), (x,), (jnp.ones_like(x),))
-        singular = ~jnp.isfinite(jnp.stack(lax.map(with_slope, ends))).all()
-        live = ~(narrow & singular & ((state.segments > 0) | ~last)) & ~lost
-        piece, place = Piece(self.code, mode.cells), lambda i: self.place(read(edges, i))
-        part = self.integral(piece, place, 1, ends[0] == ends[1], live)
-        size = jnp.abs(lax.stop_gradient(total.value))
-        faded = endless & (state.recent <= eps * size).all() & size.any()
-        recent = _MEMORY * state.recent + jnp.abs(lax.stop_gradient(part.value))
+        value = lambda x: at_place(code, x, segment)[0]
+        with_slope = lambda x: jnp.stack(jax.jvp(value, (x,), (jnp.ones_like(x),)))
+        singular = ~jnp.isfinite(lax.map(with_slope, ends)).all()
+        live &= ~(narrow & singular & ((state.count > 0) | ~last)) & ~lost
+        within = lambda f: f and stage(lambda u, side: f(u, (side, segment)), ends[0], zero)
+        parts: Any = {name: within(getattr(task, name)) for name in ("sample", "spot", "decide")}
+        part = integrate(replace(task, **parts, live=live, empty=task.empty & (ends[0] == ends[1])))
+        faded = endless & (state.recent <= eps * abs(total.value)).all() & total.value.any()
         status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
+        x = search.problem.sign * jnp.where(lost, at.t, part.x)
+        assert total.pattern is not None
+        pattern = mixed(total.pattern.astype(jnp.uint32), segment.edges.cells[1]).astype(jnp.int32)
         sums = total.value + part.value, total.error + part.error
-        total = Outcome(*sums, status, total.steps + part.steps, jnp.where(lost, at.t, part.x))
-        return _Progress(edge, at, state.segments + 1, ~last & (status == 0), recent, total)
+        total = Outcome(*sums, status, total.steps + part.steps, x, pattern)
+        recent = _MEMORY * state.recent + jnp.abs(part.value)
+        return _Progress(segment, at, state.count + 1, ~last & (status == 0), recent, total), None
+
+    before = jax.tree.map(lambda x: x[::-1], search.whole(code.size))
+    nothing = Outcome(zeros, zeros, zero, zero, search.marks[0], zero)
+    first = _Progress(before, at, zero, task.live, zeros, nothing)
+    return repeat(lambda state: state.going, step, first, None)[0].outcome
 
 
-def by_segments(
-    integral: Callable[..., Outcome], f: Closure, marks: Callable[[], Array], heading: Array
-) -> Outcome:
-    """The integral of `f(heading * x)`. `marks()` has its finite start, its end, and sorted points.
+def _next(
+    search: Search, march: March, code: Frozen, state: _Progress, live: Array
+) -> tuple[Cursor, Segment, Array, Array]:
+    """The cursor past the next segment; that; if it is the last; and if its end is `lost`."""
 
-    `integral(piece, edge, pieces, empty, live)` is that of a smooth function.
-    """
-    places, code = lax.stop_gradient(marks()), frozen_along(f, heading)
-    (start, end), y, zero = places[:2], jnp.zeros(1, places.dtype), jnp.int32(0)
-    fixed = Frozen(lax.stop_gradient(code.f), (), True, True)
-    ts = jnp.stack([start, jnp.where(jnp.isinf(end), start + _HORIZON * reach(start), end)])
-    problem = Problem(fixed.f, None, None, y, ts, places[2:], [], y[0] + 1, y + 1, y[0] + 1)
-    at, zeros = NextSwitch()(problem, None)[0], jnp.zeros(f.result.shape, y.dtype)
-    edge = _Edge(inner_point(start, end), at.mode.cells, zero - 1, zero)
-    first = _Progress(edge, at, zero, zero == 0, zeros, Outcome(zeros, zeros, zero, zero, start))
-    segment = _Path(integral, code, fixed, marks, places, problem).segment
-    outcome = while_loop(lambda state: state.going, segment, first).outcome
-    return outcome._replace(x=heading * outcome.x)
+    def step(carry: tuple) -> tuple[Cursor, Array]:
+        at, stride, _, _ = march.advance(carry[0], search.problem.atol, _SEARCH.max_steps)
+        assert stride.crossing is not None and stride.crossed is not None
+        return at, jnp.where(stride.crossed, stride.crossing.leader, -1)
+
+    going = lambda carry: live & carry[0].running & (carry[1] < 0)
+    (at, leader), mode = lax.while_loop(going, step, (state.at, jnp.int32(-1))), state.at.mode
+    lost = state.count >= jnp.where(jnp.isinf(search.marks[1]), _ENDLESS_SWITCHES, MAX_SWITCHES)
+    lost |= ~at.running & (at.status != Status.CONVERGED)
+    last = (leader < 0) | lost
+    is_switch, mark = ~last & (leader < code.size), jnp.where(last, 1, mode.piece + 2)
+    edge = _Edge(at.t, mode.cells, jnp.where(is_switch, leader, -1), mark)
+    # The search ends just past a switch, where a singularity would be felt.
+    seen, speed = _level(code, edge, edge.x)
+    steps = (seen.level - jnp.stack([seen.lower, seen.upper])) / speed.level
+    size = jnp.abs(edge.x) + jnp.minimum(search.problem.span, reach(search.marks[0]))
+    near = jnp.abs(steps) <= _ROUNDINGS * jnp.finfo(size.dtype).eps * size
+    x = edge.x - jnp.where(near[0], steps[0], jnp.where(near[1], steps[1], 0))
+    # Where there is no switch, a level may have no derivative either.
+    edge = edge._replace(x=jnp.where(is_switch, x, inner_point(*search.marks[:2])))
+    new = Segment(edge, jnp.where(is_switch, x, read(search.marks, mark)))
+    return at, jax.tree.map(lambda old, x: jnp.stack([old[1], x]), state.segment, new), last, lost

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from fdiff._quad.panels import Sample
 from fdiff._quad.probes import Spot
@@ -37,6 +37,10 @@ def inner_point(lower: Array, upper: Array) -> Array:
     return jnp.where(below | above, beside, lower + _SPLIT * (upper - lower))
 
 
+def _segment(side: Any) -> tuple:
+    return side[1:] if isinstance(side, tuple) else ()
+
+
 class _Side(NamedTuple):
     """It leads from the finite `origin` in the direction `heading`, or comes in if `remote`."""
 
@@ -46,9 +50,10 @@ class _Side(NamedTuple):
     remote: Array
 
     @classmethod
-    def of(cls, edge: Callable[[Array], Array], side: Array) -> "_Side":
-        piece, is_right = lax.div(side, jnp.int32(2)), lax.rem(side, jnp.int32(2)) == 1
-        left, right = edge(piece), edge(piece + 1)
+    def of(cls, edges: Callable, side: Any) -> "_Side":
+        number = side[0] if _segment(side) else side
+        left, right = edges(lax.div(number, jnp.int32(2)), *_segment(side))
+        is_right = lax.rem(number, jnp.int32(2)) == 1
         own, other = jnp.where(is_right, right, left), jnp.where(is_right, left, right)
         remote = jnp.isinf(lax.stop_gradient(own))
         endless, origin = (
@@ -68,20 +73,19 @@ class _Side(NamedTuple):
         ), offset
 
 
-def _staged(f: Callable, dtype: Any) -> Closure:
-    return pruned(f, ShapeDtypeStruct((), dtype), ShapeDtypeStruct((), jnp.int32))
+def sampler(f: Callable, edges: Callable, *like: Any) -> Closure:
+    """`(u, side) -> Sample`, for arguments `like` these.
 
-
-def sampler(f: Callable[[Array], Array], edge: Callable[[Array], Array], dtype: Any) -> Closure:
-    """`(u, side) -> Sample`, for an `edge(i)` that increases. No piece has two infinite ones.
+    `edges(i)` are those of a piece, which are not both infinite. With switches, it and `f` take the
+    side's segment too.
 
     The edges are computed inside the closure. Where one is a value that `f` closes over, the two
     are then one parameter; at a singularity, their separate derivatives would diverge.
     """
-    limits = jnp.finfo(dtype)
+    limits = jnp.finfo(like[0].dtype)
 
-    def sample(u: Array, index: Array) -> Sample:
-        side = _Side.of(edge, index)
+    def sample(u: Array, index: Any) -> Sample:
+        side = _Side.of(edges, index)
         x, offset = side.at(u)
         (origin, _, scale, remote), place, way = lax.stop_gradient((side, x, offset))
         # The slope is that at the point to which `x` was rounded, or an end's singularity would
@@ -89,19 +93,19 @@ def sampler(f: Callable[[Array], Array], edge: Callable[[Array], Array], dtype: 
         allowed = ~remote & (jnp.abs(origin) < _NEAR_ORIGIN * scale) & (way > 0)
         moved = jnp.where(allowed, jnp.sqrt(jnp.abs(place - origin) / way), 1)
         grain = jnp.maximum(limits.eps * jnp.abs(place), limits.tiny) / jnp.abs(2 * way / u)
-        values = f(x) * (2 * offset / u * moved)
+        values = f(x, *_segment(index)) * (2 * offset / u * moved)
         return Sample(values, place, jnp.maximum(grain, limits.eps * u), remote)
 
-    return _staged(sample, dtype)
+    return pruned(sample, *like)
 
 
-def spotter(arguments: Callable, edge: Callable[[Array], Array], dtype: Any) -> Closure:
+def spotter(arguments: Callable, edges: Callable, *like: Any) -> Closure:
     """`(u, side) -> Spot`, for the steep `arguments(x)` of the integrand."""
 
-    def spot(u: Array, index: Array) -> Spot:
-        side = _Side.of(edge, index)
+    def spot(u: Array, index: Any) -> Spot:
+        side, along = _Side.of(edges, index), lambda x: arguments(x, *_segment(index))
         x = side.at(u, _CLEAR)[0]
-        steep = jax.jvp(arguments, (x,), (jnp.where(side.remote, -side.heading, side.heading),))
+        steep = jax.jvp(along, (x,), (jnp.where(side.remote, -side.heading, side.heading),))
         return Spot(u, x, jnp.abs(x - side.origin), Steep(*steep))
 
-    return lax.stop_gradient(_staged(spot, dtype))
+    return lax.stop_gradient(pruned(spot, *like))

@@ -34,6 +34,8 @@ _CUT = {"log", "log1p", "pow", "sqrt", "rsqrt"}
 _ROOTS = {"pow", "rsqrt", "sqrt"}
 _NOT_DECISIONS = {"is_finite", "bitcast_convert_type"}
 _HALVINGS = 40
+# Construct -> the discrete part of its outputs, which changes where they may have a kink.
+OFFERED: dict[type, Callable] = {Solve: lambda found: found.side}
 # Construct -> `(args, outs) ->` its closures' values at typical points, in place of its `witness`.
 SAMPLED: dict[type, Callable] = {
     Solve: lambda args, found: (
@@ -66,14 +68,16 @@ def _outcomes(eqn: JaxprEqn) -> Callable | None:
         return None
     if name in _CUT and jnp.iscomplexobj(eqn.invars[0].aval):
         return lambda xs, outs: [xs[0].imag < 0]
-    if is_construct(eqn, Solve):
-        return lambda xs, outs: jax.tree.leaves(eqn.params["call"].out_tree.unflatten(outs).side)
+    if is_construct(eqn, tuple(OFFERED)):
+        call = eqn.params["call"]
+        offered = lambda outs: OFFERED[type(call.construct)](call.out_tree.unflatten(outs))
+        return lambda xs, outs: jax.tree.leaves(offered(outs))
     if len(eqn.outvars) == 1 and not is_inexact(eqn.outvars[0].aval):
         return lambda xs, outs: outs
     return _OUTCOMES.get(name)
 
 
-def _mixed(state: Any, outcome: Array) -> Array:
+def mixed(state: Any, outcome: Array) -> Array:
     codes = outcome.real.astype(jnp.int32).astype(jnp.uint32).ravel()
     weights = 2 * jnp.arange(codes.size, dtype=jnp.uint32) * 40503 + 1
     return state * 31 + (codes * weights).sum(dtype=jnp.uint32)
@@ -143,10 +147,10 @@ class _Decisions(Walker):
         squares = name == "square" or (name == "integer_pow" and power % 2 == 0)
         squares |= name in ("mul", "dot_general") and values[0] is values[1]
         if is_inexact(x) and (name == "abs" or (squares and not losing)):
-            return _mixed(np.uint32(0), x.real < 0), name == "abs"
+            return mixed(np.uint32(0), x.real < 0), name == "abs"
         if not losing:
             return None, None
-        signs = reduce(_mixed, (v.signs for v in losing))
+        signs = reduce(mixed, (v.signs for v in losing))
         folded = name in _ROOTS or any(v.folded for v in losing)
         divides = (name == "div" and isinstance(values[1], _Moving)) or name in ("pow", "rsqrt")
         if folded and (divides or (name == "integer_pow" and power < 0)):
@@ -155,7 +159,7 @@ class _Decisions(Walker):
 
     def _note(self, outcome: Array) -> None:
         if not jnp.iscomplexobj(outcome):
-            self.state, self.sites[self.site] = _mixed(self.state, outcome), None
+            self.state, self.sites[self.site] = mixed(self.state, outcome), None
 
 
 def may_decide(jaxpr: Jaxpr) -> bool:

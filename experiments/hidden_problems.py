@@ -176,10 +176,10 @@ class Fdiff:
     ode = staticmethod(lambda f, y0, end: fdiff.odeint(f, y0, jnp.stack([0 * end, end]))[-1])
 
 
-def found(solver, name, drawn, options=None):
+def found(solver, name, drawn):
     """A row for each case, with NaN for what was refused."""
     one = lambda case: to_second_order(lambda p: KINDS[name][0](solver, case, p))(0 * case.place)
-    return np.asarray(jax.jit(lambda cases: lax.map(one, cases), compiler_options=options)(drawn))
+    return np.asarray(jax.jit(lambda cases: lax.map(one, cases))(drawn))
 
 
 def tally(name, drawn, results):

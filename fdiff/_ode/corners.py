@@ -40,11 +40,12 @@ class Undefined(Construct):
 
 def corners(system: System, ys: Array, dq: list[Any], site: str) -> Array | int:
     """Zeros to add to the tangent of `ys`, but NaN at a corner."""
-    problem, base, q = system.problem, system.base, system.problem.parameters
+    problem, base = system.problem, system.base
     timed = ~base.follows_state
     moves = dq[0] is not None or (timed.any() and any(d is not None for d in dq))
     if not moves or system.settings.halts:
         return 0
+    q = jax.lax.stop_gradient(problem.parameters)
 
     def at(point: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         y, t = point

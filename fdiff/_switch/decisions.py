@@ -22,11 +22,13 @@ from fdiff._jaxpr.walker import Scan, Walker, While, equations
 from fdiff._switch.steep import steep_operands
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
+from fdiff._tracing.trees import is_inexact
 from fdiff.kinks._programs import hidden_search, is_for_value
 
 COMPARISONS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
 COMPARISONS |= {"lt_to": operator.lt, "le_to": operator.le}
-_JUMPS = {*COMPARISONS, "sign", "floor", "ceil", "round", "rem"}
+_WHOLE = {"sign", "floor", "ceil", "round"}
+_JUMPS = {*COMPARISONS, *_WHOLE, "rem"}
 _KINKS = {"max", "min", "abs", "relu"}
 # What the proof of continuity can evaluate, and through how many operations it looks.
 _ARITHMETIC: dict[str, Callable] = COMPARISONS | {
@@ -154,6 +156,8 @@ class _Term:
     name: str = ""
     operands: Sequence["_Term"] = ()
     number: float | None = None
+    # Whether it depends on them only through whole numbers, as an entry of a table does.
+    stepped: bool = True
 
 
 class _Reader(Tracking):
@@ -179,7 +183,9 @@ class _Reader(Tracking):
         name, kind, depends = eqn.primitive.name, kind_of(eqn), _union(values)
         depends = 0 if name == "stop_gradient" or not depends else depends
         depends |= _OPAQUE * bool(depends and name not in _ELEMENTARY)
-        outs = [_Term(depends, kind or name, values) for _ in eqn.outvars]
+        stepped = not depends or all(value.stepped for value in values) or kind in _WHOLE
+        flat = [stepped or not is_inexact(var.aval) for var in eqn.outvars]
+        outs = [_Term(depends, kind or name, values, stepped=x) for x in flat]
         for value in values:
             self.users[value] += outs
         reachable = not any(e.primitive.name == "custom_jvp_call" for e in self.stack[:-1])
@@ -187,7 +193,7 @@ class _Reader(Tracking):
             self.found.append((self.path, kind, self.lengths + eqn.outvars[0].aval.shape, outs[0]))
         for sort, i in steep_operands(eqn):
             term, atom = (outs[0], eqn.outvars[0]) if name == "pow" else (values[i], eqn.invars[i])
-            if values[i].depends and term.depends < _OPAQUE:
+            if not values[i].stepped and term.depends < _OPAQUE:
                 self.steep.append((self.path, sort, self.lengths + atom.aval.shape, term))
         return outs
 
@@ -202,8 +208,8 @@ class _Reader(Tracking):
         values, self.lengths = [*loop.consts, *loop.carry, *loop.xs], (*self.lengths, loop.length)
         depends = _union(values)
         depends |= _OPAQUE * bool(depends and not is_elementary(compat.opened(loop.body)[0]))
-        carried = [_Term(depends, operands=values) for _ in loop.carry]
-        slices = [_Term(x.depends, operands=[x]) for x in loop.xs]
+        carried = [_Term(depends, operands=values, stepped=not depends) for _ in loop.carry]
+        slices = [_Term(x.depends, operands=[x], stepped=x.stepped) for x in loop.xs]
         outs = self.run(loop.body, [*loop.consts, *carried, *slices])
         self.lengths = self.lengths[:-1]
         return self.default(eqn, values + outs)
@@ -274,7 +280,8 @@ def _read(f: Closure, searches: dict[int, Closure | None]) -> _Reader:
     notable = lambda e: kind_of(e) or _is_extremum(e) or "_prim" in e.params or steep_operands(e)
     if any(map(notable, equations(jaxpr))):
         depends = [0] * len(f.consts) + [_STATE, _TIME] + [0] * len(jaxpr.invars)
-        reader.results = reader.run(jaxpr, [_Term(d) for d, _ in zip(depends, jaxpr.invars)])
+        terms = [_Term(d, stepped=not d) for d, _ in zip(depends, jaxpr.invars)]
+        reader.results = reader.run(jaxpr, terms)
         for result in reader.results:
             reader.users[result].append(_Term())
     return reader

@@ -1,0 +1,131 @@
+"""What samples alone would miss: narrow features, switches that cannot be located, and units."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
+
+import fdiff
+from experiments import hidden_problems as problems
+from fdiff import NotDifferentiableError, odeint, odeint_until, quad
+from tests.ode.helpers import compiled, derivative
+
+
+@pytest.mark.parametrize("name", problems.KINDS)
+def test_seeded_problems_are_right_or_loud(float32, name):
+    drawn = problems.cases(0, 36, np.float32)
+    right, wrong = problems.tally(name, drawn, problems.found(problems.Fdiff, name, drawn))
+    assert not wrong.any()
+    if "switches" in name:  # A first derivative needs no kink's place, and a third are kinks.
+        assert right.sum(0).tolist() == [36, 12, 0]
+    else:
+        assert right.mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("f", "end", "expected"),
+    [
+        (lambda x: x * norm.pdf(x, 5000, 2), np.inf, 5000),
+        (lambda x: (x + 1e-20) ** -0.9, 1, 9.9),
+        (lambda x: 1 + x * jnp.exp(-x / 1e-12) / 1e-24, 1, 2),
+        (lambda x: jnp.exp(-x) / (1 + 0 * jnp.exp(9 * jnp.sin(x))), np.inf, 1),
+    ],
+)
+def test_detail_at_any_scale_of_an_integral(float32, f, end, expected):
+    assert quad(f, 0, end) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_pulse_that_the_precision_cannot_show_is_loud(float32):
+    area = lambda width: quad(lambda x: norm.pdf(x, 0, width), -1, 1)
+    reached = lambda width: odeint(lambda y, t: norm.pdf(t, 20, width), 0.0, [0, 100])[-1]
+    found = compiled(jax.vmap(lambda width: (area(width), reached(width))))(jnp.array([0.1, 1e-12]))
+    assert_allclose(found, [[1, np.nan]] * 2, rtol=1e-4)
+
+
+def test_a_refusal_names_the_line_of_the_switch():
+    def nearest(x, p):
+        return fdiff.argmin(lambda u: (u - x) ** 2, 0.0, bounds=(None, p))
+
+    line = nearest.__code__.co_firstlineno + 1
+    end = lambda p: odeint(lambda y, t: nearest(y, p), 0.5, [0, 2])[-1]
+    with pytest.raises(NotDifferentiableError, match=rf"t = 0.693.*test_hidden.py:{line}\)"):
+        derivative(end, "ff")(1.0)
+    first = lambda p: quad(lambda x: jnp.argsort(jnp.array([x, p]))[0], 0, 1)
+    with pytest.raises(NotDifferentiableError, match=r"near x = 0.[23].*a sort"):
+        jax.grad(first)(0.3)
+
+
+@pytest.mark.sweep
+def test_the_corner_of_an_inner_integral_is_guarded():
+    area = lambda p: quad(lambda x: quad(lambda y: 1.0 * (x + y < p), 0, 1), 0, 1)
+    slope, bend = compiled(lambda p: jax.jvp(derivative(area, "f"), (p,), (1.0,)))(0.3)
+    assert slope == pytest.approx(0.3, rel=1e-6)
+    assert np.isnan(bend)
+
+
+def test_a_limit_that_is_nan_is_refused_at_once():
+    with pytest.raises(ValueError, match="the limit b is NaN"):
+        quad(jnp.sin, 0, np.nan)
+    info = compiled(lambda b: quad(jnp.sin, 0, b, full_output=True)[1])(np.nan)
+    assert (info.status, info.steps) == (fdiff.Status.NON_FINITE, 0)
+
+
+def test_thresholds_are_resolved_however_small_or_brief(float32):
+    low = odeint_until(lambda y, t: -y, 1.0, 0, lambda y, t: y - 1e-25, t_max=100)[0]
+    near = lambda y, t: jnp.hypot(y - 111, 0.05) - 0.1
+    brief = odeint_until(lambda y, t: 1.0, 0.0, 0, near, t_max=1000)[0]
+    assert_allclose([low, brief], [25 * np.log(10), 111 - 0.0075**0.5], rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["tsit5", "stiff"])
+def test_no_small_state_stalls_the_integration(method):
+    def rate(y, t):
+        noise = 1e12 * (jnp.sin(t) ** 2 + jnp.cos(t) ** 2 - 1)
+        tank = -jnp.sqrt(jnp.maximum(y[4], 0))
+        return jnp.stack([y[1], 1.3 - 1.1 * y[0] - y[1], noise, -y[3], tank, t**7])
+
+    run = lambda y0: odeint(rate, y0, [0, 30, 1000], method=method, full_output=True)
+    ys, info = compiled(run)(jnp.array([0.0, 0, 0, 1, 1, 0]))
+    assert info.converged
+    assert info.steps < 3000
+    assert_allclose(ys[2, [0, 1, 3, 4, 5]], [1.3 / 1.1, 0, 0, 0, 1e24 / 8], rtol=1e-7, atol=1e-9)
+    assert ys[1, 3] == pytest.approx(np.exp(-30), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("mode", "fr")
+def test_units_change_no_derivative(float32, mode):
+    def end(speed, units):
+        rate = lambda y: jnp.stack([-y[0], speed * y[2], -speed * y[1], speed * y[1]])
+        scaled = lambda z, t: units * rate(z / units)
+        return (odeint(scaled, units * jnp.array([1, 0, 1, 0]), [0, 10])[-1] / units)[1:].sum()
+
+    units = 10.0 ** jnp.array([[0, 0, 0, 0], [12, -12, -12, -12], [0, 12, -12, 0], [-12, 0, 0, 12]])
+    found = compiled(jax.vmap(lambda units: derivative(lambda w: end(w, units), mode)(3.0)))(units)
+    assert_allclose(found, np.full(4, 10 * np.cos(30)), rtol=2e-3)
+
+
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_only_an_output_on_a_moving_switch_has_no_derivative(jacobian):
+    rate = lambda p: lambda y, t: jnp.array([1.0 * (t < p[0]), p[1]])
+    found = compiled(jacobian(lambda p: odeint(rate(p), jnp.zeros(2), [0, 1, 2])))(jnp.ones(2))
+    expected = [[[0, 0], [0, 0]], [[np.nan, 0], [0, 1]], [[1, 0], [0, 2]]]
+    assert_allclose(found, expected, atol=1e-9)
+
+
+def test_a_gradient_needs_no_two_evaluations_to_agree(float32):
+    """Each call adds its terms in another order. So many steps are replayed from checkpoints."""
+    rng = np.random.default_rng(0)
+    terms = np.float32([30, -30.5, 0.25, 0.25, 1.1, -0.1])
+    shuffled = lambda t: np.float32(sum(rng.permutation(terms * np.float32(1 + t / 1e3))))
+    shape = jax.ShapeDtypeStruct((), np.float32)
+    one = lambda t: jax.pure_callback(shuffled, shape, t) / (1 + t / 1e3)
+
+    def end(speed):
+        rate = lambda y, t: speed * one(jax.lax.stop_gradient(t)) * jnp.stack([y[1], -y[0]])
+        start = jnp.zeros((2, 4000)).at[1].set(1)
+        return odeint(rate, start, [0, 30], rtol=1e-6, atol=1e-6)[-1, 0].mean()
+
+    gradient = compiled(jax.grad(end))
+    assert_allclose([gradient(1.0) for _ in range(3)], 30 * np.cos(30), atol=2e-3)

@@ -65,7 +65,7 @@ def corners(system: System, ys: Array, dq: list[Any], site: str) -> Array | int:
 
     points = jax.lax.stop_gradient((ys, problem.ts))
     on, gain, modes = jax.lax.stop_gradient(at_each(at, points, problem.rate))
-    change = lambda x: base.level_change(x[0][: system.width], *x[1:], q, (None, None, dq))
+    change = lambda x: base.level_change(x[0][: system.width], x[1], x[2], q, (None, None, dq))
     changes = jnp.where(on, at_each(change, (*points, modes), problem.rate), 0)
     undefined = Undefined(site=site, raises=False)(on, changes).sum(1, keepdims=True)
     return jnp.where(gain != 0, gain * undefined, 0)

@@ -91,21 +91,8 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
     y, new, level = _landed(base, after.y, after.t, crossing, level, slack)
     if base.follows_state.any():
         leaving = base.speeds(y, after.t, new, q, base.heading(y, after.t, new))[: system.levels]
-        reach = jnp.abs(after.level) + jnp.abs(after.level - before.level)
-        stays = group & (jnp.abs(level) <= reach)
-        # An event that leaves the state on its surface is on the side that it now heads for. If
-        # it has stopped the state, that is the side that it came from.
-        heading = stays & jnp.pad(fired, (0, system.levels - events))
-        side = jnp.where((leaving * speeds <= 0) & (speeds != 0), mode.cells, -mode.cells)
-        new = new._replace(cells=jnp.where(heading, side, new.cells))
-        slack = jnp.where(heading, 2 * reach, jnp.where(group, -1, slack))
-        # A switch chatters if the rates on both of its sides lead into it.
-        eps = jnp.finfo(y.dtype).eps
-        turned = (leaving / speeds < -(eps**0.5)) & (speeds / survey.rise > 0)
-        unmoved = jnp.abs(level - after.level) <= reach * _HARMLESS
-        alone = ~fired.any() & (group == crossed).all() & (leader >= events)
-        chatters = (leads & turned & swift).any() & alone
-        chatters &= (unmoved | ~leads).all()
+        motion = group, leads & swift, speeds, leaving
+        new, slack, chatters = _departure(way, crossing._replace(after=new), level, *motion)
 
     crossing = crossing._replace(after=new)
     grazes = jnp.bool(False)
@@ -115,6 +102,31 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
     if system is not base:
         y = overlaid(system.reset(way.y, after.t, crossing, q), y)
     return Passage(crossing, y, slack, chatters, grazes)
+
+
+def _departure(
+    way: Approach,
+    crossing: Crossing,
+    level: Array,
+    group: Array,
+    leads: Array,
+    speeds: Array,
+    leaving: Array,
+) -> tuple[Mode, Array, Array]:
+    """The mode and the slack to go on with, and if it chatters, from the levels' two speeds."""
+    (before, after, crossed, survey), old, fired = way.found, way.mode.cells, crossing.fired
+    reach = jnp.abs(after.level) + jnp.abs(after.level - before.level)
+    # An event that leaves the state on its surface is on the side that it now heads for. If it has
+    # stopped the state, that is the side that it came from.
+    heading = group & (jnp.abs(level) <= reach) & jnp.pad(fired, (0, old.size - fired.size))
+    side = jnp.where((leaving * speeds <= 0) & (speeds != 0), old, -old)
+    new = crossing.after._replace(cells=jnp.where(heading, side, crossing.after.cells))
+    slack = jnp.where(heading, 2 * reach, jnp.where(group, -1, survey.slack))
+    # A switch chatters if the rates on both of its sides lead into it.
+    turned = (leaving / speeds < -(jnp.finfo(old.dtype).eps ** 0.5)) & (speeds / survey.rise > 0)
+    unmoved = jnp.abs(level - after.level) <= reach * _HARMLESS
+    alone = ~fired.any() & (group == crossed).all() & (crossing.leader >= fired.size)
+    return new, slack, (leads & turned & unmoved).any() & alone
 
 
 def _landed(

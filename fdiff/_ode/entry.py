@@ -67,10 +67,11 @@ def odeint(
     -0.839072
 
     `ts` is monotone either way and may repeat. Each step keeps the error of each element below
-    `atol + rtol * abs(y)`; `atol` may be a pytree like `y0`. `method` is `"explicit"` or `"stiff"`.
-    No step is longer than `max_step`. A failure raises `ConvergenceError`, or gives NaN where
-    values are traced. With `full_output` the result is `(ys, info)`, and only the rows that were
-    not reached are NaN. Derivatives go up to order 6.
+    `atol + rtol * abs(y)`. By default `atol` follows the size of each element, so units do not
+    matter; one that is given is absolute, and may be a pytree like `y0`. `method` is `"explicit"`
+    or `"stiff"`. No step is longer than `max_step`. A failure raises `ConvergenceError`, or gives
+    NaN where values are traced. With `full_output` the result is `(ys, info)`, and only the rows
+    that were not reached are NaN. Derivatives go up to order 6.
 
     With `mass`, the equation is `mass · y' = f(y, t)`: a pytree like `y0` for a diagonal, or a
     matrix over the ravelled state. A singular one makes a DAE of index 1, whose algebraic part of

@@ -60,8 +60,8 @@ _STIFF = (
 _HELD, _POWERS = 0.4, 20
 _ALGEBRAIC = "\nThe algebraic equations may lose their solution there, or cease to determine it."
 _COARSE_TIME = (
-    "\nIn float32 no step at that time can be shorter than {h:.0e}. If the solution changes faster "
-    "than that, use float64 (jax_enable_x64)."
+    "\nIn float32 no step at that time can be shorter than {h:.0e}. If the solution changes, or a "
+    "pulse passes, within a hundred times that, use float64 (jax_enable_x64)."
 )
 _KRYLOV = "\nThe linear solves are matrix-free, and may be what holds it back: see precondition."
 _RANK = " A change of mass that raises its rank has no derivative."

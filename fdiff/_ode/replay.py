@@ -20,7 +20,7 @@ from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
 from fdiff._loop.buffers import buffer, repeat, write
 from fdiff._ode.march import MAX_CROSSINGS, Cursor, March, Stride
-from fdiff._ode.problem import Report
+from fdiff._ode.problem import Report, Settings
 from fdiff._ode.refinement import Tally
 from fdiff._tracing.closures import stage
 
@@ -29,6 +29,7 @@ from fdiff._tracing.closures import stage
 _RING_ELEMENTS, _RING_STEPS = {"explicit": 2**19, "stiff": 2**24}, (16, 512)
 # Checkpoints are this many steps closer than a ring holds, for the overlap and a step more or less.
 _SPARE = 3
+_NEVER = 2**31 - 1
 
 
 def backwards(
@@ -49,9 +50,7 @@ def backwards(
     first, y = march.start(), march.problem.y0
     advance = stage(march.advance, first, atol, budget)
     flat, as_stride = ravel_pytree(jax.tree.map(jnp.zeros_like, advance.result[1]))
-    kind = "stiff" if march.settings.method == "stiff" else "explicit"
-    room = _RING_ELEMENTS[kind] // (flat.size * march.settings.lanes)
-    length = min(max(room, _RING_STEPS[0]), _RING_STEPS[1])
+    run = (length := _ring_length(march.settings, flat.size)) - _SPARE
     limit += max(march.settings.max_steps, MAX_CROSSINGS) + 1 if march.system.crosses else 0
 
     def step(state: tuple[Cursor, Tally], ring: Array, live: Array) -> tuple[tuple, Array]:
@@ -67,9 +66,7 @@ def backwards(
         """
         (top, (end, mark), _, tally, state), (stack, ring) = carry, buffers
         origin = read(stack, top)
-        behind, ahead = origin.accepted // run, (end - origin.accepted - _SPARE) // run + 1
-        stop = origin.accepted + jnp.maximum(jnp.minimum(behind, ahead // 2), 1) * run
-        stop = jnp.where((ahead > 1) & (top < depth - 1), stop, limit + 1)
+        stop = jnp.where(top < depth - 1, _next_checkpoint(origin.accepted, end, run), _NEVER)
         # Steps that end on several crossings at once have no middle.
         short = lambda at: at.running & ((at.t < mark) | (at.t == mark) & (at.accepted < end))
         going = lambda state: live & short(state[0]) & (state[0].accepted < stop)
@@ -88,12 +85,9 @@ def backwards(
         stack = write(stack, top + 1, at, live & ~arrived)
         top = jnp.where(arrived, top - (base == origin.accepted), top + 1)
         top = jnp.where(sound & more, top, -1)
-        return (top, choose(arrived, (base + 1, until), (end, mark)), at, tally, state), (
-            stack,
-            ring,
-        )
+        swept = choose(arrived, (base + 1, until), (end, mark))
+        return (top, swept, at, tally, state), (stack, ring)
 
-    run = length - _SPARE
     depth = 2 * (limit // run + 1).bit_length() + 2
     stack = write(buffer(depth, first), 0, first, True)
     unknown = jnp.int32(limit + 1), jnp.full((), jnp.inf, y.dtype)
@@ -102,3 +96,15 @@ def backwards(
     _, _, at, tally, state = carry
     at = at._replace(status=jnp.where(at.running, Status.CONVERGED.value, at.status))
     return state, at.report(jnp.zeros((), y.dtype)), tally
+
+
+def _ring_length(settings: Settings, size: int) -> int:
+    elements = _RING_ELEMENTS["stiff" if settings.method == "stiff" else "explicit"]
+    return min(max(elements // (size * settings.lanes), _RING_STEPS[0]), _RING_STEPS[1])
+
+
+def _next_checkpoint(start: Array, end: Array, run: int) -> Array:
+    """A whole number of runs on, unless the ring can hold all the steps to the `end`."""
+    behind, ahead = start // run, (end - start - _SPARE) // run + 1
+    stop = start + jnp.maximum(jnp.minimum(behind, ahead // 2), 1) * run
+    return jnp.where(ahead > 1, stop, _NEVER)

@@ -77,9 +77,11 @@ class _State(NamedTuple):
 def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
     zero, none, needed = jnp.int32(0), jnp.zeros_like(task.rtol), task.live & ~task.empty
     no, totals = jnp.bool(False), jnp.zeros((4, task.atol.size), none.dtype)
-    blank = Panel(zero, *[none] * 3, *[no] * 5, totals)
+    blank = Panel(zero, none, none, none, no, no, no, no, no, totals)
     counts = zero - task.sides // 2, zero + min(_BLIND_STEPS, max_steps // 2)
-    state = _State(*counts, totals, totals, *[zero] * 3, none + jnp.inf, totals, none, zero, blank)
+    state = _State(
+        *counts, totals, totals, zero, zero, zero, none + jnp.inf, totals, none, zero, blank
+    )
     buffers = *buffer(task.sides + max_steps, (blank, none)), buffer(task.sides, _End(*totals))
 
     def going(state: _State) -> Array:
@@ -90,7 +92,7 @@ def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
     cause = jnp.where(state.doom != 0, state.doom, Status.MAX_STEPS.value)
     cause = jnp.where((state.broken > 0) & (cause != TORN), Status.NON_FINITE.value, cause)
     status = jnp.where(~needed | (state.excess <= task.slack), 0, cause).astype(jnp.int32)
-    return Outcome(*state.best[::2], status, jnp.maximum(state.steps, 0), state.x)
+    return Outcome(state.best[0], state.best[2], status, jnp.maximum(state.steps, 0), state.x)
 
 
 def _step(
@@ -118,7 +120,7 @@ def _step(
     for i in range(2):
         panel, rank = jax.tree.map(lambda x, i=i: x[i], (pair, ranks))
         kept, priorities = write((kept, priorities), places[i], (panel, rank), live)
-        whole = _End(panel.sums[0], *[0 * panel.sums[0]] * 2, panel.sums[0] + jnp.inf)
+        whole = _End(value := panel.sums[0], 0 * value, 0 * value, value + jnp.inf)
         ends = write(ends, panel.side, choose(opening, whole, end), live & (panel.start == 0))
     mended, worst = split & ~parent.finite, priorities[:-1].argmax().astype(jnp.int32)
     stuck = split & ~parent.divisible & (state.steps >= blind)

@@ -133,7 +133,7 @@ class Change(_Quadrature):
             code = pruned(lambda *args: task.sample(*args).values, *point, values)
             hashed = lambda *point: decided(code, (*point, values), (False, False, True), sites)
             decide = lax.stop_gradient(pruned(hashed, *point))
-        guard = {"decide": decide if sites else None, "guarded": task.atol.size}
+        guard: Any = {"decide": decide if sites else None, "guarded": task.atol.size}
         task = replace(task, sample=both, atol=atol, empty=jnp.bool(False), **guard)
         return self.sibling(Integral)(task), scale
 
@@ -148,7 +148,8 @@ class Change(_Quadrature):
         return is_finite(args[2]) & ~is_finite(outs)
 
     def error(self, args: tuple, outs: Any) -> Exception | None:
-        outcome = self._integrated(*args, sites := [])[0]
+        (task, values, along), sites = args, list[str]()
+        outcome = self._integrated(task, values, along, sites)[0]
         if not outcome.status:
             return None
         if outcome.status == TORN:

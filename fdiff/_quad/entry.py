@@ -151,8 +151,8 @@ def _task(
     sample = sampler(lambda *at: at_place(code, *at)[0], edges, *like)
     fixed = edges if search is None else lambda _, segment: segment.ends
     spot = spotter(partial(at_place, code.arguments), fixed, *like) if singular else None
-    flags = jnp.bool(True), jnp.asarray(empty)
-    return Task(sample, spot, *tolerances, *flags, search, 2 * pieces, singular)
+    (rtol, atol, slack), flags = tolerances, (jnp.bool(True), jnp.asarray(empty))
+    return Task(sample, spot, rtol, atol, slack, *flags, search, 2 * pieces, singular)
 
 
 def _joined(parts: Outcome) -> Outcome:

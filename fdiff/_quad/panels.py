@@ -89,7 +89,7 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     if task.decide is not None:
         observe = lambda u, side: task.sample(u, side).values[: task.guarded]
         harmless = (task.rtol * (size + jnp.abs(value).sum(0)))[: task.guarded]
-        tears = lax.map(lambda x: is_torn(task.decide, observe, *x, harmless), (at, sides))
+        tears = lax.map(lambda x: is_torn(task.decide, observe, harmless, *x), (at, sides))
         torn = tears.any(1)
         named = jnp.where(torn, jnp.where(tears, x, 0).sum(1), named)
     rows = jnp.stack([value, jnp.abs(value), error + found.error, excess + found.error], 1)
@@ -99,7 +99,7 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     # Far out on an infinite range, every oscillation is too fine for the precision.
     lost = torn | found.step & near & bool(task.guarded), found.peak & near
     rows = jnp.where(finite[:, None, None], rows, 0)
-    return Panel(*places, named, finite, divisible, found.plain, *lost, rows)
+    return Panel(sides, starts, widths, named, finite, divisible, found.plain, *lost, rows)
 
 
 def _faded(values: Array, nodes: Array, size: Array, beyond: Array) -> Array:

@@ -117,7 +117,7 @@ def _keeps_its_power(spots: Spot, singular: Any) -> Array:
     return ~(singular & (change > _SAME_POWER) & (change < jnp.inf)).any((1, 2))
 
 
-def is_torn(decide: Any, observe: Callable, nodes: Array, side: Array, harmless: Array) -> Array:
+def is_torn(decide: Any, observe: Callable, harmless: Array, nodes: Array, side: Array) -> Array:
     """The node, if any, after which the hash `decide` first changes and `observe` jumps."""
     hashes = lax.map(lambda u: decide(u, side), nodes)
     changes = hashes[1:] != hashes[:-1]

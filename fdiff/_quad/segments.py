@@ -124,7 +124,7 @@ def moving_ends(code: Frozen, marks: Array, segment: Segment) -> Array:
 class _Progress(NamedTuple):
     segment: Segment
     at: Cursor
-    count: Array
+    number: Array
     going: Array
     # The sizes of the segments, of which earlier ones count for less and less.
     recent: Array
@@ -152,7 +152,7 @@ def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
         value = lambda x: at_place(code, x, segment)[0]
         with_slope = lambda x: jnp.stack(jax.jvp(value, (x,), (jnp.ones_like(x),)))
         singular = ~jnp.isfinite(lax.map(with_slope, ends)).all()
-        live &= ~(narrow & singular & ((state.count > 0) | ~last)) & ~lost
+        live &= ~(narrow & singular & ((state.number > 0) | ~last)) & ~lost
         within = lambda f: f and stage(lambda u, side: f(u, (side, segment)), ends[0], zero)
         parts: Any = {name: within(getattr(task, name)) for name in ("sample", "spot", "decide")}
         part = integrate(replace(task, **parts, live=live, empty=task.empty & (ends[0] == ends[1])))
@@ -164,7 +164,7 @@ def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
         sums = total.value + part.value, total.error + part.error
         total = Outcome(*sums, status, total.steps + part.steps, x, pattern)
         recent = _MEMORY * state.recent + jnp.abs(part.value)
-        return _Progress(segment, at, state.count + 1, ~last & (status == 0), recent, total), None
+        return _Progress(segment, at, state.number + 1, ~last & (status == 0), recent, total), None
 
     before = jax.tree.map(lambda x: x[::-1], search.whole(code.size))
     nothing = Outcome(zeros, zeros, zero, zero, search.marks[0], zero)
@@ -184,7 +184,7 @@ def _next(
 
     going = lambda carry: live & carry[0].running & (carry[1] < 0)
     (at, leader), mode = lax.while_loop(going, step, (state.at, jnp.int32(-1))), state.at.mode
-    lost = state.count >= jnp.where(jnp.isinf(search.marks[1]), _ENDLESS_SWITCHES, MAX_SWITCHES)
+    lost = state.number >= jnp.where(jnp.isinf(search.marks[1]), _ENDLESS_SWITCHES, MAX_SWITCHES)
     lost |= ~at.running & (at.status != Status.CONVERGED)
     last = (leader < 0) | lost
     is_switch, mark = ~last & (leader < code.size), jnp.where(last, 1, mode.piece + 2)

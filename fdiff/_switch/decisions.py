@@ -310,11 +310,13 @@ def decisions(
     is_kink = lambda term: term.name in _KINKS or kinks.get(term, False)
     jumps = [term for *_, term in reader.found if not is_kink(term)]
     feeding = _upstream(jumps + reader.results * is_level)
-    facts = lambda term: (is_kink(term), bool(term.depends & _STATE), term in feeding)
+
+    def decision(path: Path, kind: str, shape: tuple[int, ...], term: _Term) -> Decision:
+        follows_state = bool(term.depends & _STATE)
+        return Decision(path, kind, shape, is_kink(term), follows_state, term in feeding)
+
     # The derivatives of `x / abs(x)` cancel to noise beside the switch.
-    divides = lambda term: any(
-        u.name == "div" and u.operands[1] is term for u in reader.users[term]
-    )
-    found = [(*d, term) for *d, term in reader.found if not (term.name == "abs" and divides(term))]
-    own, steep = ([Decision(*d, *facts(term)) for *d, term in x] for x in (found, reader.steep))
+    divides = lambda x: any(u.name == "div" and u.operands[1] is x for u in reader.users[x])
+    own = [decision(*x) for x in reader.found if not (x[1] == "abs" and divides(x[3]))]
+    steep = (decision(*x) for x in reader.steep)
     return own, [d for d in steep if d.size <= _FEW or not d.follows_state]

@@ -11,7 +11,9 @@ steps include Newton's at the end. Where it finds the minimum singular, it runs 
 `isolated=False`. Of the even numbers, only 106 was run while it was developed.
 
 *Sensitivities*: the derivative of `x` as the objective tilts and the constraints shift, in float64,
-beside central differences of re-solves.
+beside central differences of re-solves. Those start from the answer, since from the standard start
+number 56 reaches another of its periodic minima. Their steps go down to 1e-14, which number 54
+needs: its slopes are as large as 1e17.
 """
 
 import importlib
@@ -100,19 +102,19 @@ def by_fdiff(f, eq, ineq, start, bounds, sensitivities, isolated=True):
     """The point, success and steps; and the derivative's error, or NaN if it is refused."""
     tilt = np.cos(np.arange(start.size))
 
-    def solve(p):
+    def solve(p, start):
         shifted = lambda c: lambda x: c(x) + p * jnp.sin(1.0 + jnp.arange(c(x).size))
         options = {"eq": shifted(eq), "ineq": shifted(ineq), "bounds": bounds, "full_output": True}
         return fdiff.argmin(lambda x: f(x) + p * tilt @ x, start, isolated=isolated, **options)
 
-    both = jax.jit(lambda p: jax.jvp(solve, (p,), (1.0,), has_aux=True))
-    x, info = both(0.0)[::2] if sensitivities else jax.jit(solve)(0.0)
+    both = jax.jit(lambda p, x: jax.jvp(lambda p: solve(p, x), (p,), (1.0,), has_aux=True))
+    x, info = both(0.0, start)[::2] if sensitivities else jax.jit(solve)(0.0, start)
     if isolated and info.status == fdiff.Status.SINGULAR:
         return by_fdiff(f, eq, ineq, start, bounds, sensitivities, isolated=False)
     if not sensitivities:
         return np.asarray(x, float), bool(info.converged), int(info.steps), None
-    slope = both(0.0)[1]
-    differences = [(both(h)[0] - both(-h)[0]) / (2 * h) for h in (1e-4, 1e-6, 1e-8, 1e-10)]
+    slope, steps = both(0.0, start)[1], (10.0**-k for k in range(4, 16, 2))
+    differences = [(both(h, x)[0] - both(-h, x)[0]) / (2 * h) for h in steps]
     error = np.min([np.abs(d - slope).max() for d in differences]) / (np.abs(slope).max() + 1e-3)
     return np.asarray(x), bool(info.converged), int(info.steps), float(error)
 

@@ -264,6 +264,8 @@ class March:
         if step.spread is not None and step.noise is not None:
             damped = noise * (tolerance / step.spread[:width])
             noise = jnp.maximum(damped, jnp.where(sharp, step.noise[:width], 0))
+        if self.settings.roundoff:  # Coarse arithmetic is no excuse for missing a given `rtol`.
+            noise *= jnp.minimum(self.problem.rtol / self.settings.noise, 1)
         return gauge.raised(noise, tolerance).freed(step.error[:width], brief)
 
     def _attempt(self, at: Cursor, mode: Mode, atol: Array) -> tuple[Arc, Equation, Step]:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 
 from fdiff._blame.alarms import sounded
@@ -40,7 +41,9 @@ def _lower(plain: Callable, ctx: Any, *operands: Any, call: Call) -> Sequence[An
 
 
 def _anywhere(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
-    return mlir.lower_fun(lambda *xs: call.run(*xs))(ctx, *operands)
+    # JAX traces some operations again as it lowers them.
+    with jax.enable_x64(call.construct.double or jax.enable_x64.value):
+        return mlir.lower_fun(lambda *xs: call.run(*xs))(ctx, *operands)
 
 
 def _on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:

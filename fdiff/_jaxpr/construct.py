@@ -53,6 +53,8 @@ class Construct:
     compiled: ClassVar[bool] = True
     # Whether on a CPU a nest is faster for one lane after another, as one kernel, than batched.
     lanes_in_turn: ClassVar[bool] = False
+    # Whether `run` may use 64-bit numbers whatever JAX's setting. Its operands and outputs may not.
+    double: ClassVar[bool] = False
 
     def run(self, *args: Any) -> PyTree:
         """The outputs, by JAX operations. Only the default `jvp` ever differentiates this."""
@@ -103,6 +105,7 @@ class Construct:
         """JAX's settings while its code is traced. The user's functions had the user's."""
         with (
             self.matmul.held(),
+            jax.enable_x64(self.double or jax.enable_x64.value),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
         ):

@@ -185,7 +185,7 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
     known = Constraints if KINDS[name] in ("minimum", "squares") else Options
     if unknown := [key for key in options if key not in known.__annotations__]:
         raise TypeError(f"{name}: unknown keyword {unknown[0]!r}")
-    _check_options(name, {"f": f, "eq": eq, **options})
+    check_options(name, {"f": f, "eq": eq, **options})
     if complexes.has_any(x0) and KINDS[name] == "root":
         return _in_parts(name, f, x0, eq, options)
     get: Callable[..., Any] = options.get
@@ -303,7 +303,7 @@ def _pair(name: str, result: Any) -> Any:
     return result
 
 
-def _check_options(name: str, given: dict[str, Any]) -> None:
+def check_options(name: str, given: dict[str, Any]) -> None:
     for key, value in given.items():
         if value is None and key != "f":
             continue

@@ -37,9 +37,14 @@ def is_opaque(aval: Any) -> bool:
     return not isinstance(aval, jax.core.ShapedArray | jax.ShapeDtypeStruct)
 
 
+def referent(array: Any) -> Any:
+    """Under `jit` even `jnp.array` of a constant is a tracer, but one that knows the constant."""
+    return array.get_referent() if isinstance(array, jax.core.Tracer) else array
+
+
 def constant(array: Any) -> Value:
     """The value of something closed over. A traced one may be anything, zero or not."""
-    aval = jax.typeof(array)
+    aval, array = jax.typeof(array), referent(array)
     if isinstance(array, jax.core.Tracer) or not is_numeric(aval):
         return unknown(aval)
     return Known(np.asarray(array, aval.dtype))

@@ -1,8 +1,9 @@
-"""Sparse matrices: entries by coloured passes, factors by SciPy on the host."""
+"""Sparse matrices: entries by coloured passes, factors on the host."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,15 @@ import numpy as np
 from jax import Array
 
 from fdiff._device.callbacks import callback
-from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
-from fdiff._linalg.superlu import HostSolver
+from fdiff._linalg import host
+from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
+from fdiff._linalg.superlu import LU
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
 from fdiff._tracing.closures import Closure, stage
+
+# The bytes of earlier factors that each shift of a stiff step keeps, for the lanes of a `vmap`.
+_STEP_ROOM = 2**25
 
 
 def _shifted(f: Callable[[Vector], Vector], like: Vector) -> Closure:
@@ -66,12 +71,6 @@ class Sparse(Operator):
     def augmented(self, residuals: Vector) -> "Sparse":
         return replace(self, eliminated=residuals.size)
 
-    def fitted(self, residuals: Vector, held: Vector) -> tuple[Vector, Vector]:
-        """By an augmented system: the step that leaves the least of `residuals`, and that rest."""
-        b, shift = (held * 0).join(-residuals), held.join(residuals * 0)
-        found = self.factor(Scaling(b.full(1), b.full(1)), shift, True)(b, Goal(0, b)).x
-        return found.split(len(held.leaves))
-
     def gram(self, whole: "Sparse") -> "SparseGram":
         """This Hessian of a sum of squares, to be solved through its augmented system."""
         return SparseGram(self.entries, self.plans, whole=whole)
@@ -95,8 +94,13 @@ class Sparse(Operator):
         return entries + jnp.where(rows == columns, shift.ravel()[rows], 0)
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        solve = self._on_host(self.scaled(scaling, shift), definite)
-        return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))
+        """The host gets the matrix without the units, so that a change of them keeps its factors."""
+        rows, columns = self._places
+        diagonal = (shift * scaling.rows / scaling.columns).ravel()[rows]
+        entries = self.entries + jnp.where(rows == columns, diagonal, 0)
+        on_host = partial(_solved, self.plans[0], self.flipped, definite, self.eliminated)
+        solve = lambda b: b.unravel(callback(on_host, [_like(b.ravel())], entries, b.ravel())[0])
+        return lambda b, goal: Solved.directly(solve(b * scaling.rows) / scaling.columns)
 
     def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
         """The host squares the Jacobian of a fit, in double precision."""
@@ -110,16 +114,10 @@ class Sparse(Operator):
         return jnp.asarray(shifts.values[:, None], dtype) * mass.astype(dtype)[None] - own[None]
 
     def shifted(self, shifts: Shifts) -> ShiftedInverse:
-        # A real matrix is factored in a third of the time.
-        parts = [jnp.asarray if s.imag else jnp.real for s in shifts.values]
-        matrices = zip(parts, self.shifted_entries(shifts))
-        solvers = [jax.vmap(self._on_host(part(entries), False)) for part, entries in matrices]
-        each = lambda b: (f(part(c)).astype(b.dtype) for f, part, c in zip(solvers, parts, b))
-        return lambda b: (jnp.stack(list(each(b))), None)
-
-    def _on_host(self, entries: Array, definite: bool) -> Callable[[Array], Array]:
-        host = HostSolver(self.plans[0].pattern, self.flipped, definite, self.eliminated)
-        return lambda b: callback(host, [jax.ShapeDtypeStruct(b.shape, b.dtype)], entries, b)[0]
+        mass = shifts.mass.entries if isinstance(shifts.mass, Sparse) else np.equal(*self._places)
+        matrices = jnp.asarray(mass, self.entries.dtype), shifts.step * self.entries
+        on_host = partial(_solved_for_shifts, self.plans[0], self.flipped, shifts.values)
+        return lambda b: (callback(on_host, [_like(b)], *matrices, b)[0], None)
 
 
 @jax.tree_util.register_dataclass
@@ -139,3 +137,76 @@ class SparseGram(Sparse):
         units = Scaling(longer(scaling.rows, 1), longer(scaling.columns, 1))
         inverse = self.whole.factor(units, longer(shift, 0), definite)
         return lambda b, goal: Solved.directly(Vector(inverse(longer(b, 0), goal).x.leaves[:-1]))
+
+
+def _like(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _by_matrix(solve: Callable, b: np.ndarray, *entries: np.ndarray) -> np.ndarray:
+    """`solve(rows, *entries)` for each matrix, with the rows of all the lanes that share it."""
+    x = host.spread(b, depth := entries[0].ndim - 1, *entries)
+    for sharing, own in host.each_matrix(depth, *entries):
+        x[sharing] = solve(x[sharing].reshape(-1, x.shape[-1]), *own).reshape(x[sharing].shape)
+    return x
+
+
+def _solved(plan: Plan, flipped: bool, definite: bool, eliminated: int, *arrays: Any) -> list:
+    pattern = host.pattern_of(plan.pattern.shape[0], plan.indices)
+    make = partial(_Condensed.of, eliminated) if eliminated else LU
+
+    def solve(b: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        kind = pattern, definite, eliminated
+        lu = host.kept(lambda: make(pattern, pattern.sums @ entries, definite), kind, entries)
+        x = lu.solve(b, flipped)
+        # This wins back the digits that preferring the diagonal may have cost.
+        return x + lu.solve(b - lu.product(x, flipped), flipped)
+
+    return [host.started(_by_matrix, solve, *map(np.asarray, arrays[::-1])).result()]
+
+
+def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: Any) -> list:
+    """Each shift has a thread of its own. The step's own iteration refines the solutions."""
+    pattern, (*matrices, b) = (
+        host.pattern_of(plan.pattern.shape[0], plan.indices),
+        map(np.asarray, arrays),
+    )
+
+    def solve(shift: complex, b: np.ndarray, mass: np.ndarray, step: np.ndarray) -> np.ndarray:
+        # A real matrix is factored in a third of the time.
+        shift, b = (shift, b) if shift.imag else (shift.real, b.real)
+        make = lambda: LU(pattern, shift * (pattern.sums @ mass) - pattern.sums @ step)
+        return host.kept(make, (pattern, shift), mass, step, room=_STEP_ROOM).solve(b, flipped)
+
+    started = [
+        host.started(_by_matrix, partial(solve, s), b[..., k, :, :], *matrices, worker=k + 1)
+        for k, s in enumerate(shifts)
+    ]
+    return [np.stack([future.result() for future in started], -3)]
+
+
+class _Condensed(NamedTuple):
+    """Of a symmetric matrix that ends in minus the identity. Its Schur complement is factored."""
+
+    complement: LU
+    matrix: Any
+    below: Any
+
+    @classmethod
+    def of(cls, count: int, pattern: host.Pattern, entries: np.ndarray, definite: bool) -> Any:
+        matrix, n = pattern.matrix(entries), pattern.size - count
+        rest = (matrix[:n, :n] + (below := matrix[n:, :n]).T @ below).tocoo()
+        own = host.pattern_of(n, np.stack(rest.coords, 1))
+        return cls(LU(own, own.sums @ rest.data, definite), matrix, below)
+
+    @property
+    def nbytes(self) -> int:
+        return self.complement.nbytes + 3 * self.matrix.data.nbytes
+
+    def solve(self, b: np.ndarray, transposed: bool) -> np.ndarray:
+        pull, misfit = np.split(b, [self.below.shape[1]], 1)
+        x = self.complement.solve(pull + misfit @ self.below)
+        return np.hstack([x, x @ self.below.T - misfit])
+
+    def product(self, x: np.ndarray, transposed: bool) -> np.ndarray:
+        return x @ self.matrix.T

@@ -1,113 +1,116 @@
-"""The host's half of a sparse solve, by SuperLU in double precision."""
+"""The LU factors of a sparse matrix, by SuperLU in double precision."""
 
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
-from scipy.sparse import csgraph, csr_array
-from scipy.sparse.linalg import SuperLU, splu
+from scipy.sparse import csc_array, csgraph
+from scipy.sparse.linalg import spilu, splu
+
+from fdiff._linalg.host import PATTERNS, Pattern
 
 # A pivot is taken from the diagonal, which keeps the factors sparse, unless it is smaller than
-# this share of its column's largest entry.
-_DIAGONAL_SHARE = 0.01
-# Factors are kept for the first lane, and for further ones up to this many entries of matrices.
-_KEPT_ENTRIES = 2**20
-# SciPy frees factors only in the thread that made them, and XLA calls from any of its own.
-_worker = ThreadPoolExecutor(1, "fdiff-superlu")
+# this share of its column's largest entry. The second is for a matrix whose diagonal starts out
+# below it, whose columns are ordered so as to allow any pivots.
+_DIAGONAL_SHARE, _WEAK_SHARE = 0.01, 0.1
+# A row is dense if it has this many times the square root of the size in entries, as in AMD.
+_DENSE_ROW = 10
+# Equilibration ends once the columns' sums are within this factor of one, or after these sweeps.
+_BALANCED, _SWEEPS = 3, 30
+# SuperLU's own panels and supernodes are for far denser factors than those of a mesh.
+_BLOCKING = {"panel_size": 4, "relax": 2}
 
 
-class HostSolver:
-    """`(entries, b) -> [x]` on any number of lanes; NaN where there is no `x`.
-
-    It keeps the factors of its last call, for further right-hand sides. The last `eliminated` rows
-    and columns are those of minus the identity, and only their Schur complement is factored.
-    """
-
-    def __init__(self, pattern: csr_array, flipped: bool, definite: bool, eliminated: int) -> None:
-        self.pattern, self.flipped, self.definite = pattern, flipped, definite
-        self.eliminated = eliminated
-        self.last: dict[int, tuple] = {}
-
-    def __call__(self, matrix: Any, b: Any) -> list[np.ndarray]:
-        return _worker.submit(self._solved, np.asarray(matrix), np.asarray(b)).result()
-
-    def _solved(self, matrix: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-        dtype = b.dtype
-        entries, bs = (np.array(x, np.result_type(dtype, np.float64)) for x in (matrix, b))
-        lanes = np.broadcast_shapes(entries.shape[:-1], bs.shape[:-1])
-        bs = np.broadcast_to(bs, (*lanes, bs.shape[-1]))
-        xs = np.full(bs.shape, np.nan, dtype)
-        # Lanes that share a matrix share its factors.
-        matrices = entries.reshape(-1, self.pattern.nnz)
-        owners = np.arange(len(matrices)).reshape(entries.shape[:-1])
-        owners = np.where(np.isfinite(bs).all(-1) & np.isfinite(entries).all(-1), owners, -1)
-        with np.errstate(all="ignore"):
-            for owner in np.unique(owners[owners >= 0]):
-                _, matrix, factors = self._factored(int(owner), matrices[owner])
-                if factors is not None:
-                    b = bs[owners == owner].T
-                    x = factors.solve(b)
-                    # This wins back the digits that preferring the diagonal may have cost.
-                    xs[owners == owner] = (x + factors.solve(b - matrix @ x)).T
-        return [xs]
-
-    def _factored(self, lane: int, entries: np.ndarray) -> tuple:
-        if not np.array_equal((found := self.last.get(lane, (None,)))[0], entries):
-            found = self.last[lane] = (None,)  # The old factors go before the new ones are made.
-            layout = self.pattern
-            matrix = csr_array((entries, layout.indices, layout.indptr), layout.shape, copy=True)
-            matrix = matrix.T.tocsr() if self.flipped else matrix
-            factors = (self._condensed if self.eliminated else self._factors)(matrix)
-            found = entries, matrix, factors
-            self.last[lane] = found if lane * entries.size < _KEPT_ENTRIES else (None,)
-        return found
-
-    def _factors(self, matrix: csr_array) -> SuperLU | None:
-        return _cholesky((matrix + matrix.T) / 2) if self.definite else _lu(matrix)
-
-    def _condensed(self, matrix: csr_array) -> "_Condensed | None":
-        n = matrix.shape[0] - self.eliminated
-        below = matrix[n:, :n]
-        factors = self._factors(csr_array(matrix[:n, :n] + below.T @ below))
-        return None if factors is None else _Condensed(factors, below)
+@lru_cache(PATTERNS)
+def _ordered(pattern: Pattern) -> tuple[np.ndarray, csc_array]:
+    """The order of minimum degree, and the pattern in it, holding each entry's number from one."""
+    # Dense rows go last without a search, which would take quadratic time on them.
+    lengths = np.diff(pattern.starts)
+    dense = lengths > _DENSE_ROW * pattern.size**0.5
+    order = np.flatnonzero(~dense)
+    if len(order):
+        # SciPy gives the order only with factors, so these are the cheapest that it can make.
+        dominant = np.where(pattern.rows == pattern.columns, 4.0 * lengths.max(), 1)
+        rest = pattern.matrix(dominant)[order][:, order].tocsc()
+        search: Any = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+        order = order[np.argsort(spilu(rest, 1.0, diag_pivot_thresh=0.0, **search).perm_c)]
+    order = np.append(order, np.flatnonzero(dense))
+    numbers = pattern.matrix(np.arange(1, len(pattern.rows) + 1))[order][:, order].tocsc()
+    numbers.indices, numbers.indptr = (x.astype(np.intc) for x in (numbers.indices, numbers.indptr))
+    return order, numbers
 
 
-class _Condensed(NamedTuple):
-    factors: SuperLU
-    below: csr_array
+def units(pattern: Pattern, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sinkhorn's, in which rows and columns sum to one. A dense row is then too small for a pivot."""
+    sizes, columns = pattern.matrix(abs(entries)), np.ones(pattern.size)
+    transposed, positive = sizes.T, lambda x: np.where(x > 0, x, 1)
+    for _ in range(_SWEEPS):
+        rows = positive(sizes @ columns)
+        sums = positive(transposed @ (1 / rows) * columns)
+        columns /= sums
+        if 1 / _BALANCED < sums.min() and sums.max() < _BALANCED:
+            break
+    return rows, columns
 
-    def solve(self, b: np.ndarray) -> np.ndarray:
-        n = self.below.shape[1]
-        x = self.factors.solve(b[:n] + self.below.T @ b[n:])
-        return np.concatenate([x, self.below @ x - b[n:]])
+
+class LU:
+    """Like `direct.LU`. Its solutions are NaN if the matrix is singular, or is to be `definite`
+    and is not."""
+
+    def __init__(self, pattern: Pattern, entries: np.ndarray, definite: bool = False) -> None:
+        entries = (entries + entries[pattern.mirror]) / 2 if definite else entries
+        self.order, numbers = _ordered(pattern)
+        self.matrix, self.factors = pattern.matrix(entries), None
+        self.rows, self.columns = (
+            np.ones((2, pattern.size)) if definite else units(pattern, entries)
+        )
+        scaled = entries / self.rows[pattern.rows] * self.columns[pattern.columns]
+        if np.isfinite(scaled).all():
+            layout = scaled[numbers.data - 1], numbers.indices.copy(), numbers.indptr.copy()
+            self.factors = (_definite if definite else _general)(csc_array(layout, numbers.shape))
+        # A number and its index for each entry, and the pattern's own entries beside them.
+        self.nbytes = (getattr(self.factors, "nnz", 0) + len(entries)) * (entries.itemsize + 4)
+
+    def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
+        before, after = 1 / self.rows, self.columns
+        before, after = (after, before) if transposed else (before, after)
+        x = np.full(b.shape, np.nan, self.matrix.dtype)
+        if self.factors is not None:
+            x[:, self.order] = self.factors.solve((b * before)[:, self.order].T, "NT"[transposed]).T
+        return x * after
+
+    def product(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
+        return ((self.matrix.T if transposed else self.matrix) @ x.T).T
 
 
-def _splu(matrix: csr_array, share: float, symmetric: bool) -> SuperLU | None:
+def _splu(matrix: csc_array, share: float, ordered: bool) -> Any:
     """`None` if a pivot is exactly zero."""
-    # Minimum degree halves the fill, but takes quadratic time on a long row or column.
-    longest = max(np.diff(matrix.indptr).max(), np.bincount(matrix.indices, minlength=1).max())
-    symmetric &= longest <= 10 * matrix.shape[0] ** 0.5
-    ordering = "MMD_AT_PLUS_A" if symmetric else "COLAMD"
+    options = {"SymmetricMode": ordered, "Equil": False}
     try:
-        return splu(matrix.tocsc(), ordering, share, options={"SymmetricMode": bool(symmetric)})
+        return splu(matrix, "NATURAL" if ordered else "COLAMD", share, options=options, **_BLOCKING)
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
         return None
 
 
-def _lu(matrix: csr_array) -> SuperLU | None:
+def _general(matrix: csc_array) -> Any:
+    diagonal, largest = (
+        abs(matrix.diagonal()),
+        np.maximum.reduceat(abs(matrix.data), matrix.indptr[:-1]),
+    )
     matrix.eliminate_zeros()
-    diagonal = np.abs(matrix.diagonal())
+    if (diagonal > _WEAK_SHARE * largest).all():
+        return _splu(matrix, _DIAGONAL_SHARE, True)
     # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
     if not diagonal.all() and csgraph.structural_rank(matrix) < len(diagonal):
         return None
-    on_diagonal = (diagonal >= abs(matrix).max(0).toarray().ravel() / 8).all()
-    return _splu(matrix, _DIAGONAL_SHARE, on_diagonal)
+    return _splu(matrix, _WEAK_SHARE, False)
 
 
-def _cholesky(matrix: csr_array) -> SuperLU | None:
-    """The factors of a symmetric matrix, if it is positive definite: if all pivots are positive."""
+def _definite(matrix: csc_array) -> Any:
+    """The factors of a symmetric matrix, if all its pivots are on the diagonal and positive."""
+    matrix.eliminate_zeros()
     factors = _splu(matrix, 0.0, True) if (matrix.diagonal() > 0).all() else None
     if factors is None or (factors.perm_r != factors.perm_c).any():
         return None

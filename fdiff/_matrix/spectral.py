@@ -18,6 +18,9 @@ from fdiff._tracing.scattered import scattered
 MAX_ENTRIES = 2**25
 # The share of their size by which parameters move, to see how smooth the function is near them.
 _NUDGE = 0.1
+# An eigenvalue is in doubt by this many roundings of its terms. Within that, it is taken for zero,
+# or for a number of this many binary digits.
+_ROUNDINGS, _DIGITS = 4, 8
 
 _NO_GAP = (
     "linalg.projector at {site} has no derivative: the last eigenvalue that it keeps equals the "
@@ -34,12 +37,30 @@ class Spectrum(NamedTuple):
 
 
 def _spectrum(a: Array) -> Spectrum:
-    return Spectrum(*jnp.linalg.eigh(lax.stop_gradient(a), symmetrize_input=False))
+    return Spectrum(*jnp.linalg.eigh(lax.stop_gradient(a)))
+
+
+def _snapped(a: Array, found: Spectrum) -> Spectrum:
+    """Rounding must not move an eigenvalue off a pole or a branch point, such as 0 or 1.
+
+    The doubt is each eigenvalue's own, so that the small ones of a graded matrix are left alone.
+    """
+    x, q, _ = found
+    times = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    size = abs(a).max(initial=jnp.finfo(x.dtype).tiny)
+    terms = (abs(q) ** 2 * times((abs(a) / size) ** 2, abs(q) ** 2)).sum(0) ** 0.5 * size
+    miss = abs((q.conj() * times(a, q)).sum(0).real - x)
+    doubt = 2 * miss + _ROUNDINGS * jnp.finfo(x.dtype).eps * terms
+    short = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, _DIGITS - 1)
+    x = jnp.where(abs(x) <= doubt, 0, jnp.where(abs(x - short) <= doubt, short, x))
+    # Neighbours may have changed places.
+    return Spectrum(x[order := jnp.argsort(x)], q[:, order])
 
 
 def function(g: Closure, a: Array, site: str) -> Array:
     """`g` maps one real number."""
-    found, dtype = _spectrum(a), jnp.result_type(a.dtype, g.result.dtype)
+    found = _snapped(lax.stop_gradient(a), _spectrum(a))
+    dtype = jnp.result_type(a.dtype, g.result.dtype)
     each = lambda x, p: jax.vmap(Closure(g.program, p))(x).astype(dtype)
     g_of = stage(each, found.values, list(g.consts))
     factors = Spectrum(found.values, found.vectors.astype(dtype), g_of)
@@ -85,17 +106,23 @@ def projector(a: Array, k: int, site: str) -> Array:
 
 
 def _projector(need: Need, change: Array, _: list, factors: tuple) -> Array:
-    """The subspace is the graph of a matrix `slope`, and each round gives that one more order."""
+    """The subspace is the graph of a matrix, and each round gives that one more order.
+
+    So is the adjoint's, which differs if the change is not Hermitian.
+    """
     low, high, q = factors
     k, kept = len(low), q[:, : len(low)]
     if not need.degree:
         return kept @ adjoint(kept)
     gaps, change = (low[None] - high[:, None]).astype(q.dtype), adjoint(q) @ change @ q
-    slope = change[k:, :k] / gaps
     repeat = lambda f, x, count: lax.fori_loop(0, count, lambda _, x: f(x), x) if count else x
-    bent = lambda s: change[k:, :k] + change[k:, k:] @ s - s @ (change[:k, :k] + change[:k, k:] @ s)
-    slope = repeat(lambda s: bent(s) / gaps, slope, need.degree - 1)
-    basis = kept + q[:, k:] @ slope
-    # The inverse of the basis's Gram matrix, by Neumann's series.
-    shrunk = partial(lambda overlap, x: basis - x @ overlap, adjoint(slope) @ slope)
-    return repeat(shrunk, basis, need.degree // 2) @ adjoint(basis)
+
+    def slope(c: Array) -> Array:
+        bent = lambda s: c[k:, :k] + c[k:, k:] @ s - s @ (c[:k, :k] + c[:k, k:] @ s)
+        return repeat(lambda s: bent(s) / gaps, c[k:, :k] / gaps, need.degree - 1)
+
+    right, left = jax.vmap(slope)(jnp.stack([change, adjoint(change)]))
+    basis = kept + q[:, k:] @ right
+    # The inverse of the two bases' Gram matrix, by Neumann's series.
+    shrunk = partial(lambda overlap, x: basis - x @ overlap, adjoint(left) @ right)
+    return repeat(shrunk, basis, need.degree // 2) @ adjoint(kept + q[:, k:] @ left)

@@ -37,6 +37,9 @@ from fdiff._sparse.rules import RULES
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
 
+# Filled by the packages that define constructs: those in which all of a lane's elements meet.
+BLOCKS: set[type] = set()
+
 
 def _any_platform(walker: "Dependence", eqn: JaxprEqn, index: Value, *values: Value) -> list[Value]:
     return walker.cond(eqn, eqn.params["branches"], index, list(values))
@@ -136,13 +139,15 @@ class Dependence(Walker):
     def construct(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
         if not any(map(has_nodes, values)):
             return [unknown(var.aval) for var in eqn.outvars]
+        if type(call.construct) in BLOCKS:
+            return self._dense_by_lane(eqn, call, values)
         code = stage(call.run, *(struct(x.aval) for x in eqn.invars))
         if contains(code.program.jaxpr, CALLBACKS):
             return self._dense_by_lane(eqn, call, values)
         return self.run(code.program.jaxpr, [*map(self.lift, code.consts), *values])
 
     def _dense_by_lane(self, eqn: JaxprEqn, call: Call, values: list[Value]) -> list[Value]:
-        """Nothing is known of what the host does, except that lanes stay apart."""
+        """For a call to the host too, of which nothing is known but that lanes stay apart."""
         depth = len(call.lanes)
         parts = [filled(FIXED, (1,) * depth)]
         for i, x in enumerate(map(labels, values)):

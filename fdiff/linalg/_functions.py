@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental.sparse import JAXSparse
+from scipy.sparse import issparse
 
 from fdiff._compile.flaw import Flaw
 from fdiff._matrix import singular, spectral
@@ -15,10 +17,17 @@ from fdiff._tracing.closures import stage
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import is_array
+from fdiff.linalg._failures import MatrixError
 
-# A matrix is taken for its Hermitian part if the rest is below this share of its largest entry,
-# which leaves room for rounded products and for finite differences in one entry.
-_SKEW_SHARE = 0.01
+# A matrix is Hermitian if the rest is within this many roundings of its largest entry. Products
+# such as `q @ d @ q.T` leave a few.
+_ROUNDINGS = 32
+
+_NOT_FINITE = "a holds NaN or infinity.\nCheck how it is computed."
+_NOT_HERMITIAN = (
+    "a is not symmetric or Hermitian, to within rounding.\n"
+    "If its Hermitian part is meant, pass (a + a.conj().T) / 2."
+)
 
 
 def det(a: Any) -> Array:
@@ -97,28 +106,32 @@ def _each(f: Callable[[Array], Array], a: Array) -> Array:
 
 
 def _matrices(name: str, a: Any, square: bool = True) -> Array:
+    if isinstance(a, JAXSparse) or issparse(a):
+        raise TypeError(
+            f"linalg.{name}: a must be dense, so pass a.todense(). Of a sparse matrix, "
+            "linalg.logdet gives the log-determinant and linalg.solve the solutions."
+        )
     a = jnp.asarray(a)
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         kind = "a square matrix" if square else "a matrix"
         raise ValueError(
             f"linalg.{name}: a must be {kind} or a batch of them, not of shape {a.shape}"
         )
-    return a if jnp.issubdtype(a.dtype, jnp.inexact) else a.astype(float)
+    a = a if jnp.issubdtype(a.dtype, jnp.inexact) else a.astype(float)
+    return _refused(name, a, ~jnp.isfinite(a).all((-2, -1), keepdims=True), _NOT_FINITE)
 
 
 def _hermitian(name: str, a: Any) -> Array:
-    a = _matrices(name, a)
-    fixed, largest = (
-        lax.stop_gradient(a),
-        lambda a: jnp.abs(a).max((-2, -1), initial=0, keepdims=True),
-    )
-    skew = largest(fixed - adjoint(fixed)) > 2 * _SKEW_SHARE * largest(fixed)
-    half = jnp.full_like(skew, 0.5, a.dtype)
-    return (a + adjoint(a)) * (half + Flaw(_not_hermitian, (name,), site=call_site())(half, skew))
+    fixed = lax.stop_gradient(a := _matrices(name, a))
+    largest = lambda a: jnp.abs(a).max((-2, -1), initial=0, keepdims=True)
+    rounding = _ROUNDINGS * jnp.finfo(a.dtype).eps * largest(fixed)
+    return _refused(name, a, largest(fixed - adjoint(fixed)) > rounding, _NOT_HERMITIAN)
 
 
-def _not_hermitian(site: str, name: str) -> Exception:
-    return ValueError(
-        f"linalg.{name} at {site}: a is not symmetric or Hermitian.\n"
-        "If its Hermitian part is meant, pass (a + a.conj().T) / 2."
-    )
+def _refused(name: str, a: Array, where: Array, cause: str) -> Array:
+    one = jnp.ones_like(where, a.dtype)
+    return a * (one + Flaw(_refusal, (name, cause), site=call_site())(one, where))
+
+
+def _refusal(site: str, name: str, cause: str) -> Exception:
+    return MatrixError(f"linalg.{name} at {site}: {cause}")

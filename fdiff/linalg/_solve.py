@@ -1,45 +1,137 @@
-"""A linear system as a root, which gives it the same checks, failures and derivatives."""
+"""`solve` and `logdet`. A matrix is factored, and any other linear system is posed as a root."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental.sparse import JAXSparse
+import numpy as np
+from jax import Array, lax
+from jax.experimental.sparse import BCOO, BCSR, JAXSparse
+from scipy.sparse import issparse
 
-from fdiff._linalg.factors import inverse_of
-from fdiff._solve.entry import Options, solved
-from fdiff._tracing.trees import PyTree, is_inexact, promote
+from fdiff._errors import Status
+from fdiff._solve.entry import Options, check_options, solved
+from fdiff._solve.solution import SolveInfo
+from fdiff._solve.tolerance import Tolerance
+from fdiff._tracing.sites import call_site
+from fdiff._tracing.trees import PyTree, is_finite, is_inexact, promote
+from fdiff.linalg._dense import Dense
+from fdiff.linalg._direct import LogDet, Matrix, Solve
+from fdiff.linalg._failures import SINGULAR
+from fdiff.linalg._sparse import Sparse
 
-# Up to this many unknowns, factoring at each of Newton's steps and probes costs next to nothing.
-_SMALL = 100
+# Keywords that mean something only to a search.
+_SEARCHING = "bounds", "linear_solve", "precondition"
 
 
 def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]) -> PyTree:
-    """An `x` like `b` with `a x = b`. It fails as `root` does, and takes its keywords.
+    """An `x` like `b` with `a x = b`. It fails as `root` does.
 
     >>> print(solve(jnp.array([[2.0, 1.0], [0.0, 4.0]]), jnp.array([4.0, 8.0])))
     [1. 2.]
     >>> print(solve(lambda x: 3 * x - jnp.roll(x, 1), jnp.ones(3)).round(8))
     [0.5 0.5 0.5]
 
+    A matrix is factored once, for the value and all its derivatives.
+
     Args:
-        a: A square matrix, dense or `BCOO`, or a linear function from pytrees like `b` to such.
+        a: A square matrix, dense or sparse, or a linear function from pytrees like `b` to such.
         b: For a matrix, a vector or a matrix of right-hand sides.
         eq: Further equations, which pick one solution of a singular system.
         **options: As for `root`, but for `has_aux`.
     """
-    if "has_aux" in options:
-        raise TypeError("linalg.solve: unknown keyword 'has_aux'")
-    if not callable(a):
-        a, b = _matrix(a, b)
-        plain = eq is None and all(options.get(key) is None for key in ("method", "precondition"))
-        dense = not isinstance(a, JAXSparse) and options.get("isolated", True)
-        if plain and dense and b.size > _SMALL:
-            inverse = inverse_of(lax.stop_gradient(a), False)(jnp.eye(len(b), dtype=b.dtype))
-            options["precondition"] = lambda x, r: inverse @ r
-    apply: Callable = a if callable(a) else lambda x: a @ x
+    if unknown := [k for k in options if k == "has_aux" or k not in Options.__annotations__]:
+        raise TypeError(f"linalg.solve: unknown keyword {unknown[0]!r}")
+    if callable(a):
+        return _searched(a, b, eq, options)
+    a, b = _array(a), jnp.asarray(b)
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape != (len(b),) * 2:
+        raise ValueError(
+            f"linalg.solve: a must be square, with as many rows as the vector or matrix b, but "
+            f"their shapes are {a.shape} and {b.shape}. Use vmap for a batch."
+        )
+    b = b.astype(dtype := jnp.result_type(a.dtype, b, float))
+    direct = b.size and options.get("method") in (None, "newton", "newton-sparse")
+    direct = direct and eq is None and all(options.get(key) is None for key in _SEARCHING)
+    if not (direct and options.get("isolated", True) and options.get("check", True)):
+        return _searched(lambda x: a.astype(dtype) @ x, b, eq, options)
+    check_options("linalg.solve", dict(options))
+    dense = options.get("method") == "newton" and isinstance(a, BCOO)
+    matrix = _matrix(a.todense() if dense else a, dtype, definite=False)
+    solver = Solve("linalg.solve", _tolerance(matrix, options.get("rtol")), site=call_site())
+    rows = b.reshape(len(b), -1).T.astype(matrix.values.dtype)
+    like_b = lambda x: x.T.reshape(b.shape).astype(x.real.dtype if x.dtype != rows.dtype else dtype)
+    if not options.get("full_output"):
+        return like_b(solver(matrix, True, rows)[0])
+    info = _info(solver, *lax.stop_gradient((matrix, rows)))
+    return like_b(solver(matrix, info.converged, rows)[0]), replace(info, error=like_b(info.error))
+
+
+def logdet(a: Any, *, rtol: float | None = None) -> Array:
+    """The log-determinant of a symmetric positive definite matrix, dense or sparse.
+
+    >>> from jax.experimental.sparse import BCOO
+    >>> places = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    >>> f = lambda s: logdet(BCOO((jnp.array([s, 1, 1, s]), places), shape=(2, 2)))
+    >>> round(float(jax.grad(f)(3.0)), 8)  # of log(s² - 1)
+    0.75
+
+    Any other matrix is an error, or NaN where values are traced. `rtol` is the relative error of
+    the determinant that is accepted. A dense `a` may be a batch, in any leading axes.
+    """
+    a, site = _array(a), call_site()
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2] or (isinstance(a, BCOO) and a.ndim > 2):
+        raise ValueError(f"linalg.logdet: a must be a square matrix, not of shape {a.shape}")
+    if jnp.issubdtype(dtype := jnp.result_type(a.dtype, float), jnp.complexfloating):
+        raise TypeError("linalg.logdet: complex matrices are not supported; use linalg.det")
+    check_options("linalg.logdet", {"rtol": rtol})
+    if not a.shape[-1]:
+        return jnp.zeros(a.shape[:-2], dtype)
+    if a.ndim > 2:
+        return jax.vmap(lambda a: logdet(a, rtol=rtol))(a)
+    matrix = _matrix(a, dtype, definite=True)
+    return LogDet("linalg.logdet", _tolerance(matrix, rtol), site=site)(matrix)[0].astype(dtype)
+
+
+def _array(a: Any) -> Any:
+    """An array, or a `BCOO`."""
+    if issparse(a):
+        return BCOO.from_scipy_sparse(a)
+    if isinstance(a, JAXSparse) and not isinstance(a, BCOO | BCSR):
+        raise TypeError(f"linalg: a sparse matrix must be a BCOO or a BCSR, not {a!r}")
+    return a.to_bcoo() if isinstance(a, BCSR) else a if isinstance(a, BCOO) else jnp.asarray(a)
+
+
+def _matrix(a: Any, dtype: Any, definite: bool) -> Matrix:
+    dtype = np.promote_types(dtype, np.float32)
+    if not isinstance(a, BCOO):
+        return Dense.of(a.astype(dtype), definite)
+    a = a.update_layout(n_batch=0, n_dense=0) if a.n_batch or a.n_dense else a
+    return Sparse(a.data.astype(dtype), a.indices.astype(np.int32), a.shape[0])
+
+
+def _tolerance(a: Matrix, rtol: Any) -> Tolerance:
+    return Tolerance(float(np.finfo(a.values.dtype).eps), None if rtol is None else float(rtol))
+
+
+def _info(solver: Solve, a: Matrix, b: Array) -> SolveInfo:
+    x, errors = replace(solver, raises=False)(a, True, b)
+    converged = is_finite(x)
+    causes = [converged, ~is_finite((a.values, b)) | (errors <= solver.limit).all()]
+    causes.append((errors < SINGULAR).all())
+    statuses = [Status.CONVERGED, Status.NON_FINITE, Status.STALLED]
+    status = jnp.select(causes, statuses, Status.SINGULAR).astype(np.int32)
+    residual = abs(a.times(jnp.where(converged, x, 0), False) - b).max()
+    # The relative error is that of the largest component, and the rest are rounded too.
+    error = errors * abs(x).max(1, keepdims=True) + abs(x) * solver.tolerance.eps
+    return SolveInfo(
+        converged, status, jnp.int32(1), residual, jnp.where(converged, error, jnp.inf)
+    )
+
+
+def _searched(apply: Callable, b: PyTree, eq: Callable | None, options: Options) -> PyTree:
     b = promote(b)
     images = jax.eval_shape(lambda: [jax.tree.leaves(apply(b))])[0]
     if [y.shape for y in images] != [jnp.shape(y) for y in jax.tree.leaves(b)]:
@@ -50,14 +142,3 @@ def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Op
     start = structure.unflatten(map(zero, leaves, images))
     residual = lambda x: [y - c for y, c in zip(jax.tree.leaves(apply(x)), leaves) if is_inexact(c)]
     return solved("linalg.solve", residual, start, eq, options)
-
-
-def _matrix(a: Any, b: Any) -> tuple[Any, Any]:
-    a, b = a if isinstance(a, JAXSparse) else jnp.asarray(a), jnp.asarray(b)
-    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape != (len(b),) * 2:
-        raise ValueError(
-            f"linalg.solve: a must be square, with as many rows as the vector or matrix b, but "
-            f"their shapes are {a.shape} and {b.shape}. Use vmap for a batch."
-        )
-    dtype = jnp.result_type(a.dtype, b, float)
-    return a.astype(dtype), b.astype(dtype)

@@ -1,0 +1,72 @@
+"""How far a direct solve can be trusted, by NumPy on the host and by JAX on a device alike.
+
+Factors have the interface of those in `direct.py`. Right-hand sides and solutions are rows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fdiff._device.mesh import iterate
+
+# Entries are singular to within their own rounding if a unit in their last place moves a solution
+# by this share. A float32 stiffness matrix that lacks its supports gives about one.
+_DECIDED = 0.1
+# A float32 number is taken for exact if its mantissa is a multiple of this.
+_SHORT = 2**8
+# Mantissas are told apart by their remainder after division by this prime.
+_KINDS = 509
+
+
+def doubt(factors: Any, probe: Any, values: Any, places: tuple[Any, Any]) -> Any:
+    """The relative error that rounding leaves in a solution along the weakest direction.
+
+    Unlike a condition number it does not depend on the units. It is infinite if `values`, the
+    entries at these `places`, are less precise than the factors and their rounding decides.
+    """
+    xp, (left, right) = values.__array_namespace__(), weakest(factors, probe)
+    terms = left[places[0]] * values * right[places[1]]
+    error = xp.sqrt((abs(terms) ** 2).sum()) * float(np.finfo(terms.dtype).eps)
+    if values.dtype == terms.dtype:
+        return error
+    # Equal mantissas were rounded alike, so any multiple of an exact matrix stays regular.
+    mantissas = abs(values).ravel().view(np.int32) % 2**23
+    terms = xp.where(mantissas % _SHORT == 0, 0, terms.real.ravel())
+    kinds = mantissas % _KINDS
+    sums = np.bincount(kinds, terms) if xp is np else jax.ops.segment_sum(terms, kinds, _KINDS)
+    moved = xp.sqrt((sums**2).sum()) * float(np.finfo(values.dtype).eps)
+    return xp.where(moved < _DECIDED, error, np.inf)
+
+
+def weakest(factors: Any, probe: Any) -> tuple[Any, Any]:
+    """A change `dA` moves the solution for a random `probe` by the share `left @ dA @ right`."""
+    right = factors.solve(probe[None] * factors.rows)
+    balanced = right / factors.columns
+    weights = balanced.conj() / (abs(balanced) ** 2).sum() / factors.columns
+    return factors.solve(weights, True)[0], right[0]
+
+
+def refined(factors: Any, product: Callable, b: Any, transposed: bool, enough: float) -> tuple:
+    """The solutions, and a column of their last relative corrections.
+
+    Corrections go on for as long as they halve, until they are small `enough`.
+    """
+    xp, unit = b.__array_namespace__(), 1 / factors.rows if transposed else factors.columns
+    length = lambda x: abs(x / unit).max(1, keepdims=True)
+
+    def corrected(state: tuple) -> tuple:
+        x, change, _ = state
+        step = factors.solve(b - product(x), transposed)
+        return x + step, length(step) / (length(x + step) + np.finfo(b.dtype).tiny), change
+
+    going = lambda state: ((state[1] > enough) & (state[1] < state[2] / 2)).any()
+    # The first step is the whole solution, a relative change of one.
+    start = xp.full_like(b[:, :1].real, 4)
+    state = xp.zeros_like(b), start, start * 4
+    if xp is not np:
+        return iterate(going, corrected, state)[:2]
+    while going(state):
+        state = corrected(state)
+    return state[:2]

@@ -1,0 +1,103 @@
+"""Sparse matrices on the host, where their patterns and their factors are kept between calls.
+
+Under `jit` the indices of a matrix are seldom constants, so both are recognised by their contents.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csc_array, csr_array
+
+# The bytes of earlier factors that are kept. Reverse mode needs them again, for each lane.
+ROOM = 2**28
+# What an entry of the store costs beside its numbers.
+_OVERHEAD = 2**16
+# So many patterns are kept, with their orderings.
+PATTERNS = 16
+
+_local = threading.local()
+
+
+class Contents(bytes):
+    """An array as a key. Python's own hash would take as long as a solve."""
+
+    def __hash__(self) -> int:
+        return int(np.frombuffer(self, np.uint32).sum(dtype=np.uint32))
+
+
+class Pattern:
+    """The places of some `given` entries, of their mirror images and of the diagonal, by rows.
+
+    As in a `BCOO`, entries in one place add up, and those outside the matrix are padding.
+    """
+
+    def __init__(self, size: int, indices: np.ndarray) -> None:
+        indices = np.where(indices < 0, indices + size, indices).astype(np.int64)
+        self.size, self.inside = size, np.flatnonzero(((indices >= 0) & (indices < size)).all(1))
+        i, j = self.given = indices[self.inside].T.copy()
+        keys = np.concatenate([i * size + j, j * size + i, np.arange(size) * (size + 1)])
+        keys, places = np.unique(keys, return_inverse=True)
+        self.rows, self.columns = np.divmod(keys, size)
+        self.starts = np.searchsorted(self.rows, np.arange(size + 1))
+        self.diagonal = places[2 * len(i) :].copy()
+        self.mirror = np.lexsort((self.rows, self.columns))
+        ones = np.ones(len(i)), (places[: len(i)], self.inside)
+        # Times the given entries: their sum at each place, in double precision.
+        self.sums = csr_array(ones, (len(keys), len(indices)))
+        self.probe = np.random.default_rng(0).normal(size=size)
+
+    def matrix(self, entries: np.ndarray, transposed: bool = False) -> Any:
+        form = csc_array if transposed else csr_array
+        return form((entries, self.columns, self.starts), (self.size, self.size))
+
+
+def pattern_of(size: int, indices: np.ndarray) -> Pattern:
+    return _pattern(size, Contents(np.ascontiguousarray(indices, np.int32)))
+
+
+@lru_cache(PATTERNS)
+def _pattern(size: int, indices: Contents) -> Pattern:
+    return Pattern(size, np.frombuffer(indices, np.int32).reshape(-1, 2))
+
+
+@cache
+def _worker(number: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, f"fdiff-sparse-{number}")
+
+
+def started(f: Callable, *args: Any, worker: int = 0) -> Future:
+    """SciPy frees factors only in the thread that made them, and XLA calls from any of its own."""
+    return _worker(worker).submit(np.errstate(all="ignore")(f), *args)
+
+
+def kept(make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray, room: int = ROOM) -> Any:
+    """`make()`, unless this worker still has that for these arrays. It must tell its `nbytes`."""
+    store = vars(_local).setdefault("store", {})
+    key = kind, *((x.dtype, Contents(np.ascontiguousarray(x))) for x in arrays)
+    if (found := store.pop(key, None)) is None:
+        excess = sum(size for _, size in store.values()) - room
+        while excess > 0:
+            excess -= store.pop(next(iter(store)))[1]
+        made = make()
+        found = made, made.nbytes + sum(x.nbytes for x in arrays) + _OVERHEAD
+    store[key] = found
+    return found[0]
+
+
+def each_matrix(depth: int, *arrays: np.ndarray) -> Iterator[tuple[tuple, list[np.ndarray]]]:
+    """For each lane of arrays with `depth` axes of lanes: all the lanes that share it, and its part
+    of each array."""
+    shape = np.broadcast_shapes(*(x.shape[:depth] for x in arrays))
+    for lane in np.ndindex(shape):
+        own = [x[tuple(i % n for i, n in zip(lane, x.shape))] for x in arrays]
+        yield tuple(i if n != 1 else slice(None) for i, n in zip(lane, shape)), own
+
+
+def spread(b: np.ndarray, depth: int, *arrays: np.ndarray) -> np.ndarray:
+    """A copy of `b` with the lanes of these arrays too."""
+    lanes = np.broadcast_shapes(*(x.shape[:depth] for x in (b, *arrays)))
+    return np.broadcast_to(b, lanes + b.shape[depth:]).copy()

@@ -1,0 +1,181 @@
+"""Direct solves and log-determinants, with the rules that differentiate them to any order."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fdiff._compile import Construct
+from fdiff._solve.tolerance import Tolerance
+from fdiff._sparse.pattern import BLOCKS
+from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
+from fdiff._taylor.series import (
+    Series,
+    as_series,
+    differentiated,
+    integrated,
+    stack,
+    truncated,
+    unstack,
+)
+from fdiff.linalg import _failures
+from fdiff.linalg._dense import Dense
+from fdiff.linalg._sparse import Sparse
+
+Matrix = Dense | Sparse
+
+
+def _like(x: Any, shape: tuple | None = None) -> jax.ShapeDtypeStruct:
+    """Like `x`, or real and of this shape."""
+    if shape is None:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return jax.ShapeDtypeStruct(shape, np.finfo(x.dtype).dtype)
+
+
+@dataclass(frozen=True)
+class _Checked(Construct):
+    """It gives a result and the estimate of its relative error, and NaN if that is too large."""
+
+    name: str
+    tolerance: Tolerance
+
+    @property
+    def limit(self) -> float:
+        return self.tolerance.loose if self.tolerance.given_rtol is None else self.tolerance.rtol
+
+
+@dataclass(frozen=True)
+class Solve(_Checked):
+    """`(a, wanted, b) -> (x, errors)`, for right-hand sides in rows. `x` is zero unless `wanted`."""
+
+    transposed: bool = False
+    # Whether `b` is a tangent or a cotangent, whose NaN is another's failure.
+    derived: bool = False
+
+    def run(self, a: Matrix, wanted: Any, b: Array) -> tuple[Array, Array]:
+        x, errors = a.solved(b, self.transposed, self.tolerance.rtol)
+        x = jnp.where((errors <= self.limit) & jnp.isfinite(x), x, jnp.nan)
+        return jnp.where(wanted, x, 0), errors
+
+    def result(self, a: Matrix, wanted: Any, b: Array) -> tuple:
+        return _like(b), _like(b, (len(b), 1))
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        (a, wanted, _), (da, _, db) = args, tangents
+        x, errors = self(*args)
+        # A x = b, so A dx = db - dA x.
+        if da.values is not None:
+            moved = a._replace(values=da.values).times(x, self.transposed)
+            db = -moved if db is None else db - moved
+        dx = None if db is None else replace(self, derived=True)(a, wanted, db)[0]
+        return (x, errors), (dx, None)
+
+    def transpose(self, args: tuple, cotangent: tuple) -> Array:
+        other = replace(self, transposed=not self.transposed, derived=True)
+        return other(*args[:2], cotangent[0])[0]
+
+    def uncertainty(self, outs: tuple) -> tuple:
+        x, errors = outs
+        return abs(x) * jnp.nan_to_num(errors + self.tolerance.eps, posinf=0), None
+
+    def failed(self, args: tuple, outs: tuple) -> Array:
+        return jnp.isnan(outs[0]).any() & (not self.derived or jnp.isfinite(args[2]).all())
+
+    def error(self, args: tuple, outs: tuple) -> Exception:
+        where = f"{self.name} at {self.site}"
+        return _failures.explained(where, args[0], False, np.max(outs[1]), self.limit, args[2])
+
+
+@dataclass(frozen=True)
+class LogDet(_Checked):
+    """`a -> (value, error)`."""
+
+    def run(self, a: Matrix) -> tuple[Array, Array]:
+        value, error = a.logdet(self.tolerance.rtol)
+        return jnp.where(error <= self.limit, value, jnp.nan), error
+
+    def result(self, a: Matrix) -> tuple:
+        return (_like(a.values, ()),) * 2
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+        outs, da = self(*args), tangents[0].values
+        return outs, (None if da is None else self.slope(args[0], outs[1], da), None)
+
+    def slope(self, a: Matrix, error: Array, da: Array) -> Array:
+        """The trace of `A⁻¹ dA`."""
+        if isinstance(a, Sparse):
+            inverse = Inverse()(a, None)
+        else:
+            solve = Solve(self.name, self.tolerance, derived=True, site=self.site)
+            inverse = solve(a, True, jnp.eye(len(da), dtype=da.dtype))[0]
+        return (inverse * jnp.where(error <= self.limit, 1, jnp.nan).astype(da.dtype) * da).sum()
+
+    def uncertainty(self, outs: tuple) -> tuple:
+        return jnp.nan_to_num(abs(outs[0]) * self.tolerance.eps + outs[1], posinf=0), None
+
+    def failed(self, args: tuple, outs: tuple) -> Array:
+        return jnp.isnan(outs[0])
+
+    def error(self, args: tuple, outs: tuple) -> Exception:
+        return _failures.explained(
+            f"{self.name} at {self.site}", args[0], True, outs[1], self.limit
+        )
+
+
+@dataclass(frozen=True)
+class Inverse(Construct):
+    """`(a, None) ->` the gradient of a sparse log-determinant; `(a, d) ->` its change along `d`.
+
+    All three may be power series, with an axis for each variable after that of the entries. A
+    derivative then only adds a variable.
+    """
+
+    def run(self, a: Sparse, d: Array | None) -> Array:
+        return a.inverse() if d is None else _along(a, d).inverse()[..., 1]
+
+    def result(self, a: Sparse, d: Array | None) -> Any:
+        return _like(a.values)
+
+    def jvp(self, args: tuple, tangents: tuple) -> tuple[Array, Array]:
+        (a, d), da, dd = args, tangents[0].values, tangents[1]
+        if d is None or da is None:
+            return self(a, d), self(a, dd if da is None else da)
+        # The second derivative is symmetric, so both tangents can go in the linear argument.
+        both = jnp.stack([da, jnp.zeros_like(da) if dd is None else dd], -1)
+        return self(a, d), self(_along(a, d), both)[..., 1]
+
+    def transpose(self, args: tuple, cotangent: Array) -> Array:
+        """A Hessian is symmetric, and the transpose of a product of series reverses the powers."""
+        axes = tuple(range(1, cotangent.ndim))
+        return jnp.flip(self(args[0], jnp.flip(cotangent, axes)), axes)
+
+
+def _along(a: Sparse, d: Array) -> Sparse:
+    return a._replace(jnp.stack([a.values, d], -1))
+
+
+def _solve_series(walker: Expansion, solve: Solve, a: Matrix, wanted: Any, b: Any) -> tuple:
+    fixed = heads((a, wanted))
+    x, errors = solve(*fixed, heads(b))
+    left = lambda a, x, b: [jnp.where(fixed[1], a.times(x, solve.transposed) - b, 0)]
+    inverse = lambda r: [replace(solve, derived=True)(*fixed, r[0])[0]]
+    return walker.implicit(lambda x: walker.apply(left, a, x[0], b), [x], inverse)[0], errors
+
+
+def _logdet_series(walker: Expansion, logdet: LogDet, a: Matrix) -> tuple:
+    (value, error), values = logdet(heads(a)), as_series(a.values, walker.order)
+    lower = heads(a)._replace(values=truncated(values))
+    rate = walker.lowered().apply(logdet.slope, lower, error, differentiated(values))
+    return Series(value, integrated(rate, walker.order)), error
+
+
+def _inverse_series(walker: Expansion, inverse: Inverse, a: Sparse, d: Any) -> Any:
+    stacked = lambda x: stack(x, walker.order)
+    return unstack(inverse(a._replace(stacked(a.values)), d if d is None else stacked(d)))
+
+
+CONSTRUCTS.update({Solve: _solve_series, LogDet: _logdet_series, Inverse: _inverse_series})
+BLOCKS.update({Solve, LogDet})

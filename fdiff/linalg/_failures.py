@@ -1,0 +1,83 @@
+"""Why a matrix was refused, and where in it that showed. The host looks at it again for this."""
+
+from typing import Any
+
+import numpy as np
+
+from fdiff._errors import ConvergenceError, FdiffError, Status
+from fdiff._linalg import accuracy, host
+from fdiff._linalg.superlu import LU, units
+from fdiff.linalg._sparse import Sparse, examined
+
+# With a larger relative error than this, a matrix is called singular.
+SINGULAR = 0.01
+# A diagonal of this size, in balanced units, gives a singular matrix factors and hides nothing.
+_SHIFT = 1e-13
+
+
+class MatrixError(FdiffError, ValueError):
+    """A matrix is not of the kind that a function is defined for."""
+
+
+def explained(
+    where: str, a: Any, definite: bool, error: Any, limit: float, b: Any = 0
+) -> Exception:
+    given = a.as_sparse()
+    sparse = Sparse(np.asarray(given.values), np.asarray(given.indices), given.size)
+    pattern = host.pattern_of(sparse.size, sparse.indices)
+    broken = pattern.given[0][~np.isfinite(sparse.values[pattern.inside])]
+    if len(broken) or not np.isfinite(b).all():
+        part = f"row {broken[0]} of a" if len(broken) else "b"
+        message = f"{where}: {part} holds NaN or infinity.\nCheck how it is computed."
+        return ConvergenceError(message, Status.NON_FINITE)
+    if error <= limit:
+        message = f"{where}: the solution overflows {sparse.values.dtype}.\nChange its units."
+        return ConvergenceError(message, Status.NON_FINITE)
+    return host.started(_refusal, where, sparse, definite, float(error), limit).result()
+
+
+def _refusal(where: str, a: Sparse, definite: bool, error: float, limit: float) -> Exception:
+    factors, doubt, lopsided = examined(a, definite)
+    if lopsided is not None:
+        return MatrixError(
+            f"{where}: a is not symmetric: row {lopsided} differs from that column.\nStore both "
+            "triangles. If its symmetric part is meant, pass (a + a.T) / 2."
+        )
+    if definite and factors.indefinite is not None:
+        return ConvergenceError(
+            f"{where}: a is not positive definite: the pivot of row {factors.indefinite} is zero "
+            "or negative.\nIf it is a Hessian, take it at a minimum. If it is singular, add a "
+            "small multiple of the identity.",
+            Status.WRONG_CURVATURE,
+        )
+    row, dtype = _most_dependent(a), a.values.dtype
+    single = np.finfo(dtype).bits == 32
+    if single and doubt <= limit:
+        cause = "too ill-conditioned for float32, and this device has no higher precision"
+        advice = "Use a CPU, or pass a BCOO, which the host factors in float64."
+    elif error < SINGULAR:
+        cause = f"too ill-conditioned: the relative error is about {error:.0e}, above {limit:.0e}"
+        advice = (
+            f"Pass rtol={3 * error:.0e} to accept that, or add a small multiple of the identity."
+        )
+    else:
+        cause = f"singular, to within the rounding of its {dtype} entries"
+        advice = "Look for a missing boundary condition or a repeated equation. " + (
+            "Or add a small multiple of the identity."
+            if definite
+            else "If the solutions form a family, pick one with eq or pass isolated=False."
+        )
+        advice += " If it is only ill-conditioned, build it in float64." * single
+    return ConvergenceError(
+        f"{where}: a is {cause}. Row {row} is nearest to depending on the others.\n{advice}",
+        Status.STALLED if error < SINGULAR else Status.SINGULAR,
+    )
+
+
+def _most_dependent(a: Sparse) -> int:
+    pattern = host.pattern_of(a.size, a.indices)
+    entries = pattern.sums @ a.values
+    rows, columns = units(pattern, entries)
+    entries[pattern.diagonal] += _SHIFT * pattern.probe * rows / columns
+    left = accuracy.weakest(LU(pattern, entries), pattern.probe)[0]
+    return int(np.argmax(abs(left) * rows))

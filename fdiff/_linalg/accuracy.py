@@ -11,12 +11,13 @@ import numpy as np
 
 from fdiff._device.mesh import iterate
 
-# Entries are singular to within their own rounding if a unit in their last place moves a solution
-# by this share. A float32 stiffness matrix that lacks its supports gives about one.
-_DECIDED = 0.1
+# Entries are singular to within their own rounding if a unit in the last place of each moves a
+# solution by the first share with random signs, or by the second with the worst. The worst are near
+# the truth where an element's matrix was rounded once and then used throughout a mesh.
+_BY_CHANCE, _AT_WORST = 0.2, 3
 # A float32 number is taken for exact if its mantissa is a multiple of this.
 _SHORT = 2**8
-# Mantissas are told apart by their remainder after division by this prime.
+# Mantissas are told apart by their remainders after division by their number, or at least this.
 _KINDS = 509
 
 
@@ -34,10 +35,10 @@ def doubt(factors: Any, probe: Any, values: Any, places: tuple[Any, Any]) -> Any
     # Equal mantissas were rounded alike, so any multiple of an exact matrix stays regular.
     mantissas = abs(values).ravel().view(np.int32) % 2**23
     terms = xp.where(mantissas % _SHORT == 0, 0, terms.real.ravel())
-    kinds = mantissas % _KINDS
-    sums = np.bincount(kinds, terms) if xp is np else jax.ops.segment_sum(terms, kinds, _KINDS)
-    moved = xp.sqrt((sums**2).sum()) * float(np.finfo(values.dtype).eps)
-    return xp.where(moved < _DECIDED, error, np.inf)
+    kinds = mantissas % (count := max(values.size | 1, _KINDS))
+    sums = np.bincount(kinds, terms) if xp is np else jax.ops.segment_sum(terms, kinds, count)
+    moves = abs(sums) * float(np.finfo(values.dtype).eps)
+    return xp.where(((moves**2).sum() < _BY_CHANCE**2) & (moves.sum() < _AT_WORST), error, np.inf)
 
 
 def weakest(factors: Any, probe: Any) -> tuple[Any, Any]:

@@ -86,7 +86,7 @@ def dense_row(n):
 
 
 def main():
-    dense = [dense_row(n) for n in (10, 100, 1000, 3000)]
+    dense = [dense_row(n) for n in (10, 100, 1000)]
     jax.config.update("jax_enable_x64", True)
     patterns = {f"chain of {n:,}": chain(n) for n in (1000, 10_000, 100_000)}
     patterns |= {f"grid of {side}²": grid(side) for side in (32, 64, 128, 256)}

@@ -5,12 +5,13 @@ Under `jit` the indices of a matrix are seldom constants, so both are recognised
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csc_array, csr_array
+from scipy.sparse import csr_array
+from threadpoolctl import ThreadpoolController
 
 # The bytes of earlier factors that are kept. Reverse mode needs them again, for each lane.
 ROOM = 2**28
@@ -19,7 +20,7 @@ _OVERHEAD = 2**16
 # So many patterns are kept, with their orderings.
 PATTERNS = 16
 
-_local = threading.local()
+_local, _turn = threading.local(), threading.Lock()
 
 
 class Contents(bytes):
@@ -50,9 +51,8 @@ class Pattern:
         self.sums = csr_array(ones, (len(keys), len(indices)))
         self.probe = np.random.default_rng(0).normal(size=size)
 
-    def matrix(self, entries: np.ndarray, transposed: bool = False) -> Any:
-        form = csc_array if transposed else csr_array
-        return form((entries, self.columns, self.starts), (self.size, self.size))
+    def matrix(self, entries: np.ndarray) -> csr_array:
+        return csr_array((entries, self.columns, self.starts), (self.size, self.size))
 
 
 def pattern_of(size: int, indices: np.ndarray) -> Pattern:
@@ -69,9 +69,21 @@ def _worker(number: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, f"fdiff-sparse-{number}")
 
 
-def started(f: Callable, *args: Any, worker: int = 0) -> Future:
-    """SciPy frees factors only in the thread that made them, and XLA calls from any of its own."""
-    return _worker(worker).submit(np.errstate(all="ignore")(f), *args)
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def side_by_side(*jobs: Callable, first: int = 0) -> list[Any]:
+    """The results of these jobs, from the `first` worker and those after it.
+
+    SciPy frees factors only in the thread that made them, and XLA calls from any of its own. BLAS
+    gets no threads: on blocks this small they wait for each other, for minutes on a busy machine.
+    """
+    with _turn, _blas().limit(limits=1):
+        quiet = (np.errstate(all="ignore")(job) for job in jobs)
+        started = [_worker(k).submit(job) for k, job in enumerate(quiet, first)]
+        return [future.result() for future in started]
 
 
 def kept(make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray, room: int = ROOM) -> Any:

@@ -162,7 +162,7 @@ def _solved(plan: Plan, flipped: bool, definite: bool, eliminated: int, *arrays:
         # This wins back the digits that preferring the diagonal may have cost.
         return x + lu.solve(b - lu.product(x, flipped), flipped)
 
-    return [host.started(_by_matrix, solve, *map(np.asarray, arrays[::-1])).result()]
+    return host.side_by_side(partial(_by_matrix, solve, *map(np.asarray, arrays[::-1])))
 
 
 def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: Any) -> list:
@@ -178,11 +178,8 @@ def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: A
         make = lambda: LU(pattern, shift * (pattern.sums @ mass) - pattern.sums @ step)
         return host.kept(make, (pattern, shift), mass, step, room=_STEP_ROOM).solve(b, flipped)
 
-    started = [
-        host.started(_by_matrix, partial(solve, s), b[..., k, :, :], *matrices, worker=k + 1)
-        for k, s in enumerate(shifts)
-    ]
-    return [np.stack([future.result() for future in started], -3)]
+    job = lambda s, rows: partial(_by_matrix, partial(solve, s), rows, *matrices)
+    return [np.stack(host.side_by_side(*map(job, shifts, np.moveaxis(b, -3, 0)), first=1), -3)]
 
 
 class _Condensed(NamedTuple):

@@ -33,7 +33,7 @@ def explained(
     if error <= limit:
         message = f"{where}: the solution overflows {sparse.values.dtype}.\nChange its units."
         return ConvergenceError(message, Status.NON_FINITE)
-    return host.started(_refusal, where, sparse, definite, float(error), limit).result()
+    return host.side_by_side(lambda: _refusal(where, sparse, definite, float(error), limit))[0]
 
 
 def _refusal(where: str, a: Sparse, definite: bool, error: float, limit: float) -> Exception:

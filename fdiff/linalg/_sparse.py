@@ -57,9 +57,8 @@ class Sparse:
 
     def _called(self, f: Callable, results: list[Any], *more: Array) -> list[Array]:
         size, results = self.size, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-        on_host = lambda *xs: host.started(
-            _by_lane, f, size, results, *map(np.asarray, xs)
-        ).result()
+        job = lambda xs: partial(_by_lane, f, size, results, *map(np.asarray, xs))
+        on_host = lambda *xs: host.side_by_side(job(xs))[0]
         return callback(on_host, results, self.values, self.indices, *more)
 
 

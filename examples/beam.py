@@ -49,7 +49,9 @@ load = np.where(free == 2 * nodes[-1, 0] + 1, -1.0, 0.0)
 # Entries in one place add up. A fixed displacement is numbered out of range, which drops its own.
 numbers = np.full(2 * nodes.size, len(free))
 numbers[free] = np.arange(len(free))
-places = np.stack([numbers[freedoms].repeat(8, 1), np.tile(numbers[freedoms], 8)], -1).reshape(-1, 2)
+places = np.stack([numbers[freedoms].repeat(8, 1), np.tile(numbers[freedoms], 8)], -1).reshape(
+    -1, 2
+)
 
 
 def compliance(density):

@@ -37,7 +37,11 @@ def series(rng, size=2000, scale=0.4, correlation=0.8):
     u[0] /= np.sqrt(1 - correlation**2)
     for t in range(1, size):
         u[t] += correlation * u[t - 1]
-    truth = {"log mean": 1, "log scale": np.log(scale), "atanh correlation": np.arctanh(correlation)}
+    truth = {
+        "log mean": 1,
+        "log scale": np.log(scale),
+        "atanh correlation": np.arctanh(correlation),
+    }
     return Model(energy, truth, u, rng.poisson(np.exp(1 + u)))
 
 
@@ -79,7 +83,9 @@ def plot(models, fits, path):
     line.plot(np.exp(log_mean + effects[:150]), "k", label="fitted mean")
     line.set(xlabel="time")
     line.legend(frameon=False)
-    for axes, u, title in zip(maps, (models["field"].effects, fits["field"][2]), ("true", "fitted")):
+    for axes, u, title in zip(
+        maps, (models["field"].effects, fits["field"][2]), ("true", "fitted")
+    ):
         axes.imshow(u, cmap="RdBu_r", vmin=-1.5, vmax=1.5)
         axes.set(title=f"{title} field", xticks=[], yticks=[])
     figure.savefig(path)

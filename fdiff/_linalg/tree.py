@@ -89,10 +89,7 @@ def _amalgamated(pivots: csr_array, boundaries: csr_array) -> tuple[csr_array, c
     own, around = (np.diff(x.indptr).tolist() for x in (pivots, boundaries))
     into = list(range(len(own)))
     for front, parent in enumerate(_parents(pivots, boundaries).tolist()):
-        alike = around[front] >= own[parent] + around[parent] - own[front]
-        if own[front] + own[parent] <= _PIVOTS * around[parent] or (
-            alike and own[front] * 8 < around[front] and own[front] > 1
-        ):
+        if own[front] + own[parent] <= _PIVOTS * around[parent]:
             into[front] = parent
             own[parent] += own[front]
     for front in reversed(range(len(own))):

@@ -66,22 +66,26 @@ class Dense(NamedTuple):
         return cls(a, _Factor(definite)(lax.stop_gradient(a)))
 
     def times(self, x: Array, transposed: bool) -> Array:
-        a = self.values.T if transposed else self.values
-        return times(a, x[0])[None] if len(x) == 1 else times(x, a.T)
+        if len(x) == 1:  # At full precision, XLA's product with a vector is slow on a CPU.
+            return (self.values * (x.T if transposed else x)).sum(0 if transposed else 1)[None]
+        return times(x, self.values if transposed else self.values.T)
 
-    def solved(self, b: Array | None, transposed: bool, aim: float) -> tuple[Array, Array]:
-        """The solutions and their errors; in double precision if those miss the `aim`."""
+    def solved(self, b: Array | None, transposed: bool, aim: float, judged: bool) -> tuple:
+        """The solutions and their errors; in double precision if those miss the `aim`.
+
+        The conditioning of a matrix that has been `judged` is not measured there again.
+        """
         first = self.attempt(b, transposed, aim)
         if np.finfo(self.values.dtype).bits == 64:
             return first
-        again = _InDouble(isinstance(self.factored.factors, Cholesky), transposed, aim)
+        again = _InDouble(isinstance(self.factored.factors, Cholesky), transposed, aim, judged)
         second = lambda: lax.platform_dependent(
             tpu=lambda: first, default=lambda: again(self.values, b)
         )
         return when(~(first[1] <= aim).all(), second, first)
 
     def logdet(self, aim: float) -> tuple[Array, Array]:
-        return self.solved(None, False, aim)
+        return self.solved(None, False, aim, False)
 
     def attempt(self, b: Array | None, transposed: bool, aim: float) -> tuple[Array, Array]:
         """With no `b`, the log-determinant."""
@@ -107,10 +111,12 @@ class _InDouble(Construct):
     definite: bool
     transposed: bool
     aim: float
+    judged: bool
     double = True
 
     def run(self, a: Array, b: Array | None) -> tuple[Array, Array]:
         wide = np.promote_types(a.dtype, np.float64)
-        matrix = Dense(a.astype(wide), _factored(a, self.definite, wide))
+        factors, doubt = _factored(a, self.definite, wide)
+        matrix = Dense(a.astype(wide), Factored(factors, jnp.zeros(()) if self.judged else doubt))
         x, error = matrix.attempt(b if b is None else b.astype(wide), self.transposed, self.aim)
         return x.astype(a.dtype), error.astype(np.float32)

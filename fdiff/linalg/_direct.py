@@ -1,5 +1,6 @@
 """Direct solves and log-determinants, with the rules that differentiate them to any order."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from fdiff._taylor.series import (
     truncated,
     unstack,
 )
+from fdiff._tracing.trees import is_finite
 from fdiff.linalg import _failures
 from fdiff.linalg._dense import Dense
 from fdiff.linalg._sparse import Sparse
@@ -49,40 +51,51 @@ class _Checked(Construct):
 
 @dataclass(frozen=True)
 class Solve(_Checked):
-    """`(a, wanted, b) -> (x, errors)`, for right-hand sides in rows. `x` is zero unless `wanted`."""
+    """`(a, gate, b) -> (x, errors)`, for right-hand sides in rows.
+
+    The `gate` is 1, or else what `x` is to be: 0 for a failure that is masked, NaN for any other.
+    """
 
     transposed: bool = False
-    # Whether `b` is a tangent or a cotangent, whose NaN is another's failure.
+    # Whether it serves a derivative. The matrix has then been judged, and `b` may be another's NaN.
     derived: bool = False
 
-    def run(self, a: Matrix, wanted: Any, b: Array) -> tuple[Array, Array]:
-        x, errors = a.solved(b, self.transposed, self.tolerance.rtol)
-        x = jnp.where((errors <= self.limit) & jnp.isfinite(x), x, jnp.nan)
-        return jnp.where(wanted, x, 0), errors
+    @property
+    def limit(self) -> float:
+        return max(super().limit, self.tolerance.derivative * self.derived)
 
-    def result(self, a: Matrix, wanted: Any, b: Array) -> tuple:
+    def run(self, a: Matrix, gate: Any, b: Array) -> tuple[Array, Array]:
+        x, errors = a.solved(b, self.transposed, self.tolerance.rtol, self.derived)
+        x = jnp.where((errors <= self.limit) & jnp.isfinite(x), x, jnp.nan)
+        return jnp.where(gate == 1, x, gate).astype(b.dtype), errors
+
+    def result(self, a: Matrix, gate: Any, b: Array) -> tuple:
         return _like(b), _like(b, (len(b), 1))
 
+    def after(self, a: Matrix, gate: Any, errors: Array) -> Callable[[Array], Array]:
+        """The solver for the derivatives of a solution with these errors."""
+        if not self.derived:
+            gate = jnp.where((errors <= self.limit).all() | (gate == 0), gate, jnp.nan)
+        return lambda b: replace(self, derived=True)(a, gate, b)[0]
+
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-        (a, wanted, _), (da, _, db) = args, tangents
+        (a, gate, _), (da, _, db) = args, tangents
         x, errors = self(*args)
         # A x = b, so A dx = db - dA x.
         if da.values is not None:
             moved = a._replace(values=da.values).times(x, self.transposed)
             db = -moved if db is None else db - moved
-        dx = None if db is None else replace(self, derived=True)(a, wanted, db)[0]
-        return (x, errors), (dx, None)
+        return (x, errors), (None if db is None else self.after(a, gate, errors)(db), None)
 
     def transpose(self, args: tuple, cotangent: tuple) -> Array:
-        other = replace(self, transposed=not self.transposed, derived=True)
-        return other(*args[:2], cotangent[0])[0]
+        return replace(self, transposed=not self.transposed)(*args[:2], cotangent[0])[0]
 
     def uncertainty(self, outs: tuple) -> tuple:
         x, errors = outs
         return abs(x) * jnp.nan_to_num(errors + self.tolerance.eps, posinf=0), None
 
     def failed(self, args: tuple, outs: tuple) -> Array:
-        return jnp.isnan(outs[0]).any() & (not self.derived or jnp.isfinite(args[2]).all())
+        return jnp.isnan(outs[0]).any() & (not self.derived or is_finite(args[1:]))
 
     def error(self, args: tuple, outs: tuple) -> Exception:
         where = f"{self.name} at {self.site}"
@@ -106,12 +119,11 @@ class LogDet(_Checked):
 
     def slope(self, a: Matrix, error: Array, da: Array) -> Array:
         """The trace of `A⁻¹ dA`."""
+        gate = jnp.where(error <= self.limit, 1, jnp.nan).astype(da.dtype)
         if isinstance(a, Sparse):
-            inverse = Inverse()(a, None)
-        else:
-            solve = Solve(self.name, self.tolerance, derived=True, site=self.site)
-            inverse = solve(a, True, jnp.eye(len(da), dtype=da.dtype))[0]
-        return (inverse * jnp.where(error <= self.limit, 1, jnp.nan).astype(da.dtype) * da).sum()
+            return (Inverse()(a, None) * gate * da).sum()
+        solve = Solve(self.name, self.tolerance, derived=True, site=self.site)
+        return (solve(a, gate, jnp.eye(len(da), dtype=da.dtype))[0] * da).sum()
 
     def uncertainty(self, outs: tuple) -> tuple:
         return jnp.nan_to_num(abs(outs[0]) * self.tolerance.eps + outs[1], posinf=0), None
@@ -157,12 +169,11 @@ def _along(a: Sparse, d: Array) -> Sparse:
     return a._replace(jnp.stack([a.values, d], -1))
 
 
-def _solve_series(walker: Expansion, solve: Solve, a: Matrix, wanted: Any, b: Any) -> tuple:
-    fixed = heads((a, wanted))
-    x, errors = solve(*fixed, heads(b))
-    left = lambda a, x, b: [jnp.where(fixed[1], a.times(x, solve.transposed) - b, 0)]
-    inverse = lambda r: [replace(solve, derived=True)(*fixed, r[0])[0]]
-    return walker.implicit(lambda x: walker.apply(left, a, x[0], b), [x], inverse)[0], errors
+def _solve_series(walker: Expansion, solve: Solve, a: Matrix, gate: Any, b: Any) -> tuple:
+    x, errors = solve(*heads((a, gate, b)))
+    inverse = solve.after(*heads((a, gate)), errors)
+    left = lambda x: [walker.apply(lambda a, x, b: a.times(x, solve.transposed) - b, a, *x, b)]
+    return walker.implicit(left, [x], lambda r: [inverse(*r)])[0], errors
 
 
 def _logdet_series(walker: Expansion, logdet: LogDet, a: Matrix) -> tuple:

@@ -64,9 +64,11 @@ def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Op
     rows = b.reshape(len(b), -1).T.astype(matrix.values.dtype)
     like_b = lambda x: x.T.reshape(b.shape).astype(x.real.dtype if x.dtype != rows.dtype else dtype)
     if not options.get("full_output"):
-        return like_b(solver(matrix, True, rows)[0])
+        return like_b(solver(matrix, np.float32(1), rows)[0])
     info = _info(solver, *lax.stop_gradient((matrix, rows)))
-    return like_b(solver(matrix, info.converged, rows)[0]), replace(info, error=like_b(info.error))
+    return like_b(solver(matrix, info.converged.astype(np.float32), rows)[0]), replace(
+        info, error=like_b(info.error)
+    )
 
 
 def logdet(a: Any, *, rtol: float | None = None) -> Array:
@@ -117,7 +119,7 @@ def _tolerance(a: Matrix, rtol: Any) -> Tolerance:
 
 
 def _info(solver: Solve, a: Matrix, b: Array) -> SolveInfo:
-    x, errors = replace(solver, raises=False)(a, True, b)
+    x, errors = replace(solver, raises=False)(a, np.float32(1), b)
     converged = is_finite(x)
     causes = [converged, ~is_finite((a.values, b)) | (errors <= solver.limit).all()]
     causes.append((errors < SINGULAR).all())

@@ -41,7 +41,7 @@ class Sparse:
         terms = self.values * x.at[:, columns].get(mode="fill", fill_value=0)
         return jnp.zeros_like(terms, shape=x.shape).at[:, rows].add(terms, mode="drop")
 
-    def solved(self, b: Array, transposed: bool, aim: float) -> list[Array]:
+    def solved(self, b: Array, transposed: bool, aim: float, judged: bool) -> list[Array]:
         errors = jax.ShapeDtypeStruct((len(b), 1), np.finfo(b.dtype).dtype)
         return self._called(partial(_solved, transposed, aim), [b, errors], b)
 

@@ -8,6 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 import scipy.linalg
+from jax.experimental.sparse import BCOO
 from numpy.testing import assert_allclose
 
 import fdiff
@@ -223,3 +224,49 @@ def test_checked_raises_for_an_asymmetric_matrix_under_jit():
     assert np.isnan(root(skew)).all()
     with pytest.raises(ValueError, match="not symmetric"):
         fdiff.checked(root)(skew)
+
+
+def test_a_matrix_that_is_slightly_asymmetric_is_refused(float32):
+    for s in (0.1, 1e-4):
+        with pytest.raises(ValueError, match="not symmetric"):
+            funm(jnp.sqrt, jnp.array([[4, s], [0, 9]]))
+    q = np.linalg.qr(np.random.default_rng(5).normal(size=(200, 200)))[0].astype(np.float32)
+    rounded = (q * np.arange(200, dtype=np.float32)) @ q.T
+    assert_allclose(projector(rounded, 1), np.outer(q[:, 0], q[:, 0]), atol=1e-4)
+
+
+def test_derivatives_along_a_direction_that_is_not_hermitian():
+    entry = lambda s: funm(jnp.sqrt, jnp.array([[4, s], [0, 9]]))[0, 1]
+    assert [derivative(entry, mode)(0.0) for mode in "fr"] == pytest.approx([0.2, 0.2])
+    a, s = near_tie(1), WEIGHTS[:3, :3]
+
+    def lowest(a):
+        x, q = mp.eig(a)
+        return q * mp.diag([int(mp.re(v) < 4) for v in x]) * q**-1
+
+    for ours, theirs in (lambda a: funm(jnp.exp, a), mp.expm), (lambda a: projector(a, 2), lowest):
+        found = fdiff.taylor(lambda a, f=ours: weighed(f(a)), 3)(a, s)
+        assert_allclose(found, series(theirs, a, s, 3), rtol=1e-8)
+
+
+def test_rounding_does_not_move_an_eigenvalue_off_a_branch_point(float32):
+    factors = np.random.default_rng(6).integers(-4, 5, (50, 6, 5))
+    singular, identity = np.float32(factors @ factors.mT), np.eye(6)
+
+    def both(m, at):
+        trace = lambda s: funm(lambda x: jnp.sqrt(x - at), m + (at + s) * identity).trace()
+        return jax.value_and_grad(trace)(0.0)
+
+    each = jax.jit(jax.vmap(both, (0, None)))
+    for values, slopes in (each(singular, 0.0), each(singular, 1.0)):
+        assert_allclose(values, np.linalg.svd(factors, compute_uv=False).sum(1), rtol=1e-4)
+        assert not np.isfinite(slopes).any()
+    assert funm(jnp.log, np.diag([1e-20, 1]))[0, 0] == pytest.approx(np.log(1e-20))
+
+
+def test_a_nan_or_a_sparse_matrix_is_refused():
+    for f in (det, polar, lambda a: funm(jnp.exp, a), lambda a: projector(a, 1)):
+        with pytest.raises(ValueError, match=r"test_matrix_functions.*NaN"):
+            f(np.diag([1, np.nan]))
+        with pytest.raises(TypeError, match="logdet"):
+            f(BCOO.fromdense(S))

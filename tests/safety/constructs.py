@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+from jax.experimental.sparse import BCOO
 
 import fdiff
 
@@ -181,6 +182,19 @@ def turned(g, a):
     return u[1, 0] / u[0, 0]
 
 
+def in_a_matrix(sparse):
+    """`[[2 + g(a)², g(a)], [g(a), 1]]`, whose determinant is 2, solved and measured."""
+
+    def run(g, a):
+        value, places = g(a), np.argwhere(np.ones((2, 2)))
+        matrix = jnp.array([[2 + value**2, value], [value, 1]])
+        matrix = BCOO((matrix.ravel(), places), shape=(2, 2)) if sparse else matrix
+        first = fdiff.linalg.solve(matrix, jnp.array([0, -a]))[0]
+        return first + fdiff.linalg.logdet(matrix * (1 + value**2)) / 4
+
+    return run
+
+
 CONSTRUCTS = {
     "root": solver(fdiff.root, balance, lambda r, gap: jnp.array([r + gap, gap]), zero),
     "fixed_point": alike(
@@ -239,6 +253,11 @@ CONSTRUCTS = {
         lambda g, a: fdiff.complementarity(balance(g, a), 1.0, bounds=(-9, None)),
     ),
     "matrices": alike(lambda g, a: g(a), tied, turned),
+    "factors": alike(
+        lambda g, a: a * g(a) / 2 + mp.log(2 * (1 + g(a) ** 2) ** 2) / 4,
+        in_a_matrix(sparse=False),
+        in_a_matrix(sparse=True),
+    ),
     "blackbox": alike(
         lambda g, a: g(a), boxed(), boxed(result=jax.ShapeDtypeStruct((), float)), tolerance=1e-6
     ),

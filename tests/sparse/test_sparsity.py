@@ -237,3 +237,15 @@ def test_constants_that_do_not_round_stay_exact():
     halves = lambda x: x[jnp.floor((jnp.arange(N) + 1.0) / 2).astype(int)]
     clear = lambda x: jnp.where(jnp.linspace(0, 1, N) < 0.5, x, x[::-1])
     assert [fdiff.sparsity(f)(POINTS[0]).nnz for f in (halves, clear)] == [N, N]
+
+
+def test_indices_that_become_an_array_under_jit_are_constants():
+    def picked(u, order):
+        k = jnp.array(order)
+        assert fdiff.sparsity(lambda u: u[k])(u).nnz == 1000
+        return fdiff.sparse_jacobian(lambda u: u[k])(u) @ u
+
+    for seed in range(2):
+        order = np.random.default_rng(seed).permutation(1000)
+        found = jax.jit(lambda u, order=order: picked(u, order))(jnp.arange(1000.0))
+        np.testing.assert_array_equal(found, order)

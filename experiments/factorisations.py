@@ -2,9 +2,9 @@
 
 The sparse matrices are the second difference on a chain or a square grid plus a random diagonal, in
 float64. Each call gets new values, so that none finds factors from the last; the pattern and its
-ordering stay. `splu` runs in symmetric mode with minimum degree, its fastest for these matrices, and
-is followed by a solve and a transposed one. fdiff's gradients are those in all entries, and include
-the value. Unlike its peers, fdiff also measures the conditioning and the error.
+ordering stay. `splu` runs in symmetric mode with minimum degree, and is followed by a solve and a
+transposed one. fdiff's gradients are those in all entries, and include the value. Unlike its peers,
+fdiff also measures the conditioning and the error.
 
 The dense matrices are random, in float32, and the peer is `jnp.linalg.solve` under the same `jit`
 and gradient. First answers are each taken in a new process, after one unrelated compilation.

@@ -21,7 +21,7 @@ _SHORT = 2**8
 _KINDS = 509
 
 
-def doubt(factors: Any, probe: Any, values: Any, places: tuple[Any, Any]) -> Any:
+def doubt(factors: Any, probe: Any, values: Any, places: Any) -> Any:
     """The relative error that rounding leaves in a solution along the weakest direction.
 
     Unlike a condition number it does not depend on the units. It is infinite if `values`, the
@@ -36,7 +36,7 @@ def doubt(factors: Any, probe: Any, values: Any, places: tuple[Any, Any]) -> Any
     mantissas = abs(values).ravel().view(np.int32) % 2**23
     terms = xp.where(mantissas % _SHORT == 0, 0, terms.real.ravel())
     kinds = mantissas % (count := max(values.size | 1, _KINDS))
-    sums = np.bincount(kinds, terms) if xp is np else jax.ops.segment_sum(terms, kinds, count)
+    sums: Any = np.bincount(kinds, terms) if xp is np else jax.ops.segment_sum(terms, kinds, count)
     moves = abs(sums) * float(np.finfo(values.dtype).eps)
     return xp.where(((moves**2).sum() < _BY_CHANCE**2) & (moves.sum() < _AT_WORST), error, np.inf)
 

@@ -94,7 +94,7 @@ class Sparse(Operator):
         return entries + jnp.where(rows == columns, shift.ravel()[rows], 0)
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        """The host gets the matrix without the units, so that a change of them keeps its factors."""
+        """The host gets the matrix without the units, so that its factors outlast them."""
         rows, columns = self._places
         diagonal = (shift * scaling.rows / scaling.columns).ravel()[rows]
         entries = self.entries + jnp.where(rows == columns, diagonal, 0)

@@ -41,14 +41,14 @@ def _ordered(pattern: Pattern) -> tuple[np.ndarray, csc_array]:
 
 
 def units(pattern: Pattern, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sinkhorn's, in which rows and columns sum to one. A dense row is then too small for a pivot."""
+    """Sinkhorn's, in which rows and columns sum to one. That keeps dense rows from being pivots."""
     sizes, columns = pattern.matrix(abs(entries)), np.ones(pattern.size)
     transposed, positive = sizes.T, lambda x: np.where(x > 0, x, 1)
     for _ in range(_SWEEPS):
         rows = positive(sizes @ columns)
         sums = positive(transposed @ (1 / rows) * columns)
         columns /= sums
-        if 1 / _BALANCED < sums.min() and sums.max() < _BALANCED:
+        if sums.min() * _BALANCED > 1 and sums.max() < _BALANCED:
             break
     return rows, columns
 
@@ -61,9 +61,8 @@ class LU:
         entries = (entries + entries[pattern.mirror]) / 2 if definite else entries
         self.order, numbers = _ordered(pattern)
         self.matrix, self.factors = pattern.matrix(entries), None
-        self.rows, self.columns = (
-            np.ones((2, pattern.size)) if definite else units(pattern, entries)
-        )
+        ones = np.ones(pattern.size)
+        self.rows, self.columns = (ones, ones) if definite else units(pattern, entries)
         scaled = entries / self.rows[pattern.rows] * self.columns[pattern.columns]
         if np.isfinite(scaled).all():
             layout = scaled[numbers.data - 1], numbers.indices.copy(), numbers.indptr.copy()

@@ -99,7 +99,7 @@ def _amalgamated(pivots: csr_array, boundaries: csr_array) -> tuple[csr_array, c
 
 
 def _batched(parents: np.ndarray, widths: np.ndarray) -> list[tuple[np.ndarray, bool]]:
-    """Fronts of one height and of about one width, from the leaves up; and if they have children."""
+    """Fronts of one height and about one width, from the leaves up; and if they have children."""
     heights = [0] * len(parents)
     for front, parent in enumerate(parents.tolist()):
         heights[parent] = max(heights[parent], heights[front] + (parent != front))
@@ -124,7 +124,7 @@ def batches_of(pattern: Pattern) -> list[Batch]:
     pivots, boundaries = _amalgamated(*_fronts(pattern.matrix(np.ones(len(pattern.rows), bool))))
     parents, count = _parents(pivots, boundaries), pivots.shape[0]
     number, offset, start, width = np.zeros((4, count), int)
-    drafts, members, end = [], [], 0
+    drafts, members, end = list[tuple](), [], 0
     widths = np.diff(pivots.indptr).astype(int) + np.diff(boundaries.indptr)
     for fronts, inner in _batched(parents, widths):
         both = _padded(pivots[fronts]), _padded(boundaries[fronts])

@@ -24,9 +24,9 @@ class Factored(NamedTuple):
 
 
 def _factored(a: Array, definite: bool, dtype: Any) -> Factored:
-    wide, factors = a.astype(dtype), Any
+    wide = a.astype(dtype)
     if definite:
-        factors = Cholesky.of((wide + wide.T) / 2)
+        factors: Any = Cholesky.of((wide + wide.T) / 2)
     else:
         rows = abs(wide).max(1)
         balanced = wide / rows[:, None]
@@ -49,7 +49,7 @@ class _Factor(Construct):
         return _factored(a, self.definite, a.dtype)
 
     def result(self, a: Array) -> Factored:
-        like = lambda dtype, shape=a.shape[:1]: jax.ShapeDtypeStruct(shape, dtype)
+        like: Any = lambda dtype, shape=a.shape[:1]: jax.ShapeDtypeStruct(shape, dtype)
         real, both = np.finfo(a.dtype).dtype, like(a.dtype, a.shape)
         factors: Any = (
             Cholesky(both) if self.definite else LU(both, like(np.int32), *[like(real)] * 2)

@@ -171,7 +171,7 @@ def _along(a: Sparse, d: Array) -> Sparse:
 
 def _solve_series(walker: Expansion, solve: Solve, a: Matrix, gate: Any, b: Any) -> tuple:
     x, errors = solve(*heads((a, gate, b)))
-    inverse = solve.after(*heads((a, gate)), errors)
+    inverse = solve.after(heads(a), heads(gate), errors)
     left = lambda x: [walker.apply(lambda a, x, b: a.times(x, solve.transposed) - b, a, *x, b)]
     return walker.implicit(left, [x], lambda r: [inverse(*r)])[0], errors
 

@@ -69,8 +69,8 @@ def _by_lane(f: Callable, size: int, results: list, *arrays: np.ndarray) -> list
     lanes = np.broadcast_shapes(*(x.shape[:depth] for x in arrays))
     more = [np.broadcast_to(x, lanes + x.shape[depth:]) for x in more]
     outs = [np.empty(lanes + like.shape, like.dtype) for like in results]
-    for sharing, own in host.each_matrix(depth, values, indices):
-        for out, found in zip(outs, f(Sparse(*own, size), *(x[sharing] for x in more))):
+    for sharing, (own, places) in host.each_matrix(depth, values, indices):
+        for out, found in zip(outs, f(Sparse(own, places, size), *(x[sharing] for x in more))):
             out[sharing] = found
     return outs
 

@@ -4,7 +4,7 @@ Under `jit` the indices of a matrix are seldom constants, so both are recognised
 """
 
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
@@ -100,16 +100,23 @@ def kept(make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray, room: int
     return found[0]
 
 
-def each_matrix(depth: int, *arrays: np.ndarray) -> Iterator[tuple[tuple, list[np.ndarray]]]:
-    """For each lane of arrays with `depth` axes of lanes: all the lanes that share it, and its part
-    of each array."""
-    shape = np.broadcast_shapes(*(x.shape[:depth] for x in arrays))
-    for lane in np.ndindex(shape):
-        own = [x[tuple(i % n for i, n in zip(lane, x.shape))] for x in arrays]
-        yield tuple(i if n != 1 else slice(None) for i, n in zip(lane, shape)), own
+def by_lane(f: Callable, results: list, depth: int, matrix: tuple, *more: Any) -> Callable:
+    """The job `f(*matrix, *more)`, whose outputs are like `results`, in `depth` axes of lanes.
 
+    `f` gets one matrix at a time, and `more` for all the lanes that share that.
+    """
+    matrix, more = tuple(map(np.asarray, matrix)), tuple(map(np.asarray, more))
+    shape = np.broadcast_shapes(*(x.shape[:depth] for x in matrix))
+    lanes = np.broadcast_shapes(shape, *(x.shape[:depth] for x in more))
 
-def spread(b: np.ndarray, depth: int, *arrays: np.ndarray) -> np.ndarray:
-    """A copy of `b` with the lanes of these arrays too."""
-    lanes = np.broadcast_shapes(*(x.shape[:depth] for x in (b, *arrays)))
-    return np.broadcast_to(b, lanes + b.shape[depth:]).copy()
+    def job() -> list[np.ndarray]:
+        outs = [np.empty(lanes + like.shape, like.dtype) for like in results]
+        for lane in np.ndindex(shape):
+            sharing = tuple(i if n != 1 else slice(None) for i, n in zip(lane, shape))
+            own = (x[tuple(i % n for i, n in zip(lane, x.shape))] for x in matrix)
+            theirs = (np.broadcast_to(x, lanes + x.shape[depth:])[sharing] for x in more)
+            for out, found in zip(outs, f(*own, *theirs)):
+                out[sharing] = found
+        return outs
+
+    return job

@@ -98,8 +98,8 @@ class Sparse(Operator):
         rows, columns = self._places
         diagonal = (shift * scaling.rows / scaling.columns).ravel()[rows]
         entries = self.entries + jnp.where(rows == columns, diagonal, 0)
-        on_host = partial(_solved, self.plans[0], self.flipped, definite, self.eliminated)
-        solve = lambda b: b.unravel(callback(on_host, [_like(b.ravel())], entries, b.ravel())[0])
+        job = partial(_solved, self.plans[0], self.flipped, definite, self.eliminated)
+        solve = lambda b: b.unravel(_on_host(job, entries, b.ravel()))
         return lambda b, goal: Solved.directly(solve(b * scaling.rows) / scaling.columns)
 
     def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
@@ -116,8 +116,8 @@ class Sparse(Operator):
     def shifted(self, shifts: Shifts) -> ShiftedInverse:
         mass = shifts.mass.entries if isinstance(shifts.mass, Sparse) else np.equal(*self._places)
         matrices = jnp.asarray(mass, self.entries.dtype), shifts.step * self.entries
-        on_host = partial(_solved_for_shifts, self.plans[0], self.flipped, shifts.values)
-        return lambda b: (callback(on_host, [_like(b)], *matrices, b)[0], None)
+        job = partial(_solved_for_shifts, self.plans[0], self.flipped, shifts.values)
+        return lambda b: (_on_host(job, *matrices, b), None)
 
 
 @jax.tree_util.register_dataclass
@@ -139,47 +139,42 @@ class SparseGram(Sparse):
         return lambda b, goal: Solved.directly(Vector(inverse(longer(b, 0), goal).x.leaves[:-1]))
 
 
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+def _on_host(f: Callable, *arrays: Array) -> Array:
+    """`f(like, *arrays)`, a list of one result `like` the last array."""
+    like = jax.ShapeDtypeStruct(arrays[-1].shape, arrays[-1].dtype)
+    return callback(partial(f, like), [like], *arrays)[0]
 
 
-def _by_matrix(solve: Callable, b: np.ndarray, *entries: np.ndarray) -> np.ndarray:
-    """`solve(rows, *entries)` for each matrix, with the rows of all the lanes that share it."""
-    x = host.spread(b, depth := entries[0].ndim - 1, *entries)
-    for sharing, own in host.each_matrix(depth, *entries):
-        x[sharing] = solve(x[sharing].reshape(-1, x.shape[-1]), *own).reshape(x[sharing].shape)
-    return x
-
-
-def _solved(plan: Plan, flipped: bool, definite: bool, eliminated: int, *arrays: Any) -> list:
+def _solved(plan: Plan, flipped: bool, definite: bool, count: int, like: Any, *xs: Any) -> list:
+    """With the last `count` unknowns eliminated first."""
     pattern = host.pattern_of(plan.pattern.shape[0], plan.indices)
-    make = partial(_Condensed.of, eliminated) if eliminated else LU
+    make = partial(_Condensed.of, count) if count else LU
 
-    def solve(b: np.ndarray, entries: np.ndarray) -> np.ndarray:
-        kind = pattern, definite, eliminated
+    def solve(entries: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
+        kind, rows = (pattern, definite, count), b.reshape(-1, pattern.size)
         lu = host.kept(lambda: make(pattern, pattern.sums @ entries, definite), kind, entries)
-        x = lu.solve(b, flipped)
+        x = lu.solve(rows, flipped)
         # This wins back the digits that preferring the diagonal may have cost.
-        return x + lu.solve(b - lu.product(x, flipped), flipped)
+        return [(x + lu.solve(rows - lu.product(x, flipped), flipped)).reshape(b.shape)]
 
-    return host.side_by_side(partial(_by_matrix, solve, *map(np.asarray, arrays[::-1])))
+    return host.side_by_side(host.by_lane(solve, [like], xs[0].ndim - 1, xs[:1], xs[1]))[0]
 
 
-def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: Any) -> list:
+def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, like: Any, *xs: Any) -> list:
     """Each shift has a thread of its own. The step's own iteration refines the solutions."""
-    pattern, (*matrices, b) = (
-        host.pattern_of(plan.pattern.shape[0], plan.indices),
-        map(np.asarray, arrays),
-    )
+    pattern = host.pattern_of(plan.pattern.shape[0], plan.indices)
 
-    def solve(shift: complex, b: np.ndarray, mass: np.ndarray, step: np.ndarray) -> np.ndarray:
+    def solve(shift: complex, mass: np.ndarray, step: np.ndarray, b: np.ndarray) -> list:
         # A real matrix is factored in a third of the time.
         shift, b = (shift, b) if shift.imag else (shift.real, b.real)
         make = lambda: LU(pattern, shift * (pattern.sums @ mass) - pattern.sums @ step)
-        return host.kept(make, (pattern, shift), mass, step, room=_STEP_ROOM).solve(b, flipped)
+        lu = host.kept(make, (pattern, shift), mass, step, room=_STEP_ROOM)
+        return [lu.solve(b.reshape(-1, pattern.size), flipped).reshape(b.shape)]
 
-    job = lambda s, rows: partial(_by_matrix, partial(solve, s), rows, *matrices)
-    return [np.stack(host.side_by_side(*map(job, shifts, np.moveaxis(b, -3, 0)), first=1), -3)]
+    one = [jax.ShapeDtypeStruct(like.shape[1:], like.dtype)]
+    job = lambda s, b: host.by_lane(partial(solve, s), one, xs[0].ndim - 1, xs[:2], b)
+    found = host.side_by_side(*map(job, shifts, np.moveaxis(np.asarray(xs[2]), -3, 0)), first=1)
+    return [np.stack([x for (x,) in found], -3)]
 
 
 class _Condensed(NamedTuple):

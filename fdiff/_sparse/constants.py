@@ -37,14 +37,16 @@ def is_opaque(aval: Any) -> bool:
     return not isinstance(aval, jax.core.ShapedArray | jax.ShapeDtypeStruct)
 
 
-def referent(array: Any) -> Any:
+def unstaged(array: Any) -> Any:
     """Under `jit` even `jnp.array` of a constant is a tracer, but one that knows the constant."""
-    return array.get_referent() if isinstance(array, jax.core.Tracer) else array
+    while hasattr(array, "get_const") and (known := array.get_const()) is not None:
+        array = known
+    return array
 
 
 def constant(array: Any) -> Value:
     """The value of something closed over. A traced one may be anything, zero or not."""
-    aval, array = jax.typeof(array), referent(array)
+    aval, array = jax.typeof(array), unstaged(array)
     if isinstance(array, jax.core.Tracer) or not is_numeric(aval):
         return unknown(aval)
     return Known(np.asarray(array, aval.dtype))

@@ -19,7 +19,7 @@ from fdiff._jaxpr.construct import Call
 from fdiff._jaxpr.fingerprint import Fingerprint
 from fdiff._jaxpr.walker import contains
 from fdiff._sparse.colouring import Sweep, coordinates, sweeps
-from fdiff._sparse.constants import is_numeric, referent
+from fdiff._sparse.constants import is_numeric, unstaged
 from fdiff._sparse.pattern import pattern_of
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.refusals import restated
@@ -190,7 +190,7 @@ def _key(linear: Closure) -> Hashable:
     call = Call(Construct(), jax.tree.structure((linear,)), None, ())
     code = fingerprint.call(call, depth=0, hoist=True)
     constants = [c.val if isinstance(c, Literal) else c for c in fingerprint.hoisted]
-    constants = list(map(referent, [*constants, *linear.consts]))
+    constants = list(map(unstaged, [*constants, *linear.consts]))
     is_known = lambda c: not isinstance(c, jax.core.Tracer) and is_numeric(jax.typeof(c))
     return code, tuple(map(is_known, constants)), _digest(filter(is_known, constants))
 

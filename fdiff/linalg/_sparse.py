@@ -57,22 +57,10 @@ class Sparse:
 
     def _called(self, f: Callable, results: list[Any], *more: Array) -> list[Array]:
         size, results = self.size, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-        job = lambda xs: partial(_by_lane, f, size, results, *map(np.asarray, xs))
-        on_host = lambda *xs: host.side_by_side(job(xs))[0]
+        lane = lambda values, indices, *more: f(Sparse(values, indices, size), *more)
+        job = lambda *xs: host.by_lane(lane, results, xs[1].ndim - 2, xs[:2], *xs[2:])
+        on_host = lambda *xs: host.side_by_side(job(*xs))[0]
         return callback(on_host, results, self.values, self.indices, *more)
-
-
-def _by_lane(f: Callable, size: int, results: list, *arrays: np.ndarray) -> list[np.ndarray]:
-    """`f` gets one matrix at a time, and the other arrays of all the lanes that share it."""
-    values, indices, *more = arrays
-    depth = indices.ndim - 2
-    lanes = np.broadcast_shapes(*(x.shape[:depth] for x in arrays))
-    more = [np.broadcast_to(x, lanes + x.shape[depth:]) for x in more]
-    outs = [np.empty(lanes + like.shape, like.dtype) for like in results]
-    for sharing, (own, places) in host.each_matrix(depth, values, indices):
-        for out, found in zip(outs, f(Sparse(own, places, size), *(x[sharing] for x in more))):
-            out[sharing] = found
-    return outs
 
 
 class Examined(NamedTuple):

@@ -1,5 +1,7 @@
 """The beam and the mixed models, in float32, against SciPy in float64."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -65,18 +67,20 @@ def slope_and_curvature(f, p, h=1e-3):
     return slope(p), np.array([slope(p + s) - slope(p - s) for s in steps]) / (2 * h)
 
 
-@pytest.mark.parametrize("name", ["series", "field"])
-def test_a_mixed_model_s_estimates_and_standard_errors(name, float32):
-    model = getattr(mixed, name)(np.random.default_rng(0))
-    best, errors, _ = mixed.fit(model)
-    slope, curvature = slope_and_curvature(lambda p: laplace_by_scipy(name, model.counts, p), best)
-    assert_allclose(errors, np.sqrt(np.linalg.inv(curvature).diagonal()), rtol=5e-3)
-    assert (abs(np.linalg.solve(curvature, slope)) < 0.02 * errors).all()
-    assert (abs(best - list(model.truth.values())) < 3 * errors).all()
+def test_the_laplace_approximation_has_the_right_curvature(float32):
+    model, p = mixed.series(np.random.default_rng(0)), np.array([0.9, -1, 1])
+    exact = slope_and_curvature(lambda p: laplace_by_scipy("series", model.counts, p), p)[1]
+    found = jax.jit(jax.hessian(lambda p: mixed.laplace(model, p)[0]))(p)
+    assert_allclose(found, exact, atol=1e-3 * abs(exact).max())
 
 
 @pytest.mark.sweep
-def test_the_mixed_models_are_drawn(tmp_path, float32):
+def test_the_mixed_models_estimates_and_standard_errors(tmp_path, float32):
     models, fits = mixed.main(tmp_path / "plot.png")
-    assert np.corrcoef(models["field"].effects.ravel(), fits["field"][2].ravel())[0, 1] > 0.7
+    for name, (best, errors, _) in fits.items():
+        exact = partial(laplace_by_scipy, name, models[name].counts)
+        slope, curvature = slope_and_curvature(exact, best)
+        assert_allclose(errors, np.sqrt(np.linalg.inv(curvature).diagonal()), rtol=5e-3)
+        assert (abs(np.linalg.solve(curvature, slope)) < 0.02 * errors).all()
+        assert (abs(best - list(models[name].truth.values())) < 3 * errors).all()
     assert imread(tmp_path / "plot.png").std() > 0

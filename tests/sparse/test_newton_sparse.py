@@ -7,6 +7,7 @@ import pytest
 from scipy import linalg
 
 import fdiff
+from fdiff._linalg import superlu
 from tests.support import derivative
 
 N = 6
@@ -117,3 +118,11 @@ def test_a_fit_in_float32_does_not_square_its_condition_number(float32, mode):
     )
     np.testing.assert_allclose(fit(1.0), exact, rtol=2e-3)
     assert derivative(lambda s: fit(s)[0, 0], mode)(1.0) == pytest.approx(exact[0, 0], rel=2e-3)
+
+
+def test_a_linear_problem_is_factored_once_with_its_gradient(monkeypatch):
+    made, splu = [], superlu.splu
+    monkeypatch.setattr(superlu, "splu", lambda *xs, **more: made.append(1) or splu(*xs, **more))
+    first = lambda b: fdiff.root(lambda x: 1.5 * A @ x - b, jnp.zeros(N), **SPARSE)[0]
+    np.testing.assert_allclose(jax.jit(jax.grad(first))(B), linalg.inv(1.5 * A)[0])
+    assert len(made) == 1

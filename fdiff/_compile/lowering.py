@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from fdiff._blame.alarms import sounded
@@ -41,6 +42,9 @@ def _lower(plain: Callable, ctx: Any, *operands: Any, call: Call) -> Sequence[An
 
 
 def _anywhere(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+    if call.construct.double and ctx.dim_var_values:  # Symbolic sizes cannot change their type.
+        fail = lambda *_: [jnp.full(out.shape, jnp.nan, out.dtype) for out in ctx.avals_out]
+        return mlir.lower_fun(fail)(ctx, *operands)
     # JAX traces some operations again as it lowers them.
     with jax.enable_x64(call.construct.double or jax.enable_x64.value):
         return mlir.lower_fun(lambda *xs: call.run(*xs))(ctx, *operands)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fdiff._device.mesh import iterate
+from fdiff._device.mesh import iterate, vary, varying
 
 # Entries are singular to within their own rounding if a unit in the last place of each moves a
 # solution by the first share with random signs, or by the second with the worst. The worst are near
@@ -21,14 +21,13 @@ _SHORT = 2**8
 _KINDS = 509
 
 
-def doubt(factors: Any, probe: Any, values: Any, places: Any) -> Any:
-    """The relative error that rounding leaves in a solution along the weakest direction.
+def doubt(left: Any, right: Any, values: Any, places: Any) -> Any:
+    """The relative error that rounding leaves in a solution along the `weakest` direction.
 
     Unlike a condition number it does not depend on the units. It is infinite if `values`, the
     entries at these `places`, are less precise than the factors and their rounding decides.
     """
-    xp, (left, right) = values.__array_namespace__(), weakest(factors, probe)
-    terms = left[places[0]] * values * right[places[1]]
+    xp, terms = values.__array_namespace__(), left[places[0]] * values * right[places[1]]
     error = xp.sqrt((abs(terms) ** 2).sum()) * float(np.finfo(terms.dtype).eps)
     if values.dtype == terms.dtype:
         return error
@@ -67,7 +66,7 @@ def refined(factors: Any, product: Callable, b: Any, transposed: bool, enough: f
     start = xp.full_like(b[:, :1].real, 4)
     state = xp.zeros_like(b), start, start * 4
     if xp is not np:
-        return iterate(going, corrected, state)[:2]
+        return iterate(going, corrected, vary(state, varying(factors)))[:2]
     while going(state):
         state = corrected(state)
     return state[:2]

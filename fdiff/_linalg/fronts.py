@@ -86,6 +86,10 @@ class Cholesky:
             self.terms.append(_Term(_times(inverse.mT, inverse), w, w.mT))
             self.nbytes += inverse.nbytes + w.nbytes
 
+    @property
+    def exist(self) -> bool:
+        return self.indefinite is None
+
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
         """For one right-hand side, as a row."""
         x = np.append(b, 0)[:, None]

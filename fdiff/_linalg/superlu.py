@@ -59,14 +59,11 @@ class LU:
 
     def __init__(self, pattern: Pattern, entries: np.ndarray, definite: bool = False) -> None:
         entries = (entries + entries[pattern.mirror]) / 2 if definite else entries
-        self.order, numbers = _ordered(pattern)
-        self.matrix, self.factors = pattern.matrix(entries), None
-        ones = np.ones(pattern.size)
+        ones, self.matrix = np.ones(pattern.size), pattern.matrix(entries)
         self.rows, self.columns = (ones, ones) if definite else units(pattern, entries)
         scaled = entries / self.rows[pattern.rows] * self.columns[pattern.columns]
-        if np.isfinite(scaled).all():
-            layout = scaled[numbers.data - 1], numbers.indices.copy(), numbers.indptr.copy()
-            self.factors = (_definite if definite else _general)(csc_array(layout, numbers.shape))
+        self.order, self.factors = (_definite if definite else _general)(pattern, scaled)
+        self.exist = self.factors is not None
         # A number and its index for each entry, and the pattern's own entries beside them.
         self.nbytes = (getattr(self.factors, "nnz", 0) + len(entries)) * (entries.itemsize + 4)
 
@@ -74,7 +71,7 @@ class LU:
         before, after = 1 / self.rows, self.columns
         before, after = (after, before) if transposed else (before, after)
         x = np.full(b.shape, np.nan, self.matrix.dtype)
-        if self.factors is not None:
+        if self.exist:
             x[:, self.order] = self.factors.solve((b * before)[:, self.order].T, "NT"[transposed]).T
         return x * after
 
@@ -93,24 +90,32 @@ def _splu(matrix: csc_array, share: float, ordered: bool) -> Any:
         return None
 
 
-def _general(matrix: csc_array) -> Any:
-    diagonal, largest = (
-        abs(matrix.diagonal()),
-        np.maximum.reduceat(abs(matrix.data), matrix.indptr[:-1]),
-    )
+def _on_diagonal(pattern: Pattern, entries: np.ndarray, share: float) -> tuple[Any, Any]:
+    """The order of the unknowns, and the factors in it."""
+    order, numbers = _ordered(pattern)
+    layout = entries[numbers.data - 1], numbers.indices, numbers.indptr
+    matrix = csc_array(layout, numbers.shape, copy=True)
     matrix.eliminate_zeros()
-    if (diagonal > _WEAK_SHARE * largest).all():
-        return _splu(matrix, _DIAGONAL_SHARE, True)
+    return order, _splu(matrix, share, True)
+
+
+def _general(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:
+    sizes = abs(entries)
+    largest = np.maximum.reduceat(sizes[pattern.mirror], pattern.starts[:-1])
+    if (sizes[pattern.diagonal] > _WEAK_SHARE * largest).all():
+        return _on_diagonal(pattern, entries, _DIAGONAL_SHARE)
+    matrix = pattern.matrix(entries).tocsc()
+    matrix.eliminate_zeros()
     # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
-    if not diagonal.all() and csgraph.structural_rank(matrix) < len(diagonal):
-        return None
-    return _splu(matrix, _WEAK_SHARE, False)
+    if not np.isfinite(largest).all() or csgraph.structural_rank(matrix) < pattern.size:
+        return None, None
+    return slice(None), _splu(matrix, _WEAK_SHARE, False)
 
 
-def _definite(matrix: csc_array) -> Any:
-    """The factors of a symmetric matrix, if all its pivots are on the diagonal and positive."""
-    matrix.eliminate_zeros()
-    factors = _splu(matrix, 0.0, True) if (matrix.diagonal() > 0).all() else None
-    if factors is None or (factors.perm_r != factors.perm_c).any():
-        return None
-    return factors if (factors.U.diagonal() > 0).all() else None
+def _definite(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:
+    """A symmetric matrix is so if all its pivots are on the diagonal and positive."""
+    if not (np.isfinite(entries).all() and (entries[pattern.diagonal] > 0).all()):
+        return None, None
+    order, lu = _on_diagonal(pattern, entries, 0.0)
+    sound = lu is not None and (lu.perm_r == lu.perm_c).all() and (lu.U.diagonal() > 0).all()
+    return order, lu if sound else None

@@ -31,7 +31,8 @@ def _factored(a: Array, definite: bool, dtype: Any) -> Factored:
         rows = abs(wide).max(1)
         balanced = wide / rows[:, None]
         factors = LU(*lu(balanced), rows, 1 / abs(balanced).max(0))
-    doubt = accuracy.doubt(factors, scattered(wide[0]), a, np.s_[(slice(None), None), None])
+    left, right = accuracy.weakest(factors, scattered(wide[0]))
+    doubt = accuracy.doubt(left, right, a, (np.s_[:, None], np.s_[None]))
     if definite:
         doubt = jnp.where(
             lopsided(a - a.T, a.diagonal()[:, None], a.diagonal()).any(), np.inf, doubt

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fdiff._compile import Construct
 from fdiff._solve.tolerance import Tolerance
@@ -37,16 +37,19 @@ def _like(x: Any, shape: tuple | None = None) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.finfo(x.dtype).dtype)
 
 
+def _poison(x: Array) -> Array:
+    """Zero, or the NaN of a failure, by which `checked` follows that."""
+    return (lax.stop_gradient(x).real * 0).sum()
+
+
 @dataclass(frozen=True)
 class _Checked(Construct):
     """It gives a result and the estimate of its relative error, and NaN if that is too large."""
 
     name: str
-    tolerance: Tolerance
-
-    @property
-    def limit(self) -> float:
-        return self.tolerance.loose if self.tolerance.given_rtol is None else self.tolerance.rtol
+    # The error at which to cease improving the result, and the most that is accepted.
+    aim: float
+    limit: float
 
 
 @dataclass(frozen=True)
@@ -60,23 +63,19 @@ class Solve(_Checked):
     # Whether it serves a derivative. The matrix has then been judged, and `b` may be another's NaN.
     derived: bool = False
 
-    @property
-    def limit(self) -> float:
-        return max(super().limit, self.tolerance.derivative * self.derived)
-
     def run(self, a: Matrix, gate: Any, b: Array) -> tuple[Array, Array]:
-        x, errors = a.solved(b, self.transposed, self.tolerance.rtol, self.derived)
+        x, errors = a.solved(b, self.transposed, self.aim, self.derived)
         x = jnp.where((errors <= self.limit) & jnp.isfinite(x), x, jnp.nan)
         return jnp.where(gate == 1, x, gate).astype(b.dtype), errors
 
     def result(self, a: Matrix, gate: Any, b: Array) -> tuple:
         return _like(b), _like(b, (len(b), 1))
 
-    def after(self, a: Matrix, gate: Any, errors: Array) -> Callable[[Array], Array]:
-        """The solver for the derivatives of a solution with these errors."""
-        if not self.derived:
-            gate = jnp.where((errors <= self.limit).all() | (gate == 0), gate, jnp.nan)
-        return lambda b: replace(self, derived=True)(a, gate, b)[0]
+    def after(self, a: Matrix, gate: Any, x: Array) -> Callable[[Array], Array]:
+        """The solver for the derivatives of `x`, which fail if that has."""
+        gate = gate if self.derived else gate + _poison(x)
+        limit = max(self.limit, Tolerance(float(np.finfo(x.dtype).eps)).derivative)
+        return lambda b: replace(self, derived=True, limit=limit)(a, gate, b)[0]
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         (a, gate, _), (da, _, db) = args, tangents
@@ -85,14 +84,14 @@ class Solve(_Checked):
         if da.values is not None:
             moved = a._replace(values=da.values).times(x, self.transposed)
             db = -moved if db is None else db - moved
-        return (x, errors), (None if db is None else self.after(a, gate, errors)(db), None)
+        return (x, errors), (None if db is None else self.after(a, gate, x)(db), None)
 
     def transpose(self, args: tuple, cotangent: tuple) -> Array:
         return replace(self, transposed=not self.transposed)(*args[:2], cotangent[0])[0]
 
     def uncertainty(self, outs: tuple) -> tuple:
         x, errors = outs
-        return abs(x) * jnp.nan_to_num(errors + self.tolerance.eps, posinf=0), None
+        return abs(x) * jnp.nan_to_num(errors + np.finfo(x.dtype).eps, posinf=0), None
 
     def failed(self, args: tuple, outs: tuple) -> Array:
         return jnp.isnan(outs[0]).any() & (not self.derived or is_finite(args[1:]))
@@ -107,7 +106,7 @@ class LogDet(_Checked):
     """`a -> (value, error)`."""
 
     def run(self, a: Matrix) -> tuple[Array, Array]:
-        value, error = a.logdet(self.tolerance.rtol)
+        value, error = a.logdet(self.aim)
         return jnp.where(error <= self.limit, value, jnp.nan), error
 
     def result(self, a: Matrix) -> tuple:
@@ -115,18 +114,18 @@ class LogDet(_Checked):
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         outs, da = self(*args), tangents[0].values
-        return outs, (None if da is None else self.slope(args[0], outs[1], da), None)
+        return outs, (None if da is None else self.slope(args[0], outs[0], da), None)
 
-    def slope(self, a: Matrix, error: Array, da: Array) -> Array:
+    def slope(self, a: Matrix, value: Array, da: Array) -> Array:
         """The trace of `A⁻¹ dA`."""
-        gate = jnp.where(error <= self.limit, 1, jnp.nan).astype(da.dtype)
+        gate = 1 + _poison(value)
         if isinstance(a, Sparse):
             return (Inverse()(a, None) * gate * da).sum()
-        solve = Solve(self.name, self.tolerance, derived=True, site=self.site)
+        solve = Solve(self.name, self.aim, self.limit, derived=True, site=self.site)
         return (solve(a, gate, jnp.eye(len(da), dtype=da.dtype))[0] * da).sum()
 
     def uncertainty(self, outs: tuple) -> tuple:
-        return jnp.nan_to_num(abs(outs[0]) * self.tolerance.eps + outs[1], posinf=0), None
+        return jnp.nan_to_num(abs(outs[0]) * np.finfo(outs[0].dtype).eps + outs[1], posinf=0), None
 
     def failed(self, args: tuple, outs: tuple) -> Array:
         return jnp.isnan(outs[0])
@@ -171,7 +170,7 @@ def _along(a: Sparse, d: Array) -> Sparse:
 
 def _solve_series(walker: Expansion, solve: Solve, a: Matrix, gate: Any, b: Any) -> tuple:
     x, errors = solve(*heads((a, gate, b)))
-    inverse = solve.after(heads(a), heads(gate), errors)
+    inverse = solve.after(heads(a), heads(gate), x)
     left = lambda x: [walker.apply(lambda a, x, b: a.times(x, solve.transposed) - b, a, *x, b)]
     return walker.implicit(left, [x], lambda r: [inverse(*r)])[0], errors
 
@@ -179,7 +178,7 @@ def _solve_series(walker: Expansion, solve: Solve, a: Matrix, gate: Any, b: Any)
 def _logdet_series(walker: Expansion, logdet: LogDet, a: Matrix) -> tuple:
     (value, error), values = logdet(heads(a)), as_series(a.values, walker.order)
     lower = heads(a)._replace(values=truncated(values))
-    rate = walker.lowered().apply(logdet.slope, lower, error, differentiated(values))
+    rate = walker.lowered().apply(logdet.slope, lower, value, differentiated(values))
     return Series(value, integrated(rate, walker.order)), error
 
 

@@ -50,12 +50,15 @@ def _refusal(where: str, a: Sparse, definite: bool, error: float, limit: float) 
             "small multiple of the identity.",
             Status.WRONG_CURVATURE,
         )
-    row, dtype = _most_dependent(a), a.values.dtype
+    dtype = a.values.dtype
     single = np.finfo(dtype).bits == 32
-    if single and doubt <= limit:
-        cause = "too ill-conditioned for float32, and this device has no higher precision"
-        advice = "Use a CPU, or pass a BCOO, which the host factors in float64."
-    elif error < SINGULAR:
+    if doubt <= limit:
+        cause = "it is too ill-conditioned for float32, and this device has no higher precision"
+        return ConvergenceError(
+            f"{where}: a is regular, but {cause if single else 'its pivots grow too much'}.\n"
+            'Pass a dense matrix as a BCOO, which the host factors, or use method="newton-krylov".'
+        )
+    if error < SINGULAR:
         cause = f"too ill-conditioned: the relative error is about {error:.0e}, above {limit:.0e}"
         advice = (
             f"Pass rtol={3 * error:.0e} to accept that, or add a small multiple of the identity."
@@ -69,7 +72,8 @@ def _refusal(where: str, a: Sparse, definite: bool, error: float, limit: float) 
         )
         advice += " If it is only ill-conditioned, build it in float64." * single
     return ConvergenceError(
-        f"{where}: a is {cause}. Row {row} is nearest to depending on the others.\n{advice}",
+        f"{where}: a is {cause}. Row {_most_dependent(a)} is nearest to depending on the others."
+        f"\n{advice}",
         Status.STALLED if error < SINGULAR else Status.SINGULAR,
     )
 

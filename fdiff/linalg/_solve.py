@@ -24,6 +24,8 @@ from fdiff.linalg._sparse import Sparse
 
 # Keywords that mean something only to a search.
 _SEARCHING = "bounds", "linear_solve", "precondition"
+# A determinant may be off by this share in any dtype: it is nothing to a log-likelihood.
+_DETERMINANT = 1e-4
 
 
 def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Options]) -> PyTree:
@@ -53,14 +55,16 @@ def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Op
             f"their shapes are {a.shape} and {b.shape}. Use vmap for a batch."
         )
     b = b.astype(dtype := jnp.result_type(a.dtype, b, float))
-    direct = b.size and options.get("method") in (None, "newton", "newton-sparse")
+    if not b.size:
+        return b
+    direct = options.get("method") in (None, "newton", "newton-sparse")
     direct = direct and eq is None and all(options.get(key) is None for key in _SEARCHING)
     if not (direct and options.get("isolated", True) and options.get("check", True)):
         return _searched(lambda x: a.astype(dtype) @ x, b, eq, options)
     check_options("linalg.solve", dict(options))
     dense = options.get("method") == "newton" and isinstance(a, BCOO)
     matrix = _matrix(a.todense() if dense else a, dtype, definite=False)
-    solver = Solve("linalg.solve", _tolerance(matrix, options.get("rtol")), site=call_site())
+    solver = Solve("linalg.solve", *_tolerances(matrix, options.get("rtol")), site=call_site())
     rows = b.reshape(len(b), -1).T.astype(matrix.values.dtype)
     like_b = lambda x: x.T.reshape(b.shape).astype(x.real.dtype if x.dtype != rows.dtype else dtype)
     if not options.get("full_output"):
@@ -94,7 +98,8 @@ def logdet(a: Any, *, rtol: float | None = None) -> Array:
     if a.ndim > 2:
         return jax.vmap(lambda a: logdet(a, rtol=rtol))(a)
     matrix = _matrix(a, dtype, definite=True)
-    return LogDet("linalg.logdet", _tolerance(matrix, rtol), site=site)(matrix)[0].astype(dtype)
+    tolerances = _tolerances(matrix, rtol, _DETERMINANT)
+    return LogDet("linalg.logdet", *tolerances, site=site)(matrix)[0].astype(dtype)
 
 
 def _array(a: Any) -> Any:
@@ -114,8 +119,10 @@ def _matrix(a: Any, dtype: Any, definite: bool) -> Matrix:
     return Sparse(a.data.astype(dtype), a.indices.astype(np.int32), a.shape[0])
 
 
-def _tolerance(a: Matrix, rtol: Any) -> Tolerance:
-    return Tolerance(float(np.finfo(a.values.dtype).eps), None if rtol is None else float(rtol))
+def _tolerances(a: Matrix, rtol: Any, least: float = 0) -> tuple[float, float]:
+    """The aim and the limit of the error. By default they are those of the solvers."""
+    default = Tolerance(float(np.finfo(a.values.dtype).eps))
+    return (default.rtol, max(default.loose, least)) if rtol is None else (float(rtol),) * 2
 
 
 def _info(solver: Solve, a: Matrix, b: Array) -> SolveInfo:
@@ -127,7 +134,7 @@ def _info(solver: Solve, a: Matrix, b: Array) -> SolveInfo:
     status = jnp.select(causes, statuses, Status.SINGULAR).astype(np.int32)
     residual = abs(a.times(jnp.where(converged, x, 0), False) - b).max()
     # The relative error is that of the largest component, and the rest are rounded too.
-    error = errors * abs(x).max(1, keepdims=True) + abs(x) * solver.tolerance.eps
+    error = errors * abs(x).max(1, keepdims=True) + abs(x) * np.finfo(x.dtype).eps
     return SolveInfo(
         converged, status, jnp.int32(1), residual, jnp.where(converged, error, jnp.inf)
     )

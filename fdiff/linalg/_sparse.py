@@ -38,7 +38,7 @@ class Sparse:
 
     def times(self, x: Array, transposed: bool) -> Array:
         rows, columns = self.indices.T[:: -1 if transposed else 1]
-        terms = self.values * x.at[:, columns].get(mode="fill", fill_value=0)
+        terms = self.values[None] * x.at[:, columns].get(mode="fill", fill_value=0)
         return jnp.zeros_like(terms, shape=x.shape).at[:, rows].add(terms, mode="drop")
 
     def solved(self, b: Array, transposed: bool, aim: float, judged: bool) -> list[Array]:
@@ -85,9 +85,12 @@ def examined(a: Sparse, definite: bool) -> Examined:
             diagonal = entries[pattern.diagonal]
             rows = pattern.rows[lopsided(skew, diagonal[pattern.rows], diagonal[pattern.columns])]
             row = int(rows[0]) if len(rows) else None
-        if row is not None or getattr(factors, "indefinite", None) is not None:
+        if row is not None or not factors.exist:
             return Examined(factors, np.inf, row)
-        doubt = accuracy.doubt(factors, pattern.probe, a.values[pattern.inside], pattern.given)
+        left, right = accuracy.weakest(factors, pattern.probe)
+        doubt = accuracy.doubt(left, right, a.values[pattern.inside], pattern.given)
+        if definite:  # No refinement follows, to show errors that repeat over a regular mesh.
+            doubt += abs(left @ (pattern.matrix(entries) @ right - pattern.probe * factors.rows))
         return Examined(factors, doubt, None)
 
     return host.kept(make, (pattern, "examined", definite), a.values)

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csc_array, csgraph
+from scipy.sparse import csc_array, csgraph, csr_array
 from scipy.sparse.linalg import spilu, splu
 
 from fdiff._linalg.host import PATTERNS, Pattern
@@ -102,14 +102,24 @@ def _on_diagonal(pattern: Pattern, entries: np.ndarray, share: float) -> tuple[A
 def _general(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:
     sizes = abs(entries)
     largest = np.maximum.reduceat(sizes[pattern.mirror], pattern.starts[:-1])
-    if (sizes[pattern.diagonal] > _WEAK_SHARE * largest).all():
+    if ((diagonal := sizes[pattern.diagonal]) > _WEAK_SHARE * largest).all():
         return _on_diagonal(pattern, entries, _DIAGONAL_SHARE)
     matrix = pattern.matrix(entries).tocsc()
     matrix.eliminate_zeros()
     # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
-    if not np.isfinite(largest).all() or csgraph.structural_rank(matrix) < pattern.size:
+    if not np.isfinite(largest).all() or not (diagonal.all() or _matches(matrix)):
         return None, None
     return slice(None), _splu(matrix, _WEAK_SHARE, False)
+
+
+def _matches(matrix: csc_array) -> bool:
+    """Whether each column can have a row of its own. `structural_rank` may take minutes on this."""
+    n, ends = matrix.shape[0], matrix.indptr
+    # A flow from a source, through the columns and then the rows, to a sink.
+    targets = np.r_[matrix.indices + n, np.full(n, 2 * n + 1), :n].astype(np.intc)
+    starts = np.r_[ends, ends[-1] + np.r_[1 : n + 1, 2 * n, 2 * n]].astype(np.intc)
+    network = csr_array((np.ones_like(targets), targets, starts), (2 * n + 2,) * 2)
+    return csgraph.maximum_flow(network, 2 * n, 2 * n + 1).flow_value == n
 
 
 def _definite(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:

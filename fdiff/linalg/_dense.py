@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from fdiff._compile import Construct
 from fdiff._device.lanes import when
+from fdiff._device.mesh import vary, varying
 from fdiff._linalg import accuracy
 from fdiff._linalg.direct import LU, Cholesky
 from fdiff._linalg.factors import lu, times
@@ -76,12 +77,13 @@ class Dense(NamedTuple):
 
         The conditioning of a matrix that has been `judged` is not measured there again.
         """
-        first = self.attempt(b, transposed, aim)
+        axes = varying((self, b))
+        first = vary(self.attempt(b, transposed, aim), axes)
         if np.finfo(self.values.dtype).bits == 64:
             return first
         again = _InDouble(isinstance(self.factored.factors, Cholesky), transposed, aim, judged)
         second = lambda: lax.platform_dependent(
-            tpu=lambda: first, default=lambda: again(self.values, b)
+            tpu=lambda: first, default=lambda: vary(again(self.values, b), axes)
         )
         return when(~(first[1] <= aim).all(), second, first)
 

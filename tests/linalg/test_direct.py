@@ -175,6 +175,13 @@ def test_a_complex_saddle_point_needs_pivots(form):
     assert_allclose(found, exact, rtol=1e-9)
 
 
+def test_equations_in_any_order():
+    a, x = grid(100).tocsr()[np.random.default_rng(4).permutation(10_000)], np.arange(10_000.0)
+    assert_allclose(solve(a, a @ x), x, atol=1e-7)
+    with pytest.raises(ConvergenceError, match="singular"):
+        solve(sparse.csr_array([[0, 1, 2], [3, 0, 0], [4, 0, 0]]), np.ones(3))
+
+
 def springs(n, seed=0):
     """A chain with no support. Its diagonal is rounded, so that no pivot is exactly zero."""
     k = np.random.default_rng(seed).uniform(0.5, 2, n - 1)
@@ -243,6 +250,10 @@ def test_a_failed_lane_can_be_masked_or_named(form):
     with pytest.raises(ConvergenceError, match="singular") as caught:
         fdiff.checked(jax.jit(jax.vmap(jax.grad(lambda s: f(s)[0]))))(lanes)
     assert caught.value.lanes == (1,)
+    of_b = lambda b: solve(form(np.ones((3, 3))), b)[0]
+    for g, x in (of_b, lanes), (lambda s: logdet(form(s * identity, identity)), -1.0):
+        with pytest.raises(ConvergenceError):
+            fdiff.checked(jax.jit(jax.grad(g)))(x)
 
 
 def test_one_factorisation_serves_a_lane_s_value_and_derivatives(monkeypatch):
@@ -277,3 +288,6 @@ def test_other_forms_of_input():
 
 def test_dense_matrices_stay_on_the_device(float32):
     assert_lowers_for_accelerators(lambda a: solve(a, B).sum() + logdet(a), A)
+    lanes = jax.ShapeDtypeStruct(jax.export.symbolic_shape("lanes"), np.float32)
+    exported = jax.export.export(jax.jit(jax.vmap(lambda s: solve(s * A, B))))(lanes)
+    assert_allclose(exported.call(jnp.ones(2))[1], np.linalg.solve(A, B), atol=1e-5)

@@ -66,7 +66,8 @@ def _pattern(size: int, indices: Contents) -> Pattern:
 
 @cache
 def _worker(number: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, f"fdiff-sparse-{number}")
+    empty = lambda: vars(_local).update(store={}, used=0)
+    return ThreadPoolExecutor(1, f"fdiff-sparse-{number}", empty)
 
 
 @cache
@@ -88,14 +89,14 @@ def side_by_side(*jobs: Callable, first: int = 0) -> list[Any]:
 
 def kept(make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray, room: int = ROOM) -> Any:
     """`make()`, unless this worker still has that for these arrays. It must tell its `nbytes`."""
-    store = vars(_local).setdefault("store", {})
+    store = _local.store
     key = kind, *((x.dtype, Contents(np.ascontiguousarray(x))) for x in arrays)
     if (found := store.pop(key, None)) is None:
-        excess = sum(size for _, size in store.values()) - room
-        while excess > 0:
-            excess -= store.pop(next(iter(store)))[1]
+        while _local.used > room:
+            _local.used -= store.pop(next(iter(store)))[1]
         made = make()
         found = made, made.nbytes + sum(x.nbytes for x in arrays) + _OVERHEAD
+        _local.used += found[1]
     store[key] = found
     return found[0]
 

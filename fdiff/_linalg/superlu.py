@@ -59,8 +59,8 @@ class LU:
 
     def __init__(self, pattern: Pattern, entries: np.ndarray, definite: bool = False) -> None:
         entries = (entries + entries[pattern.mirror]) / 2 if definite else entries
-        ones, self.matrix = np.ones(pattern.size), pattern.matrix(entries)
-        self.rows, self.columns = (ones, ones) if definite else units(pattern, entries)
+        scales: Any = np.ones((2, pattern.size)) if definite else units(pattern, entries)
+        (self.rows, self.columns), self.matrix = scales, pattern.matrix(entries)
         scaled = entries / self.rows[pattern.rows] * self.columns[pattern.columns]
         self.order, self.factors = (_definite if definite else _general)(pattern, scaled)
         self.exist = self.factors is not None
@@ -72,7 +72,8 @@ class LU:
         before, after = (after, before) if transposed else (before, after)
         x = np.full(b.shape, np.nan, self.matrix.dtype)
         if self.exist:
-            x[:, self.order] = self.factors.solve((b * before)[:, self.order].T, "NT"[transposed]).T
+            ordered = (b * before).take(self.order, 1).T
+            x[:, self.order] = self.factors.solve(ordered, "NT"[transposed]).T
         return x * after
 
     def product(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
@@ -100,16 +101,15 @@ def _on_diagonal(pattern: Pattern, entries: np.ndarray, share: float) -> tuple[A
 
 
 def _general(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:
-    sizes = abs(entries)
-    largest = np.maximum.reduceat(sizes[pattern.mirror], pattern.starts[:-1])
-    if ((diagonal := sizes[pattern.diagonal]) > _WEAK_SHARE * largest).all():
+    diagonal = abs(entries[pattern.diagonal])
+    if (diagonal[pattern.columns] > _WEAK_SHARE * abs(entries)).all():
         return _on_diagonal(pattern, entries, _DIAGONAL_SHARE)
     matrix = pattern.matrix(entries).tocsc()
     matrix.eliminate_zeros()
     # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
-    if not np.isfinite(largest).all() or not (diagonal.all() or _matches(matrix)):
+    if not np.isfinite(entries).all() or not (diagonal.all() or _matches(matrix)):
         return None, None
-    return slice(None), _splu(matrix, _WEAK_SHARE, False)
+    return np.arange(pattern.size), _splu(matrix, _WEAK_SHARE, False)
 
 
 def _matches(matrix: csc_array) -> bool:

@@ -21,6 +21,7 @@ nav:
       - Loops: loops.md
       - ODEs: odes.md
       - Stiff systems and DAEs: stiff.md
+      - Linear systems: linear.md
       - Matrices: matrices.md
       - Integrals: integrals.md
       - Kinks: kinks.md

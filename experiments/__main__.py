@@ -13,7 +13,8 @@ BENCHMARKS = """small_solves leader_chain hypergradients batches bratu solver_sc
     nist planted families planted_constraints hock_schittkowski constrained saddle_particle
     loop_gradient lotka_volterra stiff diffusion ensembles switching quadrature hidden
     accelerator
-    first_answers matrices kinks finite_differences sparse taylor nested_programs audit demo"""
+    first_answers matrices kinks finite_differences sparse factorisations
+    taylor nested_programs audit demo"""
 
 # A table of more rows is detail, and stays in the stored results.
 LONGEST = 16

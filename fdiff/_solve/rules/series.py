@@ -58,7 +58,7 @@ def _fixed_unless(usable: Array, tree: PyTree) -> PyTree:
     def masked(x: Any) -> Any:
         if not moves(x):
             return constant_unless(usable, x)
-        return Series(masked(x.head), jnp.where(usable, x.tail, 0))
+        return Series(masked(x.head), jax.tree.map(lambda c: jnp.where(usable, c, 0), x.tail))
 
     return jax.tree.map(masked, tree, is_leaf=moves)
 

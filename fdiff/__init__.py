@@ -25,7 +25,7 @@ _NAMES = {
     "_derived": "AgentModel agent double_agent invert minimax saddle_point",
     "_loop": "while_loop",
     "_ode": "Event odeint odeint_until",
-    "_operators": "D grad hessian hvp jacobian jvp_J value_and_grad vjp_J",
+    "_operators": "D grad hessian hvp jacobian jvp_J laplacian value_and_grad vjp_J",
     "_quad": "quad",
     "_rewrite": "checked differentiable",
     "_solve": """argmax argmin complementarity fixed_point least_squares max_value min_value root
@@ -41,7 +41,7 @@ if _TYPE_CHECKING:
     from fdiff._derived import AgentModel, agent, double_agent, invert, minimax, saddle_point
     from fdiff._loop import while_loop
     from fdiff._ode import Event, odeint, odeint_until
-    from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, value_and_grad, vjp_J
+    from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, laplacian, value_and_grad, vjp_J
     from fdiff._quad import quad
     from fdiff._rewrite import checked, differentiable
     from fdiff._solve import (
@@ -98,6 +98,7 @@ __all__ = [
     "jacobian",
     "jvp_J",
     "kinks",
+    "laplacian",
     "least_squares",
     "linalg",
     "math",

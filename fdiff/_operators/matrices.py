@@ -1,4 +1,4 @@
-"""Dense Jacobians and Hessians."""
+"""Dense Jacobians and Hessians, and the trace of a Hessian."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from fdiff._errors import NotDifferentiableError
 from fdiff._operators.arguments import Argnums, check, like, select
 from fdiff._operators.modes import JACOBIANS, Blocks
+from fdiff._taylor.collapsed import axes
+from fdiff._taylor.entry import laplacians, staged
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import Frame, PyTree, split
 
@@ -79,6 +81,46 @@ def hessian(f: Callable, argnums: Argnums = 0, *, flat: bool = False) -> Callabl
         return out.blank().fill(list(map(fill, rows.fill(list(map(fill, blocks))))))
 
     return matrix
+
+
+def laplacian(f: Callable, argnums: Argnums = 0) -> Callable:
+    """The sum of the second derivatives in each element of an argument. The output is any pytree.
+
+    >>> float(laplacian(lambda p: p[0] ** 2 * p[1] ** 3)((1, 2)))
+    28.0
+
+    One pass carries each value's slopes and a single sum of second derivatives, so no Hessian is
+    formed. The input must be real. For many points, map it with `jax.vmap`.
+    """
+    check("laplacian", f)
+
+    @like(f)
+    def total(*args: Any, **kwargs: Any) -> PyTree:
+        g, x = select("laplacian", f, argnums, args, kwargs)
+        xs, frame = split(x)
+        if any(map(jnp.iscomplexobj, xs)):
+            raise TypeError("laplacian: the input is complex. Pass its real and imaginary parts.")
+        on_leaves = lambda *xs: g(frame.fill(xs))
+        with restated("laplacian"):
+            try:
+                closure, out = staged(on_leaves, *xs)
+            except Exception:  # Whatever needs a value; a real fault is raised again by nesting.
+                return _nested_laplacian(on_leaves, list(map(jnp.asarray, xs)))
+            return split(out.fill(closure.result))[1].blank().fill(laplacians(closure, xs))
+
+    return total
+
+
+def _nested_laplacian(f: Callable, xs: list[Any]) -> PyTree:
+    """For a function that branches on its values."""
+
+    def second(dxs: list[Any]) -> tuple[list[Any], Frame]:
+        slopes = lambda *xs: jax.jvp(lambda *xs: split(f(*xs)), xs, tuple(dxs), has_aux=True)[1:]
+        _, bends, out = jax.jvp(slopes, xs, dxs, has_aux=True)
+        return bends, out.blank()
+
+    bends, out = jax.vmap(second)(axes(xs, jnp.arange(_real_size(xs))))
+    return out.fill([bend.sum(0) for bend in bends])
 
 
 def _blocks(who: str, f: Callable, xs: list[Any], modes: Sequence[str]) -> tuple[Blocks, Any]:

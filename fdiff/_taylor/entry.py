@@ -1,4 +1,4 @@
-"""`taylor`, and the derivatives of high order that `D` reads from it."""
+"""`taylor`, and what `D` and `laplacian` read from a series."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from jax import Array
 from fdiff._compile import Construct
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.walker import equations, has_custom_rule
+from fdiff._taylor.collapsed import laplacians_of
 from fdiff._taylor.interpreter import Interpreter
-from fdiff._taylor.series import Series, as_series, head
-from fdiff._tracing.closures import Closure, stage, stage_part
+from fdiff._taylor.series import as_series, head, series, terms
+from fdiff._tracing.closures import Closure, pruned, stage_part
 from fdiff._tracing.directions import along
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, perturbed, split
@@ -65,6 +66,20 @@ def derivatives(f: Closure, x: Any, order: int) -> list[Array]:
     return _evaluated(_Derivatives(order), f, [x])
 
 
+def laplacians(f: Closure, xs: list[Any]) -> list[Array]:
+    """The Laplacian, in all the elements of `xs`, of each floating output of `f`."""
+    return _evaluated(_Laplacians(), f, xs)
+
+
+@dataclass(frozen=True)
+class _Laplacians(Construct):
+    def run(self, f: Closure, xs: list[Any]) -> list[Array]:
+        return laplacians_of(f, xs)
+
+    def result(self, f: Closure, xs: list[Any]) -> PyTree:
+        return split(f.result)[0]
+
+
 @dataclass(frozen=True)
 class _Coefficients(Construct):
     """`(f, xs, dxs)` -> the outputs, and for each power of `t` the floating ones' coefficients."""
@@ -72,8 +87,8 @@ class _Coefficients(Construct):
     order: int
 
     def run(self, f: Closure, xs: list[Any], dxs: list[Any]) -> PyTree:
-        ys, tails = _expanded(f, xs, dxs, self.order)
-        return ys, [[tail[..., k] for tail in tails] for k in range(self.order)]
+        ys, expansions = _expanded(f, xs, dxs, self.order)
+        return ys, [[y[k] for y in expansions] for k in range(1, self.order + 1)]
 
     def result(self, f: Closure, *point: Any) -> PyTree:
         return f.result, [split(f.result)[0]] * self.order
@@ -91,8 +106,8 @@ class _Derivatives(Construct):
         n = self.order
         log_step = math.log2(math.factorial(n)) / n
         step = 2 ** round(log_step) if n <= 20 else round(2**log_step)
-        _, tails = _expanded(f, xs, [jnp.full_like(xs[0], step)], n)
-        return [tail[..., -1] * (math.factorial(n) / step**n) for tail in tails]
+        _, expansions = _expanded(f, xs, [jnp.full_like(xs[0], step)], n)
+        return [y[-1] * (math.factorial(n) / step**n) for y in expansions]
 
     def result(self, f: Closure, *point: Any) -> PyTree:
         return split(f.result)[0]
@@ -109,11 +124,11 @@ class _Compiled(Construct):
         return f.result
 
 
-def _expanded(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list[Array]]:
-    """The outputs, and the tail of each floating one."""
-    line = lambda x, dx: Series(jnp.asarray(x), as_series(x, 1).tail.at[..., 0].set(dx))
-    ys = Interpreter(order).through(f, *(map(line, xs, dxs) if order else xs))
-    return list(map(head, ys)), [as_series(y, order).tail for y in ys if is_inexact(head(y))]
+def _expanded(f: Closure, xs: list[Any], dxs: list[Any], order: int) -> tuple[list, list[list]]:
+    """The outputs, and the coefficients of each floating one."""
+    lines = [series(jnp.asarray(x), [dx][:order]) for x, dx in zip(xs, dxs)]
+    ys = Interpreter(order).through(f, *lines)
+    return list(map(head, ys)), [terms(as_series(y, order)) for y in ys if is_inexact(head(y))]
 
 
 def _evaluated(expansion: Construct, f: Closure, xs: list[Any], *rest: Any) -> PyTree:
@@ -123,7 +138,7 @@ def _evaluated(expansion: Construct, f: Closure, xs: list[Any], *rest: Any) -> P
     if concrete and not any(map(has_rule, equations(f.program.jaxpr))):
         return expansion(f, xs, *rest)
     # Only the expansion shows all the rules that count. Its trace also drops any false start.
-    program = stage(lambda: expansion.run(f, xs, *rest))
+    program = pruned(lambda: expansion.run(f, xs, *rest))
     if not concrete:
         return program()
     result = _Compiled()(program)

@@ -18,6 +18,7 @@ from fdiff._taylor.series import (
     head,
     moves,
     recurrence,
+    series,
     stack,
 )
 from fdiff._tracing.closures import Closure, stage
@@ -81,13 +82,13 @@ class Expansion(Walker):
         residual is that Jacobian times coefficient `k` of `x`, plus terms in the lower ones.
         """
 
-        series = lambda stacks: [Series(x, s[..., 1:]) for x, s in zip(x0, stacks)]
+        so_far = lambda stacks: [series(x, s[..., 1:]) for x, s in zip(x0, stacks)]
 
         def step(stacks: list[Array], k: Array) -> list[Array]:
-            rest = residual(series(stacks))
+            rest = residual(so_far(stacks))
             return solve([-coefficient(stack(r, self.order), k) for r in rest])
 
-        return series(recurrence(step, x0, self.order))
+        return so_far(recurrence(step, x0, self.order))
 
     def settled(self, values: Sequence[Value], moving: Sequence[bool]) -> list[Value]:
         return [as_series(x, self.order) if m else head(x) for x, m in zip(values, moving)]

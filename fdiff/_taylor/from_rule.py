@@ -18,7 +18,6 @@ from fdiff._jaxpr.walker import Walker, bind, equations, has_custom_rule, is_ent
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.nested import nested
 from fdiff._taylor.series import (
-    Series,
     Value,
     coefficient,
     differentiated,
@@ -26,6 +25,8 @@ from fdiff._taylor.series import (
     integrated,
     moves,
     recurrence,
+    series,
+    stack,
     truncated,
     unstack,
 )
@@ -98,7 +99,7 @@ def _with_rates(values: list[Value]) -> list[Value]:
 
 def _integrals(ys: list[Any], rates: list[Value], order: int) -> list[Value]:
     floating, frame = split(ys)
-    return frame.fill([Series(y, integrated(rate, order)) for y, rate in zip(floating, rates)])
+    return frame.fill([integrated(y, rate, order) for y, rate in zip(floating, rates)])
 
 
 def _solution(ys: list[Any], rates_at: Callable, order: int) -> list[Value]:
@@ -107,10 +108,10 @@ def _solution(ys: list[Any], rates_at: Callable, order: int) -> list[Value]:
 
     def step(stacks: list[Array], k: Array) -> list[Array]:
         rates = rates_at(frame.fill([unstack(y[..., :-1]) for y in stacks]))
-        return [coefficient(integrated(rate, order), k - 1) for rate in rates]
+        return [coefficient(stack(r, order - 1), k - 1) / k.astype(head(r).dtype) for r in rates]
 
     stacks = recurrence(step, floating, order)
-    return frame.fill([Series(y, terms[..., 1:]) for y, terms in zip(floating, stacks)])
+    return frame.fill([series(y, terms[..., 1:]) for y, terms in zip(floating, stacks)])
 
 
 def _vjp_rules(eqns: Iterable[JaxprEqn]) -> list[JaxprEqn]:

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError
 from fdiff._jaxpr.walker import bind
 from fdiff._taylor.expansion import Expansion
-from fdiff._taylor.series import Series, Value, head, moves
+from fdiff._taylor.series import Value, head, moves, series, terms
 from fdiff._tracing.trees import split
 
 # Each order at least doubles the work, so nothing finishes far beyond this one.
@@ -27,7 +26,6 @@ def nested(walker: Expansion, eqn: JaxprEqn, values: list[Value]) -> list[Value]
             f"taylor has no series for {eqn.params.get('call', eqn.primitive)} at {walker.site}, "
             f"and nested derivatives stop at order {MAX_NESTED_ORDER}.\nAsk for a lower order."
         )
-    terms = [[x.head, *jnp.unstack(x.tail, axis=-1)] for x in values if moves(x)]
 
     def value(terms: list[list[Any]]) -> list[list[Any]]:
         moving = (x[0] for x in terms)
@@ -38,8 +36,8 @@ def nested(walker: Expansion, eqn: JaxprEqn, values: list[Value]) -> list[Value]
     for k in range(1, walker.order + 1):
         expand = _one_more(expand, k)
     floating, frame = split(bind(eqn, [head(x) for x in values]))
-    tails = zip(*expand(terms)[1:])
-    return frame.fill([Series(y, jnp.stack(tail, -1)) for y, tail in zip(floating, tails)])
+    tails = zip(*expand([terms(x) for x in values if moves(x)])[1:])
+    return frame.fill([series(y, list(tail)) for y, tail in zip(floating, tails)])
 
 
 def _one_more(lower: Callable, k: int) -> Callable:

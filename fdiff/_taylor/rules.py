@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._compile.flaw import Flaw
 from fdiff._jaxpr.walker import bind
-from fdiff._taylor import elementary, linear_solves
+from fdiff._taylor import elementary, linear_solves, written
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion
 from fdiff._taylor.from_rule import from_rule
 from fdiff._taylor.series import (
+    WRITTEN_OUT,
     Series,
     Value,
     as_series,
@@ -26,7 +28,9 @@ from fdiff._taylor.series import (
     powers,
     product,
     quotient,
+    series,
     stack,
+    terms,
 )
 from fdiff._tracing.trees import push
 
@@ -59,80 +63,100 @@ _UNARY: dict[str, Callable[[Array, Array], Array]] = {
     "rsqrt": partial(elementary.radical, -1 / 2),
     "cbrt": partial(elementary.radical, 1 / 3),
 }
+MULTILINEAR = {*_LINEAR.split(), "conv_general_dilated", "dot_general", "mul"}
 # The primitives whose rules take a tail that is shorter than the order.
-POLYNOMIAL = {*_LINEAR.split(), *_FLOWS, "div", "integer_pow", "jit", "mul", "square"}
+POLYNOMIAL = {*MULTILINEAR, *_FLOWS, *_UNARY, "div", "integer_pow", "jit", "pow", "square"}
 
 
 def _linear(walker: Expansion, eqn: JaxprEqn, *values: Value) -> list[Value]:
     """Every coefficient is mapped as a tangent is, so ties break as in JAX."""
-    heads = tuple(map(head, values))
-    longest = max(map(degree, values))
-    tails = tuple(as_series(x, longest).tail if moves(x) else None for x in values)
+    heads, longest = tuple(map(head, values)), max(map(degree, values))
     mapped = lambda tangents: push(lambda *xs: bind(eqn, xs), heads, tangents)[1]
-    outs = zip(bind(eqn, heads), jax.vmap(mapped, in_axes=-1, out_axes=-1)(tails))
-    return [y if tail is None else Series(y, tail) for y, tail in outs]
+    if longest > WRITTEN_OUT:
+        given = tuple(as_series(x, longest).tail if moves(x) else None for x in values)
+        tails = jax.vmap(mapped, in_axes=-1, out_axes=-1)(given)
+    else:
+        rows = map(mapped, zip_longest(*(terms(x)[1:] for x in values)))
+        tails = [None if column[0] is None else column for column in zip(*rows)]
+    return [y if tail is None else Series(y, tail) for y, tail in zip(bind(eqn, heads), tails)]
 
 
-def _from_stack(eqn: JaxprEqn, values: tuple, rule: Callable[[Array], Array]) -> list[Value]:
-    """The equation's own value, with the tail of the stack that `rule` makes from it."""
+def _beside_value(eqn: JaxprEqn, values: tuple, rule: Callable) -> list[Value]:
+    """The equation's own value, with the tail of the stack or list that `rule` makes from it."""
     (y0,) = bind(eqn, [head(x) for x in values])
-    tail = rule(y0)[..., 1:].astype(y0.dtype)
-    return [Series(y0, jnp.broadcast_to(tail, (*y0.shape, tail.shape[-1])))]
+    found = rule(y0)
+    return [series(y0, found[1:] if isinstance(found, list) else found[..., 1:])]
 
 
 def _unary(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
-    rule = _UNARY[eqn.primitive.name]
-    return _from_stack(eqn, (x,), lambda y0: rule(y0, stack(x, walker.order)))
+    name, order = eqn.primitive.name, walker.order
 
+    def rule(y0: Array) -> Any:
+        if order <= WRITTEN_OUT:
+            return written.UNARY[name](order, y0, terms(x))
+        if name in _FLOWS:
+            return _FLOWS[name](y0, stack(x, degree(x)), order)
+        return _UNARY[name](y0, stack(x, order))
 
-def _flow(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
-    rule = _FLOWS[eqn.primitive.name]
-    return _from_stack(eqn, (x,), lambda y0: rule(y0, stack(x, degree(x)), walker.order))
+    return _beside_value(eqn, (x,), rule)
 
 
 def _mul(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
-    if not (moves(a) and moves(b)):
-        return _linear(walker, eqn, a, b)
     order = min(degree(a) + degree(b), walker.order)
-    return _from_stack(eqn, (a, b), lambda y0: product(stack(a, order), stack(b, order)))
+    if order <= WRITTEN_OUT or not (moves(a) and moves(b)):
+        return _bilinear(walker, eqn, a, b)
+    return _beside_value(eqn, (a, b), lambda y0: product(stack(a, order), stack(b, order)))
 
 
 def _bilinear(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     if not (moves(a) and moves(b)):
         return _linear(walker, eqn, a, b)
-    stacks = stack(a, walker.order), stack(b, walker.order)
-    multiply = jax.vmap(lambda *pair: bind(eqn, pair)[0], in_axes=-1)
-    term = lambda k: multiply(*paired(*stacks, k)).sum(0)
-    return _from_stack(
-        eqn, (a, b), lambda y0: jnp.moveaxis(lax.map(term, powers(stacks[0])), 0, -1)
-    )
+    order, times = min(degree(a) + degree(b), walker.order), lambda *pair: bind(eqn, pair)[0]
+
+    def rule(y0: Array) -> Any:
+        if order <= WRITTEN_OUT:
+            return written.product(order, y0, terms(a), terms(b), times)
+        stacks = stack(a, order), stack(b, order)
+        term = lambda k: jax.vmap(times, in_axes=-1)(*paired(*stacks, k)).sum(0)
+        return jnp.moveaxis(lax.map(term, powers(stacks[0])), 0, -1)
+
+    return _beside_value(eqn, (a, b), rule)
 
 
 def _div(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
-    if not moves(b):
-        return _linear(walker, eqn, a, b)
-    stacks = stack(a, walker.order), stack(b, degree(b))
-    return _from_stack(eqn, (a, b), lambda y0: quotient(y0, *stacks))
+    def rule(y0: Array) -> Any:
+        if walker.order <= WRITTEN_OUT:
+            return written.quotient(walker.order, y0, terms(a), terms(b))
+        return quotient(y0, stack(a, walker.order), stack(b, degree(b)))
+
+    return _beside_value(eqn, (a, b), rule) if moves(b) else _linear(walker, eqn, a, b)
+
+
+def _whole_power(x: Value, exponent: int, order: int) -> Any:
+    order = min(exponent * degree(x), order) if exponent > 0 else order
+    if order <= WRITTEN_OUT:
+        return written.integer_power(order, terms(x), exponent)
+    return elementary.integer_power(stack(x, order), exponent)
 
 
 def _integer_pow(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
-    exponent = eqn.params.get("y", 2)
-    order = min(exponent * degree(x), walker.order) if exponent > 0 else walker.order
-    return _from_stack(eqn, (x,), lambda y0: elementary.integer_power(stack(x, order), exponent))
+    return _beside_value(eqn, (x,), lambda _: _whole_power(x, eqn.params.get("y", 2), walker.order))
 
 
 def _pow(walker: Expansion, eqn: JaxprEqn, x: Value, exponent: Value) -> list[Value]:
-    def rule(y0: Array) -> Array:
+    def rule(y0: Array) -> Any:
         if moves(exponent):
             # As in JAX, a fixed base of 0 gives a constant.
             base = x if moves(x) else jnp.where(x == 0, 1, x)
             logarithm = walker.apply(lambda b, e: e * jnp.log(b), base, exponent)
+            if walker.order <= WRITTEN_OUT:
+                return written.UNARY["exp"](walker.order, y0, terms(logarithm))
             return elementary.exp(y0, stack(logarithm, walker.order), walker.order)
         if (whole := _whole_number(eqn.invars[1])) is not None:
-            return elementary.integer_power(stack(x, walker.order), whole)
+            return _whole_power(x, whole, walker.order)
         return elementary.power(stack(x, walker.order), exponent)
 
-    return _from_stack(eqn, (x, exponent), rule)
+    return _beside_value(eqn, (x, exponent), rule)
 
 
 def _whole_number(atom: Any) -> int | None:
@@ -146,15 +170,14 @@ def _abs(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
 
 
 def _flaw(walker: Expansion, flaw: Flaw, x: Value, *masks: Any) -> Value:
-    terms = [flaw.after(k, head(x), *masks) for k in range(walker.order + 1)]
-    return Series(terms[0], jnp.stack(terms[1:], -1))
+    first, *rest = (flaw.after(k, head(x), *masks) for k in range(walker.order + 1))
+    return series(first, rest)
 
 
 CONSTRUCTS[Flaw] = _flaw
 PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
     **dict.fromkeys(_LINEAR.split(), _linear),
-    **dict.fromkeys(_UNARY, _unary),
-    **dict.fromkeys(_FLOWS, _flow),
+    **dict.fromkeys(written.UNARY, _unary),
     "abs": _abs,
     "conv_general_dilated": _bilinear,
     "custom_linear_solve": linear_solves.custom,

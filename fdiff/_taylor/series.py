@@ -17,20 +17,24 @@ from jax import Array, lax
 
 Value = Any
 
-# Up to this order a product is written out, and fuses into one kernel; beyond it, it is a loop.
+# A tail of up to this many coefficients is a tuple, on which recurrences are written out. That runs
+# many times faster than loops over a stack, but the code grows with the square of the order.
+WRITTEN_OUT = 12
+# Up to this order a product of stacks fuses into one kernel; beyond it, it is a loop.
 _UNROLLED_ORDER = 24
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Series:
-    """`head + tail[..., 0] t + tail[..., 1] t**2 + ...`; the head is the program's own value.
+    """`head + tail[0] t + tail[1] t**2 + ...`; the head is the program's own value.
 
-    A polynomial's tail may be shorter than the order, which spares the work on its zeros.
+    A long tail is one array, with the coefficients along its last axis. A polynomial's tail may be
+    shorter than the order, which spares the work on its zeros.
     """
 
     head: Any
-    tail: Array
+    tail: Any
 
 
 def moves(x: Value) -> bool:
@@ -42,23 +46,53 @@ def head(x: Value) -> Any:
 
 
 def degree(x: Value) -> int:
-    return x.tail.shape[-1] if moves(x) else 0
-
-
-def as_series(x: Value, order: int) -> Series:
-    """With a tail of this length."""
     if not moves(x):
-        return Series(x, jnp.zeros_like(x, shape=(*jnp.shape(x), order)))
-    return x if degree(x) == order else Series(x.head, shifted(x.tail, 0, order - degree(x)))
+        return 0
+    return len(x.tail) if type(x.tail) is tuple else x.tail.shape[-1]
+
+
+def terms(x: Value) -> list[Any]:
+    """The coefficients as a list."""
+    if not moves(x):
+        return [x]
+    return [x.head, *(x.tail if type(x.tail) is tuple else jnp.unstack(x.tail, axis=-1))]
+
+
+def series(y: Any, tail: list[Any] | Array) -> Value:
+    """From a tail in either form, whose coefficients may yet need the type of `y`."""
+    shape, dtype = jnp.shape(y), jnp.result_type(y)
+    length = len(tail) if isinstance(tail, list) else tail.shape[-1]
+    if length > WRITTEN_OUT:
+        long = jnp.stack(tail, -1) if isinstance(tail, list) else tail
+        return Series(y, jnp.broadcast_to(long.astype(dtype), (*shape, length)))
+    short = tail if isinstance(tail, list) else jnp.unstack(tail, axis=-1)
+    typed = tuple(jnp.broadcast_to(jnp.asarray(term, dtype), shape) for term in short)
+    return Series(y, typed) if length else y
+
+
+def as_series(x: Value, order: int) -> Value:
+    """With a tail of this length."""
+    if degree(x) == order:
+        return x
+    if order > WRITTEN_OUT:
+        return Series(head(x), _long_tail(x, order))
+    return series(head(x), terms(x)[1:] + [jnp.zeros_like(head(x))] * (order - degree(x)))
+
+
+def _long_tail(x: Value, order: int) -> Array:
+    if not moves(x):
+        return jnp.zeros_like(x, shape=(*jnp.shape(x), order))
+    tail = jnp.stack(x.tail, -1) if type(x.tail) is tuple else x.tail
+    return tail if degree(x) == order else shifted(tail, 0, order - degree(x))
 
 
 def stack(x: Value, order: int) -> Array:
-    x = as_series(x, order)
-    return jnp.concatenate([jnp.asarray(x.head, x.tail.dtype)[..., None], x.tail], axis=-1)
+    tail = _long_tail(x, order)
+    return jnp.concatenate([jnp.asarray(head(x), tail.dtype)[..., None], tail], axis=-1)
 
 
 def unstack(x: Array) -> Value:
-    return Series(x[..., 0], x[..., 1:]) if x.shape[-1] > 1 else x[..., 0]
+    return series(x[..., 0], x[..., 1:])
 
 
 def powers(x: Array) -> Array:
@@ -68,18 +102,22 @@ def powers(x: Array) -> Array:
 
 def truncated(x: Value) -> Value:
     """`x` to one order less."""
-    return Series(x.head, x.tail[..., :-1]) if moves(x) and x.tail.shape[-1] > 1 else head(x)
+    return series(head(x), x.tail[..., :-1] if degree(x) > WRITTEN_OUT else terms(x)[1:-1])
 
 
 def differentiated(x: Series) -> Value:
     """`dx/dt`, which is known to one order less."""
-    return unstack(x.tail * (powers(x.tail) + 1).astype(x.tail.dtype))
+    if degree(x) > WRITTEN_OUT:
+        return unstack(x.tail * (powers(x.tail) + 1).astype(x.tail.dtype))
+    return series(x.tail[0], [k * term for k, term in enumerate(x.tail[1:], 2)])
 
 
-def integrated(rate: Value, order: int) -> Array:
-    """The tail of a series of this order, from its derivative."""
-    terms = stack(rate, order - 1)
-    return terms / (powers(terms) + 1).astype(terms.dtype)
+def integrated(y: Any, rate: Value, order: int) -> Series:
+    """The series of this order through `y`, from its derivative."""
+    if order <= WRITTEN_OUT:
+        return series(y, [term / k for k, term in enumerate(terms(rate), 1)])
+    rates = stack(rate, order - 1)
+    return series(y, rates / (powers(rates) + 1).astype(rates.dtype))
 
 
 def coefficient(x: Array, k: Array) -> Array:
@@ -111,8 +149,8 @@ def product(a: Array, b: Array) -> Array:
     if size - 1 > _UNROLLED_ORDER:
         return jnp.moveaxis(lax.map(lambda k: convolved(a, b, k), powers(a)), 0, -1)
     part = lambda x, start, stop: lax.slice_in_dim(x, start, stop, axis=-1)
-    terms = (shifted(part(a, j, j + 1) * part(b, 0, size - j), j, 0) for j in range(size))
-    return reduce(lax.add, terms)
+    rows = (shifted(part(a, j, j + 1) * part(b, 0, size - j), j, 0) for j in range(size))
+    return reduce(lax.add, rows)
 
 
 def shifted(x: Array, before: int, after: int) -> Array:
@@ -135,11 +173,11 @@ def recurrence(step: Callable, heads: Sequence[Any], order: int) -> list[Array]:
     return lax.scan(extend, start, jnp.arange(1, order + 1, dtype=jnp.int32))[0]
 
 
-def fed_back(y0: Array, weight: Array, kernel: Array, emit: Callable, terms: Array) -> Array:
+def fed_back(y0: Array, weight: Array, kernel: Array, emit: Callable, given: Array) -> Array:
     """The stack of a recurrence that is linear in the earlier coefficients.
 
     Each coefficient has a weight, that of `y0` given, with which `kernel` is added to the sums for
-    the next ones. `emit(its sum, its entry of terms)` returns a coefficient and its weight. With no
+    the next ones. `emit(its sum, its entry of given)` returns a coefficient and its weight. With no
     reduction in the loop, it is several times faster than `recurrence`.
     """
 
@@ -148,7 +186,7 @@ def fed_back(y0: Array, weight: Array, kernel: Array, emit: Callable, terms: Arr
         return shifted(sums, -1, 1) + weight[..., None] * kernel, y
 
     # Two steps a turn spare the copy that a shift in place would need.
-    _, tail = lax.scan(step, weight[..., None] * kernel, jnp.moveaxis(terms, -1, 0), unroll=2)
+    _, tail = lax.scan(step, weight[..., None] * kernel, jnp.moveaxis(given, -1, 0), unroll=2)
     return jnp.concatenate([y0[..., None], jnp.moveaxis(tail, 0, -1)], axis=-1)
 
 

@@ -171,6 +171,26 @@ def hessian(f: Callable, argnums: Argnums = 0, *, flat: bool = False) -> Callabl
     return jacobian((grad if flat else jacobian)(f, argnums), argnums, flat=flat)
 
 
+def laplacian(f: Callable, argnums: Argnums = 0) -> Callable:
+    """The sum of the second derivatives in each number of an argument.
+
+    >>> laplacian(lambda p: p[0] ** 2 * p[1] ** 3)((1.0, 2.0))
+    28.0
+    """
+    _check("laplacian", f)
+
+    def total(*args: Any, **kwargs: Any) -> Tree:
+        g, x = _select("laplacian", f, argnums, args, kwargs)
+        xs, y = numbers(x), g(x)
+        sums = list(map(zero_like, numbers(y)))
+        for i, number in enumerate(xs):
+            along = lambda t, i=i: g(fill(x, [*xs[:i], t, *xs[i + 1 :]]))
+            sums = [a + b for a, b in zip(sums, numbers(D(along, order=2)(number)))]
+        return fill(y, sums, otherwise=drop)
+
+    return total
+
+
 def jvp_J(f: Callable) -> Callable:
     """Forward mode: the function `(x, dx) -> (y, dy)`. A number whose tangent is `None` is fixed.
 

@@ -123,6 +123,13 @@ def _bilinear(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Valu
     return _beside_value(eqn, (a, b), rule)
 
 
+def _dot(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
+    # Reverse mode transposes each coefficient's cotangent. Unless that is stored first, XLA computes
+    # it again inside the transposition, reading every operand across its rows.
+    (y,) = _bilinear(walker, eqn, a, b)
+    return [Series(y.head, jax.tree.map(lax.optimization_barrier, y.tail))]
+
+
 def _div(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     def rule(y0: Array) -> Any:
         if walker.order <= WRITTEN_OUT:
@@ -182,7 +189,7 @@ PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
     "conv_general_dilated": _bilinear,
     "custom_linear_solve": linear_solves.custom,
     "div": _div,
-    "dot_general": _bilinear,
+    "dot_general": _dot,
     "integer_pow": _integer_pow,
     "mul": _mul,
     "pow": _pow,

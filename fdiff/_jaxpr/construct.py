@@ -90,6 +90,10 @@ class Construct:
         """The typical errors of the outputs, in all lanes; `None` for one that is only rounded."""
         return None
 
+    def truncation(self, args: tuple, outs: PyTree) -> PyTree:
+        """Likewise for one lane, the further errors that its tolerance allows."""
+        return None
+
     def witness(self, args: tuple, outs: PyTree) -> PyTree:
         """Its closures' values at the points that determine the outputs, as against mere trials."""
         return None

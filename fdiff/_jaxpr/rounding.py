@@ -29,10 +29,11 @@ from fdiff._tracing.trees import PyTree, is_inexact
 # with other signs. It is a prime, so that arrays of round sizes seldom get the same stretch.
 POOL = 127
 
-_EXACT = """abs broadcast_in_dim ceil clamp complex concatenate conj copy cummax cummin
-    dynamic_slice dynamic_update_slice floor gather imag max min neg optimization_barrier pad pvary
-    real reduce_max reduce_min reshape reshard rev round scatter select_n sharding_constraint sign
-    slice sort split squeeze stack stop_gradient tile top_k transpose unstack""".split()  # noqa: SIM905
+_EXACT = """abs broadcast_in_dim ceil clamp complex concatenate conj copy cummax cummin device_put
+    dynamic_slice dynamic_update_slice fdiff_shake floor gather imag iota max min name neg
+    optimization_barrier pad pvary real reduce_max reduce_min reduce_window_max reduce_window_min
+    reshape reshard rev round scatter select_n sharding_constraint sign slice sort split squeeze
+    stack stop_gradient tile top_k transpose unstack""".split()  # noqa: SIM905
 # These are correct to half an ulp, and any other function is taken to be good to one.
 _ARITHMETIC = {"add", "add_any", "convert_element_type", "div", "mul", "sqrt", "square", "sub"}
 # These round their terms, which may be far larger than their result.
@@ -46,23 +47,23 @@ _LARGE_OPERAND = 2**16
 # Underflow is an error of `tiny`. Half of it must not underflow itself.
 _TINY = 4
 
-# The identity on its first operand. Its tangent gains `error(pool's tangent, *others)`, but only if
-# it has one: what does not depend on the arguments is data, and exact.
-_shake_p = Primitive("fdiff_shake")
-_shake_p.def_impl(lambda y, *_, error: y)
-_shake_p.def_abstract_eval(lambda y, *_, error: y)
-mlir.register_lowering(_shake_p, lambda ctx, y, *_, error: [y])
-batching.primitive_batchers[_shake_p] = lambda xs, axes, error: (xs[0], axes[0])
+# The identity on its first operand. Where its second, the pool, has a tangent, the result's tangent
+# is `rule(operands, tangents)`. Any other derivative passes through and leaves it in place.
+shake_p = Primitive("fdiff_shake")
+shake_p.def_impl(lambda y, *_, rule: y)
+shake_p.def_abstract_eval(lambda y, *_, rule: y)
+mlir.register_lowering(shake_p, lambda ctx, y, *_, rule: [y])
+batching.primitive_batchers[shake_p] = lambda xs, axes, rule: (xs[0], axes[0])
+ad.primitive_transposes[shake_p] = lambda ct, y, *others, rule: [ct, *[None] * len(others)]
 
 
-def _shake_jvp(operands: tuple, tangents: tuple, *, error: Callable) -> tuple[Array, Any]:
-    (y, _, *others), (dy, pool, *_) = operands, tangents
-    if type(dy) is ad.Zero or type(pool) is ad.Zero:
-        return y, dy
-    return y, dy + error(pool, y, *others)
+def _shake_jvp(operands: tuple, tangents: tuple, *, rule: Callable) -> tuple[Array, Any]:
+    if type(tangents[1]) is ad.Zero:
+        return shake_p.bind(*operands, rule=rule), tangents[0]
+    return operands[0], rule(operands, tangents)
 
 
-ad.primitive_jvps[_shake_p] = _shake_jvp
+ad.primitive_jvps[shake_p] = _shake_jvp
 
 
 def pools(count: int, dtype: Any) -> np.ndarray:
@@ -75,32 +76,32 @@ def shaken(f: Closure, pool: Array, *args: PyTree) -> PyTree:
 
     The arguments must be differentiated too, if only along zero. They count as rounded.
     """
-    walker = _Shaking(pool)
-    leaves = [walker.shake(x, partial(_half_ulps, 1)) for x in jax.tree.leaves(args)]
+    walker = Shaking(pool)
+    leaves = [walker.shake(x, partial(half_ulps, 1)) for x in jax.tree.leaves(args)]
     return f.program.out_tree.unflatten(walker.run(f.program.jaxpr, [*f.consts, *leaves]))
 
 
-def _half_ulps(count: float, y: Array) -> Array:
+def half_ulps(count: float, y: Array) -> Array:
     limits = jnp.finfo(y.dtype)
     # Only a conversion to float16 keeps subnormal numbers.
     least = limits.smallest_subnormal if y.dtype == jnp.float16 else _TINY * limits.tiny
     return lax.abs(y) * (count * float(limits.eps) / 2) + float(least)
 
 
-def _error_of(eqn: JaxprEqn, y: Array, *operands: Array) -> Array:
+def error_of(eqn: JaxprEqn, y: Array, *operands: Array) -> Array:
     """The size of the error that an operation makes in each element of its result `y`."""
     name = eqn.primitive.name
     if name == "reduce_precision":
         return lax.abs(y) * 2.0 ** -(eqn.params["mantissa_bits"] + 1)
     if name == "fft":  # Each element has the error of a typical one.
-        return _half_ulps(2, lax.abs(y) + lax.abs(y).mean(-1, keepdims=True))
+        return half_ulps(2, lax.abs(y) + lax.abs(y).mean(-1, keepdims=True))
     if name not in _SUMS:
-        return _half_ulps(1 if name in _ARITHMETIC else 2, y)
-    n = max(_length(eqn), 1)
+        return half_ulps(1 if name in _ARITHMETIC else 2, y)
+    n = max(length(eqn), 1)
     # About the root of the terms' squares, for the partial sums of those that cancel.
     spread = _typical_sum(eqn, n, list(map(jnp.asarray, operands))) + lax.abs(y)
     growth = max(n / _SHORT_SUM, 1) ** (1 / 3)
-    return _half_ulps(growth + product_eps(eqn) / float(jnp.finfo(y.dtype).eps), spread)
+    return half_ulps(growth + product_eps(eqn) / float(jnp.finfo(y.dtype).eps), spread)
 
 
 def _typical_sum(eqn: JaxprEqn, n: float, operands: list[Array]) -> Array:
@@ -113,7 +114,7 @@ def _typical_sum(eqn: JaxprEqn, n: float, operands: list[Array]) -> Array:
     return lax.abs(bind(eqn, magnitudes)[0]) * n**-0.5
 
 
-def _length(eqn: JaxprEqn) -> float:
+def length(eqn: JaxprEqn) -> float:
     """How many terms each element of a sum has."""
     shape, name = getattr(eqn.invars[0].aval, "shape", ()), eqn.primitive.name
     if name == "dot_general":
@@ -141,8 +142,11 @@ def _random(pool: Array, like: Array, offset: int, turn: Array | None) -> Any:
     return repeated.astype(like.dtype) * lax.sign(scattered(like, offset))
 
 
-class _Shaking(Walker):
+class Shaking(Walker):
     """`state` counts the turns of loops, whose errors would otherwise all have one sign."""
+
+    # Whether what does not depend on the arguments is data, and so exact.
+    spares_data = True
 
     def __init__(self, pool: Array) -> None:
         super().__init__()
@@ -158,32 +162,37 @@ class _Shaking(Walker):
         self.used += len(parts) * count
         looping = any(eqn.primitive.name in ("scan", "while") for eqn in self.stack)
 
-        def error(pool: Array, y: Array, turn: Array, *operands: Array) -> Array:
+        def rule(primals: tuple, tangents: tuple) -> Any:
+            (y, _, turn, *operands), (dy, pool, *_) = primals, tangents
+            if type(dy) is ad.Zero and self.spares_data:
+                return dy
             sizes = size(y, *operands)
             real, *imaginary = (
                 _random(pool, sizes, offset, turn if looping else None) * sizes
                 for offset in offsets
             )
-            return lax.complex(real, *imaginary) if imaginary else real
+            return ad.instantiate_zeros(dy) + (lax.complex(real, *imaginary) if imaginary else real)
 
-        return _shake_p.bind(y, self.pool, self.state, *operands, error=error)
+        return shake_p.bind(y, self.pool, self.state, *operands, rule=rule)
 
     def default(self, eqn: JaxprEqn, values: list[Array]) -> list[Array]:
-        outs, name = bind(eqn, values), eqn.primitive.name
-        if name in _EXACT or (name == "convert_element_type" and _widens(*values, *outs)):
+        outs, operands = bind(eqn, values), values if eqn.primitive.name in _SUMS else []
+        if is_exact(eqn):
             return outs
-        operands = values if name in _SUMS else []
-        return [self.shake(y, partial(_error_of, eqn), *operands) for y in outs]
+        return [self.shake(y, partial(error_of, eqn), *operands) for y in outs]
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[Array]) -> list[Array]:
         return self.run(body, values)
 
     def construct(self, eqn: JaxprEqn, call: Call, values: list[Array]) -> list[Array]:
-        outs = bind(eqn, values)
+        return self.uncertain(call, bind(eqn, values))
+
+    def uncertain(self, call: Call, outs: list[Array]) -> list[Array]:
+        """A construct's results, with the errors that it estimated for them."""
         known = call.construct.uncertainty(call.out_tree.unflatten(outs))
         errors = [None] * len(outs) if known is None else call.out_tree.flatten_up_to(known)
         return [
-            self.shake(y, partial(_half_ulps, 2)) if e is None else self.shake(y, lambda y, e: e, e)
+            self.shake(y, partial(half_ulps, 2)) if e is None else self.shake(y, lambda y, e: e, e)
             for y, e in zip(outs, errors)
         ]
 
@@ -191,6 +200,9 @@ class _Shaking(Walker):
         return super()._from(state + 1, jaxpr, values)
 
 
-def _widens(x: Any, y: Array) -> bool:
-    floats = is_inexact(x) and is_inexact(y)
-    return not floats or bool(jnp.finfo(y.dtype).eps <= jnp.finfo(jnp.result_type(x)).eps)
+def is_exact(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "convert_element_type":
+        return eqn.primitive.name in _EXACT
+    x, y = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    eps = lambda aval: float(jnp.finfo(aval.dtype).eps)
+    return not (is_inexact(x) and is_inexact(y)) or eps(y) <= eps(x)

@@ -67,6 +67,12 @@ _CALLS = {
 _ENTERED = {"jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond", construct_p.name}
 # Calls to the host that return values.
 CALLBACKS = frozenset({"io_callback", "pure_callback"})
+_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv
+    erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log
+    log1p logistic lt lt_to max min mul name ne neg nextafter not or polygamma pow real
+    reduce_precision rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor zeta"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
 def is_entered(eqn: JaxprEqn) -> bool:

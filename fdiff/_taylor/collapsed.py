@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._jaxpr.walker import Scan, While, bind, body_of, equations, has_custom_rule
+from fdiff._jaxpr.walker import ELEMENTWISE, Scan, While, bind, body_of, equations, has_custom_rule
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.from_rule import RuleReplacesFunction
 from fdiff._taylor.interpreter import Interpreter
@@ -25,10 +25,8 @@ from fdiff._tracing.trees import is_inexact, push
 
 # More directions are taken in turns, or the slopes of the argument would be as large as a Hessian.
 _AT_ONCE = 256
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    broadcast_in_dim cbrt convert_element_type cos cosh custom_jvp_call digamma div eq erf erf_inv
-    erfc exp exp2 expm1 ge gt integer_pow jit le lgamma log log1p logistic lt max min mul ne neg not
-    or pow rsqrt select_n sin sinh sqrt square sub tan tanh""".split()  # noqa: SIM905
+# In a function that keeps the shape of its one moving operand, these keep the elements apart.
+_ELEMENTWISE = ELEMENTWISE | {"broadcast_in_dim", "custom_jvp_call", "jit", "stop_gradient"}
 
 
 def axes(xs: list[Any], indices: Array) -> list[Array]:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._compile.flaw import Flaw
 from fdiff._jaxpr.construct import is_construct
-from fdiff._jaxpr.walker import bind
+from fdiff._jaxpr.walker import ELEMENTWISE, bind
 from fdiff._tracing.trees import is_inexact, split
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import Graft
@@ -67,7 +67,7 @@ def fitted(mask: Mask, x: Any) -> Mask:
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in programs.ELEMENTWISE or is_construct(eqn, Graft | Flaw)
+    return eqn.primitive.name in ELEMENTWISE or is_construct(eqn, Graft | Flaw)
 
 
 def _reads(eqn: JaxprEqn, xs: Sequence[Any], y: Any) -> list[Mask]:

@@ -35,11 +35,6 @@ STRUCTURAL = _names(
     "reduce_window_sum"
 )
 ADDITIVE = _names("add add_any sub neg copy")
-ELEMENTWISE = (COMPARISONS | STEPS | STEEP | ADDITIVE) | _names(
-    "mul square abs max min clamp rem select_n convert_element_type reduce_precision and or xor "
-    "not is_finite sin cos tan atan tanh asinh logistic erf erfc real imag conj complex "
-    "bessel_i0e bessel_i1e igamma igammac polygamma zeta nextafter name"
-)
 # Each element of the result is a copy of one element of the operands, chosen by size.
 POOLS = _names("cummax cummin reduce_window_max reduce_window_min scatter-max scatter-min")
 

@@ -1,6 +1,7 @@
-"""Finite differences with error estimates, for plain Python functions and through black boxes."""
+"""Errors: those of finite differences, for plain Python and black boxes, and those of rounding."""
 
 from fdiff.numerical._operators import D, Estimate, grad, hessian, jacobian
 from fdiff.numerical._propagate import propagate
+from fdiff.numerical._rounding import cancellations, rounding
 
-__all__ = ["D", "Estimate", "grad", "hessian", "jacobian", "propagate"]
+__all__ = ["D", "Estimate", "cancellations", "grad", "hessian", "jacobian", "propagate", "rounding"]

@@ -1,0 +1,134 @@
+"""`rounding` and `cancellations`: how far rounding has moved a result, and from which lines."""
+
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fdiff._errors import FdiffError
+from fdiff._tracing.closures import pruned
+from fdiff._tracing.refusals import restated
+from fdiff._tracing.sites import call_site
+from fdiff._tracing.trees import Frame, is_concrete, split
+from fdiff.numerical._draws import draws
+from fdiff.numerical._operators import Estimate
+
+# Each draw costs about one derivative. With fewer, their mean is too often small by chance.
+_DRAWS = 3
+# The estimate is so many times that mean. It balances how often the true error is covered against
+# how far it is overstated, as measured by `python -m experiments rounding_errors`.
+_MARGIN = 2.5
+# Lines are compared with each other, which takes a steadier mean.
+_DRAWS_OF_A_LINE = 12
+# A line with a smaller share is not listed.
+_LEAST_SHARE = 0.01
+
+
+def rounding(f: Callable) -> Callable[..., Estimate]:
+    """`f`'s result, and an estimate of how far rounding has moved each element of it.
+
+    >>> value, error = rounding(lambda x: jnp.exp(x) - 1)(jnp.float32(1e-5))
+    >>> print(f"{value:.3e}", bool(abs(value - np.expm1(1e-5)) < error < 1e-6))
+    1.001e-05 True
+
+    Each operation counts at the precision that it really has. Arrays that are given or closed over
+    are taken as exact. The error is infinite where the result is not finite, and has no derivative.
+    As with `jax.jit`, the returned function traces `f` once for each shape of arguments.
+    """
+    compiled = _compiled("numerical.rounding", f, _DRAWS)
+
+    @wraps(f, assigned=("__name__", "__qualname__"), updated=())
+    def estimate(*args: Any, **kwargs: Any) -> Estimate:
+        with restated("numerical.rounding"):
+            value, (errors, _) = f(*args, **kwargs), compiled(*split((args, kwargs)), None)
+        ys, frame = split(value)
+        unknown = lambda y, error: jnp.where(jnp.isfinite(y) & ~jnp.isnan(error), error, jnp.inf)
+        return Estimate(value, frame.blank().fill(list(map(unknown, ys, errors))))
+
+    return estimate
+
+
+class Cancellation(NamedTuple):
+    """A line of the source, and its share of the result's rounding error, from 0 to 1."""
+
+    file: str
+    line: int
+    share: float
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.share:.0%}"
+
+
+class _Cancellations(list[Cancellation]):
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "no rounding errors"
+
+
+def cancellations(f: Callable) -> Callable[..., Sequence[Cancellation]]:
+    """A function that lists the lines whose rounding moves the result of `f` most, worst first.
+
+    >>> def growth(x):
+    ...     factor = jnp.exp(x)
+    ...     return (factor - 1) / x
+    >>> [(found.line, round(found.share, 2)) for found in cancellations(growth)(1e-5)]
+    [(2, 1.0)]
+
+    The line listed is the one that rounds; a later one may be what magnifies its error. A share is
+    of the squared relative errors of all the result's elements. The arguments must be concrete.
+    """
+    compiled = _compiled("numerical.cancellations", f, _DRAWS_OF_A_LINE)
+
+    def found(*args: Any, **kwargs: Any) -> Sequence[Cancellation]:
+        by_line, site = partial(compiled, *split((args, kwargs))), call_site()
+        with restated("numerical.cancellations"):
+            ys, (errors, lines) = split(f(*args, **kwargs))[0], by_line(-1)
+        if not is_concrete((ys, errors)):
+            raise TypeError(
+                f"numerical.cancellations at {site} needs concrete values. Call it outermost, as "
+                "in cancellations(jax.jit(f)) or cancellations(jax.vmap(f))."
+            )
+        # Underflow is an error too, but not one that leaves a zero without a correct digit.
+        floors = [np.full(np.shape(e), jnp.finfo(e.dtype).tiny ** 0.75) for e in errors]
+        scale = _flat(ys) + _flat(errors) + _flat(floors)
+        if scale.size and not (known := np.isfinite(scale)).any():
+            raise FdiffError(
+                f"numerical.cancellations at {site}: the result or its error is not finite.\n"
+                "Look for the first overflow or NaN with jax.debug_infs or jax.debug_nans."
+            )
+        squares = lambda k: np.square(_flat(by_line(k)[0])[known] / scale[known]).sum()
+        return _ranked({line or site: squares(k) for k, line in enumerate(lines.rest) if scale.size})
+
+    return found
+
+
+def _flat(arrays: list[Any]) -> np.ndarray:
+    return np.concatenate([np.empty(0), *(np.abs(x).astype(float).ravel() for x in arrays)])
+
+
+def _ranked(squares: dict[str, float]) -> _Cancellations:
+    total, found = sum(squares.values()), _Cancellations()
+    for site, square in sorted(squares.items(), key=lambda item: -item[1]):
+        file, _, line = site.rpartition(":")
+        if square > _LEAST_SHARE * total:
+            found.append(Cancellation(file, int(line) if file else 0, float(square / total)))
+    return found
+
+
+def _compiled(who: str, f: Callable, count: int) -> Callable:
+    """`(floats, the arguments' frame, line) ->` the errors of the floating results, and the lines."""
+    if not callable(f):
+        raise TypeError(f"{who}: f must be a function, not {type(f).__name__}")
+
+    def errors(floats: list[Any], frame: Frame, line: Any) -> tuple[list[Array], Frame]:
+        def results(*floats: Any) -> list[Any]:
+            args, kwargs = frame.fill(floats)
+            return split(f(*args, **kwargs))[0]
+
+        rows, lines = draws(pruned(results, *floats), floats, count, line)
+        return [sum(map(jnp.abs, row)) * (_MARGIN / count) for row in rows], split(lines)[1]
+
+    return jax.jit(errors)

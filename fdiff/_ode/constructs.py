@@ -30,7 +30,7 @@ from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads, leaves
 from fdiff._taylor.nested import OrderError, nested
 from fdiff._tracing.closures import pruned, stage
 from fdiff._tracing.refusals import restated
-from fdiff._tracing.trees import is_finite, perturbed
+from fdiff._tracing.trees import is_finite, is_inexact, perturbed
 
 # Each order doubles the state, and the number of integrations to compile.
 MAX_ORDER = 6
@@ -60,6 +60,10 @@ class Integration(Construct):
         # The constructs that a linear map applies have its lanes too, and count them.
         lanes = 1 if isinstance(self, _Linear) else count
         return replace(self, settings=self.settings._replace(lanes=lanes))
+
+    def truncation(self, args: tuple, outs: Any) -> Any:
+        allowed = lambda y: args[0].rtol * jnp.abs(y) if is_inexact(y) else None
+        return jax.tree.map(allowed, outs)
 
     def sibling(self, kind: type, higher: int = 0, **fields: Any) -> Any:
         return kind(self.settings, self.order + higher, site=self.site, **fields)
@@ -101,6 +105,10 @@ class Flow(Integration):
 
     def result(self, problem: Problem) -> tuple:
         return forward.blank(problem)
+
+    def truncation(self, args: tuple, outs: tuple) -> tuple:
+        # An error made while a component was large remains as it passes through zero.
+        return super().truncation(args, (jax.lax.cummax(jnp.abs(outs[0])), NO_TANGENT))
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         ys, report = outs = self(*args)

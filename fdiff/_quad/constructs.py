@@ -68,6 +68,9 @@ class Integral(_Quadrature):
         count: Any = ShapeDtypeStruct((), jnp.int32)
         return Outcome(values, values, count, count, x)
 
+    def truncation(self, args: tuple, outs: Outcome) -> Outcome:
+        return jax.tree.map(lambda _: None, outs)._replace(value=outs.error)
+
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Outcome, Outcome]:
         outcome, none = self(*args), Outcome(*[None] * 5)  # type: ignore[arg-type]
         task, along = args[0], tangents[0].sample.consts

@@ -4,7 +4,7 @@
 same program in float64. An element is covered if its estimate is at least that difference. The
 overestimate is their ratio, over the elements that differ. Each program has the same weight, and
 the held-out programs played no part in choosing the sizes of errors or the margin. A cost is the
-time of a compiled call over that of the program alone.
+time of a compiled call over that of the program alone, on a batch of the given size.
 """
 
 import jax
@@ -23,40 +23,62 @@ def gradient(f):
 
 
 def measured(name, f, x):
-    plain, estimated, given = jax.jit(f), jax.jit(rounding(f)), jnp.asarray(x)
-    value, error = estimated(given)
+    value, error = map(np.float64, jax.jit(rounding(f))(x))
     with jax.enable_x64(True):
-        true = np.abs(np.float64(value) - np.asarray(jax.jit(f)(np.float64(x))))
-    seconds = race({"f": lambda: plain(given), "rounding": lambda: estimated(given)}, 0.05)
-    ratios = np.float64(error)[true > 0] / true[true > 0]
+        true = np.abs(value - np.asarray(jax.jit(f)(np.float64(x))))
+    ratios = error[true > 0] / true[true > 0]
     return {
         "program": name,
-        "covered (%)": 100 * float(np.mean(true <= np.float64(error))),
+        "covered (%)": 100 * float(np.mean(true <= error)),
         "median overestimate": float(np.median(ratios)) if ratios.size else 1.0,
-        "cost": seconds["rounding"] / seconds["f"],
     }
 
 
 def summary(name, rows):
-    covered, ratios, costs = (np.array([row[key] for row in rows]) for key in list(rows[0])[1:])
+    covered, ratios = (np.array([row[key] for row in rows]) for key in list(rows[0])[1:])
     return {
         "set": name,
         "programs": len(rows),
         "covered (%)": float(covered.mean()),
+        "programs under 95%": int((covered < 95).sum()),
         "least covered (%)": float(covered.min()),
         "median overestimate": float(np.median(ratios)),
+        "programs over 10": int((ratios > 10).sum()),
         "largest median": float(ratios.max()),
-        "median cost": float(np.median(costs)),
-        "cost over 8": int((costs > 8).sum()),
-        "largest cost": float(costs.max()),
     }
 
+
+def cost(name, copies):
+    f, x = (DEVELOPMENT | HELD_OUT)[name]
+    x = jnp.concatenate([x] * copies)
+
+    def ratio(f):
+        plain, estimated = jax.jit(f), jax.jit(rounding(f))
+        seconds = race({"f": lambda: plain(x), "rounding": lambda: estimated(x)}, 0.2)
+        return seconds["rounding"] / seconds["f"]
+
+    return {"program": name, "numbers": x.size, "value": ratio(f), "gradient": ratio(gradient(f))}
+
+
+BATCHES = {
+    "(1 - cos x) / x²": 1000,
+    "quadratic formula": 1000,
+    "long sum": 1,
+    "sum in a loop": 1,
+    "softmax": 100,
+    "deep tanh network": 32,
+    "wide GELU network": 32,
+    "recurrent network": 8,
+    "large solve": 1,
+    "root": 10,
+}
 
 if __name__ == "__main__":
     sets = {
         f"{group}, {kind}": [measured(name, wrap(f), x) for name, (f, x) in programs.items()]
-        for group, programs in (("development", DEVELOPMENT), ("held out", HELD_OUT))
+        for group, programs in (("Development", DEVELOPMENT), ("Held out", HELD_OUT))
         for kind, wrap in (("values", lambda f: f), ("gradients", gradient))
     }
-    tables = {"Summary": [summary(name, rows) for name, rows in sets.items()]}
-    report("rounding_errors", __doc__, tables | {k.capitalize(): v for k, v in sets.items()})
+    accuracy = [summary(name, rows) for name, rows in sets.items()]
+    costs = [cost(*batch) for batch in BATCHES.items()]
+    report("rounding_errors", __doc__, {"Accuracy": accuracy, "Cost": costs, **sets})

@@ -41,7 +41,17 @@ if _TYPE_CHECKING:
     from fdiff._derived import AgentModel, agent, double_agent, invert, minimax, saddle_point
     from fdiff._loop import while_loop
     from fdiff._ode import Event, odeint, odeint_until
-    from fdiff._operators import D, grad, hessian, hvp, jacobian, jvp_J, laplacian, value_and_grad, vjp_J
+    from fdiff._operators import (
+        D,
+        grad,
+        hessian,
+        hvp,
+        jacobian,
+        jvp_J,
+        laplacian,
+        value_and_grad,
+        vjp_J,
+    )
     from fdiff._quad import quad
     from fdiff._rewrite import checked, differentiable
     from fdiff._solve import (

@@ -37,7 +37,7 @@ _EXACT = """abs broadcast_in_dim ceil clamp complex concatenate conj copy cummax
 # These are correct to half an ulp, and any other function is taken to be good to one.
 _ARITHMETIC = {"add", "add_any", "convert_element_type", "div", "mul", "sqrt", "square", "sub"}
 # These round their terms, which may be far larger than their result.
-_SUMS = {*PRODUCTS, "cumsum", "reduce_sum", "scatter-add"}
+SUMS = {*PRODUCTS, "cumsum", "polynomial", "reduce_sum", "scatter-add"}
 # XLA adds this many terms side by side. The measured error of longer sums, of up to 3e5 terms,
 # grows about as the cube root of their length.
 _SHORT_SUM = 16
@@ -95,7 +95,7 @@ def error_of(eqn: JaxprEqn, y: Array, *operands: Array) -> Array:
         return lax.abs(y) * 2.0 ** -(eqn.params["mantissa_bits"] + 1)
     if name == "fft":  # Each element has the error of a typical one.
         return half_ulps(2, lax.abs(y) + lax.abs(y).mean(-1, keepdims=True))
-    if name not in _SUMS:
+    if name not in SUMS:
         return half_ulps(1 if name in _ARITHMETIC else 2, y)
     n = max(length(eqn), 1)
     # About the root of the terms' squares, for the partial sums of those that cancel.
@@ -176,7 +176,7 @@ class Shaking(Walker):
         return shake_p.bind(y, self.pool, self.state, *operands, rule=rule)
 
     def default(self, eqn: JaxprEqn, values: list[Array]) -> list[Array]:
-        outs, operands = bind(eqn, values), values if eqn.primitive.name in _SUMS else []
+        outs, operands = bind(eqn, values), values if eqn.primitive.name in SUMS else []
         if is_exact(eqn):
             return outs
         return [self.shake(y, partial(error_of, eqn), *operands) for y in outs]

@@ -67,11 +67,13 @@ _CALLS = {
 _ENTERED = {"jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond", construct_p.name}
 # Calls to the host that return values.
 CALLBACKS = frozenset({"io_callback", "pure_callback"})
-_ELEMENTWISE = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    cbrt ceil clamp complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv
-    erfc exp exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log
-    log1p logistic lt lt_to max min mul name ne neg nextafter not or polygamma pow real
-    reduce_precision rem round rsqrt select_n sign sin sinh sqrt square sub tan tanh xor zeta"""
+_ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
+    atanpi bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh
+    cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma ge gt igamma igammac
+    imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul
+    name ne neg nextafter not one_minus_square or polygamma pow real reduce_precision
+    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sinpi sqrt square sub tan tanh
+    tanpi xor zeta"""
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 

@@ -5,4 +5,14 @@ from fdiff._operators.gradients import grad, hvp, value_and_grad
 from fdiff._operators.matrices import hessian, jacobian, laplacian
 from fdiff._operators.scalar import D
 
-__all__ = ["D", "grad", "hessian", "hvp", "jacobian", "jvp_J", "laplacian", "value_and_grad", "vjp_J"]
+__all__ = [
+    "D",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp_J",
+    "laplacian",
+    "value_and_grad",
+    "vjp_J",
+]

@@ -118,7 +118,9 @@ class _Collapsed(Expansion):
         """The bends go through once, apart from the slopes and their products."""
 
         def tails(*changes: Any) -> list[list[Any]]:
-            lines = [head(x) if c is None else Series(x.head, (c,)) for x, c in zip(values, changes)]
+            lines = [
+                head(x) if c is None else Series(x.head, (c,)) for x, c in zip(values, changes)
+            ]
             return [terms(y)[1:] for y in self._expanded(eqn, lines)]
 
         part = lambda k: [x.tail[k] if degree(x) > k else None for x in values]

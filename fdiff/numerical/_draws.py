@@ -17,8 +17,9 @@ from jax.interpreters import ad
 
 from fdiff._errors import FdiffError
 from fdiff._jaxpr.construct import Call, Construct
-from fdiff._jaxpr.rounding import Shaking, error_of, half_ulps, is_exact, pools, shake_p
-from fdiff._jaxpr.walker import CALLBACKS, ELEMENTWISE, Rewriter, bind, contains, inner_jaxprs
+from fdiff._jaxpr.precision import PRODUCTS
+from fdiff._jaxpr.rounding import SUMS, Shaking, error_of, half_ulps, is_exact, pools, shake_p
+from fdiff._jaxpr.walker import CALLBACKS, ELEMENTWISE, Rewriter, bind, contains
 from fdiff._loop.counted import Repeat, RepeatTangent, Sweep, SweepTangent
 from fdiff._loop.loop import Loop
 from fdiff._taylor import taylor
@@ -26,9 +27,12 @@ from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, is_closure, stage
 from fdiff._tracing.trees import is_inexact, split
 
-# These are exact for operands that are a rounding away: of each element, or of a typical one.
-_BACKWARD_STABLE = """cholesky cumlogsumexp cumprod custom_linear_solve lu reduce_prod
-    reduce_window_sum triangular_solve tridiagonal_solve""".split()  # noqa: SIM905
+# The error of these is told from their result. Any other operation, such as a factorisation, is also
+# taken to be exact for operands that are a rounding away.
+_FORWARD = ELEMENTWISE | SUMS | CALLBACKS | {"bitcast_convert_type"}
+# A product of two matrices adds its terms in turn, which loses so much more than other sums.
+_IN_TURN = 1.5
+# These mix a matrix's elements, so that each has the backward error of a typical row.
 _ORTHOGONAL = {"eig", "eigh", "geqrf", "hessenberg", "qr", "schur", "svd", "tridiagonal"}
 # The derivative of code with one of these may not be the sensitivity of its result.
 _OPAQUE = CALLBACKS | {"bitcast_convert_type", "scan", "while"}
@@ -88,7 +92,9 @@ class _Inside(Shaking, Rewriter):
             errors = call.construct.truncation(*call.unflatten(operands, results))
             return [None] * len(outs) if errors is None else call.out_tree.flatten_up_to(errors)
 
-        errors = call.per_lane(allowed, *lax.stop_gradient([values]), outs=lax.stop_gradient((outs,)))
+        errors = call.per_lane(
+            allowed, *lax.stop_gradient([values]), outs=lax.stop_gradient((outs,))
+        )
         outs = [y if e is None else self.shake(y, lambda y, e: e, e) for y, e in zip(outs, errors)]
         return self.uncertain(call, outs)
 
@@ -103,7 +109,7 @@ class _Whole(_Inside):
         self.used = salt = self.used + 1
 
         def rule(primals: tuple, tangents: tuple) -> Array:
-            y, _, counts, turn, *rest = primals
+            y, _, counts, turn, *rest = map(jnp.asarray, primals)
             places = turn * y.size + lax.iota(np.int32, y.size).reshape(y.shape)
             noise = partial(_noise, tangents[1], rest[len(operands) :] or [places])
             sizes = jnp.where(counts, size(y, *rest[: len(operands)]), 0)
@@ -135,15 +141,15 @@ class _Whole(_Inside):
             return bind(eqn, lax.stop_gradient(values))
         if name in ELEMENTWISE and all(_is_real(x.aval) for x in (*eqn.invars, *eqn.outvars)):
             return [self._elementwise(eqn, values)]
-        if name == "scatter-add":
-            return [self._scattered(eqn, *values)]
-        if name in _BACKWARD_STABLE or name in _ORTHOGONAL:
-            values = [self.shake(x, partial(_backward_error, name in _ORTHOGONAL)) for x in values]
-        elif name in ("pallas_call", "shard_map"):
+        if name in _LONG_SUMS:
+            return [self.shake(bind(eqn, values)[0], partial(_LONG_SUMS[name], eqn), *values)]
+        if name in ("pallas_call", "shard_map"):
             raise FdiffError(
                 f"rounding errors cannot be followed through the {name} at {self.site}.\n"
                 "Estimate them for the function inside it."
             )
+        if not (is_exact(eqn) or name in _FORWARD):
+            values = [self.shake(x, partial(_backward_error, name in _ORTHOGONAL)) for x in values]
         return super().default(eqn, values)
 
     def _elementwise(self, eqn: JaxprEqn, values: list[Array]) -> Array:
@@ -157,8 +163,9 @@ class _Whole(_Inside):
         if name not in ("add", "add_any", "sub"):
             return self.shake(y, partial(error_of, eqn), keys=tuple(values))
         # The error of a sum is known, and in a long one it may have the same sign at each step.
+        # The whole of it could cancel the noise beside it.
         lost = partial(_lost, -1 if name == "sub" else 1)
-        biased = lambda y, dy, xs, _: dy + jnp.where(xs[0], lost(y, *xs[1:]), 0)
+        biased = lambda y, dy, xs, _: dy + jnp.where(xs[0], lost(y, *xs[1:]) / 2, 0)
         size = lambda y, a, b: jnp.where(lost(y, a, b) == 0, 0, error_of(eqn, y))
         y = self._ruled(biased, y, self.counts(), *values)
         return self.shake(y, size, *values, keys=tuple(values))
@@ -171,16 +178,6 @@ class _Whole(_Inside):
             return rule(primals[0], ad.instantiate_zeros(tangents[0]), primals[2:], dxs)
 
         return shake_p.bind(y, self.pool, *xs, rule=on_lists)
-
-    def _scattered(self, eqn: JaxprEqn, x: Array, indices: Array, updates: Array) -> Array:
-        """Its terms are added in turn, and most elements may get none."""
-
-        def size(y: Array, x: Array, indices: Array, updates: Array) -> Array:
-            (n,) = bind(eqn, [jnp.zeros_like(x), indices, jnp.ones_like(updates)])
-            growth = jnp.minimum(n.real, 1) * (1 + jnp.sqrt(n.real) / 4)
-            return growth * error_of(eqn, y, x, indices, updates)
-
-        return self.shake(*bind(eqn, [x, indices, updates]), size, x, indices, updates)
 
     def custom(self, eqn: JaxprEqn, body: Any, values: list[Array]) -> list[Array]:
         """Errors follow the code, whatever its rule says. Past a search, only the rule knows."""
@@ -223,11 +220,13 @@ def _is_short(x: Any) -> Any:
 def _noise(pool: Array, keys: list[Any], salt: int) -> Array:
     """Numbers of either sign and of magnitude 1/2 to 1: a hash of the keys, for each draw."""
     mix = lambda bits, key: (bits ^ key) * np.uint32(_MIX)
-    bits = reduce(mix, [word for key in keys for word in _words(key)], np.uint32(salt * _MIX % 2**32))
+    bits = reduce(
+        mix, [word for key in keys for word in _words(key)], np.uint32(salt * _MIX % 2**32)
+    )
     (seed,) = _words(pool[0].astype(np.float32))
     bits = (bits ^ (bits >> 15)) * (seed * np.uint32(_MIX) | 1)
-    # The best bits are the highest: they become the sign and the mantissa of a float32.
-    return lax.bitcast_convert_type((bits & 0x8000_0000 * np.uint32(1)) | (bits << 1 >> 9) | 0x3F00_0000, np.float32)
+    sign_and_mantissa, half = np.uint32(0x807F_FFFF), np.float32(0.5).view(np.uint32)
+    return lax.bitcast_convert_type(bits & sign_and_mantissa | half, np.float32)
 
 
 def _words(x: Any) -> list[Array]:
@@ -240,7 +239,24 @@ def _words(x: Any) -> list[Array]:
 
 
 def _backward_error(mixes: bool, x: Array) -> Array:
-    return half_ulps(2, jnp.abs(x) + (jnp.abs(x).mean((-2, -1), keepdims=True) if mixes else 0))
+    row = abs(x).mean((-2, -1), keepdims=True) * x.shape[-1] ** 0.5 if mixes and x.ndim > 1 else 0
+    return half_ulps(2, abs(x) + row)
+
+
+def _product_error(eqn: JaxprEqn, y: Array, *operands: Array) -> Array:
+    return _IN_TURN * error_of(eqn, y, *operands)
+
+
+def _running_error(eqn: JaxprEqn, y: Array, x: Array) -> Array:
+    """Terms of either sign leave partial sums of about the root of their squares."""
+    (total,), (n,) = bind(eqn, [abs(x)]), bind(eqn, [jnp.ones_like(x.real)])
+    return half_ulps(3, abs(y) + total * lax.rsqrt(n))
+
+
+def _scattered_error(eqn: JaxprEqn, y: Array, x: Array, indices: Array, updates: Array) -> Array:
+    """Its terms are added in turn, and most elements may get none."""
+    n = bind(eqn, [jnp.zeros_like(x), indices, jnp.ones_like(updates)])[0].real
+    return jnp.minimum(n, 1) * (1 + jnp.sqrt(n) / 4) * error_of(eqn, y, x, indices, updates)
 
 
 def _lost(sign: int, y: Array, a: Array, b: Array) -> Array:
@@ -279,6 +295,12 @@ def _power(eqn: JaxprEqn, y: Array, dy: Array, xs: tuple, dxs: list) -> Array:
     return dy if dp is None else dy + y * jnp.log(jnp.where(x == 0, 1, abs(x))) * dp
 
 
+# Primitive -> the size of its own error, where that of a typical sum would be far off.
+_LONG_SUMS: dict[str, Callable] = {
+    **dict.fromkeys(PRODUCTS, _product_error),
+    "cumsum": _running_error,
+    "scatter-add": _scattered_error,
+}
 # Primitive -> its result's error, where an operand's is as large as the distance to a special point.
 _BEYOND_SLOPES: dict[str, Callable] = {
     **dict.fromkeys(["integer_pow", "mul", "square"], _second_order),

@@ -21,7 +21,7 @@ from fdiff.numerical._operators import Estimate
 _DRAWS = 3
 # The estimate is so many times that mean. It balances how often the true error is covered against
 # how far it is overstated, as measured by `python -m experiments rounding_errors`.
-_MARGIN = 2.5
+_MARGIN = 3
 # Lines are compared with each other, which takes a steadier mean.
 _DRAWS_OF_A_LINE = 12
 # A line with a smaller share is not listed.
@@ -100,7 +100,9 @@ def cancellations(f: Callable) -> Callable[..., Sequence[Cancellation]]:
                 "Look for the first overflow or NaN with jax.debug_infs or jax.debug_nans."
             )
         squares = lambda k: np.square(_flat(by_line(k)[0])[known] / scale[known]).sum()
-        return _ranked({line or site: squares(k) for k, line in enumerate(lines.rest) if scale.size})
+        return _ranked(
+            {line or site: squares(k) for k, line in enumerate(lines.rest) if scale.size}
+        )
 
     return found
 

@@ -95,7 +95,7 @@ def _cached(call: Call, operands: Sequence[Any]) -> tuple[list[Any], Any]:
     return run(list(operands), *_pack(fingerprint.hoisted))
 
 
-def _evaluate(*operands: Any, call: Call) -> list[Any]:
+def _evaluate(*operands: Any, call: Call, **_: Any) -> list[Any]:
     if call.construct.compiled or call.lanes:
         # Its code makes NaN on purpose, and only compiled is it fit to run.
         with (

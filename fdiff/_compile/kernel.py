@@ -39,7 +39,7 @@ _inside = ContextVar("inside", default=False)
 
 def lower_as_kernel(f: Callable, ctx: Any, *operands: Any) -> Sequence[Any]:
     """The lowering of `f`, as one kernel if it is all plain arithmetic on small arrays."""
-    avals, marks = ctx.avals_in, kernel_marks(ctx)
+    avals, marks = ctx.avals_in, _marks(ctx)
     dtype: Any = next((a.dtype for a in avals if a.dtype in (np.float32, np.float64)), None)
     alike = dtype is not None and all(a.dtype in (dtype, np.int32, bool) for a in avals)
     unplaced = all(a.sharding.mesh.empty for a in avals)
@@ -79,9 +79,8 @@ def lower_if_kernels(f: Callable, code: list[Jaxpr], ctx: Any, *operands: Any) -
 
     Only a lowering tells. XLA drops one that is not used, and a look at the code spares most.
     """
-    alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
     fixed = all(isinstance(n, int) for a in ctx.avals_in for n in a.shape)
-    if not (kernel_marks(ctx) and alone and fixed and all(map(_may_fit, code))) or _inside.get():
+    if not (_marks(ctx) and fixed and all(map(_may_fit, code))) or _inside.get():
         return None
     outs = mlir.lower_fun(f)(trial := ctx.replace(), *operands)
     made = (out.owner.operation for out in outs if isinstance(out, ir.OpResult))
@@ -91,6 +90,12 @@ def lower_if_kernels(f: Callable, code: list[Jaxpr], ctx: Any, *operands: Any) -
         return None
     ctx.set_tokens_out(trial.tokens_out)
     return outs
+
+
+def _marks(ctx: Any) -> dict[str, str]:
+    """None on several devices: XLA may put collectives in the call, which a kernel cannot hold."""
+    alone = getattr(ctx.module_context.axis_context, "num_devices", None) == 1
+    return kernel_marks(ctx) if alone else {}
 
 
 def _may_fit(jaxpr: Jaxpr) -> bool:

@@ -28,7 +28,7 @@ def within(call: Call, operands: Sequence[Any]) -> AbstractContextManager:
     return CHECKING(has_witness and any(map(may_hide_failure, closures)))
 
 
-def _lower(plain: Callable, ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+def _lower(plain: Callable, ctx: Any, *operands: Any, call: Call, **_: Any) -> Sequence[Any]:
     if not CHECKING.value or not call.construct.can_fail:
         return plain(ctx, *operands, call=call)
     with within(call, ctx.avals_in):

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching
 from jax.ref import AbstractRef
 
@@ -27,6 +27,8 @@ from fdiff._tracing.trees import PyTree, flatten, push
 construct_p = Primitive("fdiff")
 construct_p.multiple_results = True
 _MANY_LANES = 1000
+# How the primitives start whose lowering needs the devices, as a callback with a sharding does.
+_NEED_DEVICES = "custom_partitioning", "dot_product_attention", "inspect_sharding", "scaled_matmul"
 
 
 @dataclass(frozen=True)
@@ -125,12 +127,12 @@ class Construct:
             outs, out_tree = flatten(self.result(*args))
         shapes = tuple((tuple(out.shape), out.dtype) for out in outs)
         call = Call(self, in_tree, out_tree, shapes)
-        return out_tree.unflatten(construct_p.bind(*leaves, call=call))
+        return out_tree.unflatten(call.bind(*leaves))
 
 
 @dataclass(frozen=True)
 class Call:
-    """The primitive's only parameter: a construct, and how its flat operands are laid out."""
+    """The primitive's parameter: a construct, and how its flat operands are laid out."""
 
     construct: Construct
     in_tree: Any
@@ -143,6 +145,12 @@ class Call:
         # A tree's hash leaves out its closures' code, and JAX's caches would compare every call.
         args = self.in_tree.unflatten(range(self.in_tree.num_leaves))
         return hash((self.construct, self.lanes, *(f.program for f in closures_in(args))))
+
+    def bind(self, *operands: Any) -> list[Any]:
+        """JAX offers the devices only if it finds code that needs them among the parameters."""
+        code = (f.program.jaxpr for f in closures_in(self.in_tree.unflatten(operands)))
+        shown = tuple(filter(_needs_devices, code))
+        return construct_p.bind(*operands, call=self, **({"shown": shown} if shown else {}))
 
     def per_lane(self, f: Callable, *operands: Sequence[Any], outs: tuple = ()) -> Any:
         """Map `f` over the lanes. It takes one flat list for each list of `operands`.
@@ -179,7 +187,7 @@ class Call:
     def run_in_turn(self, *operands: Any) -> list[Any]:
         """`run`, by a loop over the lanes."""
         if not self.lanes:
-            return construct_p.bind(*operands, call=self)
+            return self.bind(*operands)
         inner, batched = replace(self, lanes=self.lanes[:-1]), self.lanes[-1]
         lane = lambda i: (read(x, i) if b else x for x, b in zip(operands, batched))
         indices = jnp.arange(self.widths(map(jnp.shape, operands))[0], dtype=jnp.int32)
@@ -201,6 +209,15 @@ class Call:
         return type(self.construct).__name__ + " per lane" * len(self.lanes)
 
 
+def _needs_devices(jaxpr: Jaxpr) -> bool:
+    return any(
+        (name := eqn.primitive.name).startswith(_NEED_DEVICES)
+        or (name.endswith("_callback") and eqn.params.get("sharding") is not None)
+        or any(map(_needs_devices, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
+
+
 def is_construct(eqn: JaxprEqn, kinds: Any) -> bool:
     """Whether the equation applies a construct of one of these classes."""
     return eqn.primitive is construct_p and isinstance(eqn.params["call"].construct, kinds)
@@ -219,7 +236,7 @@ def _refuse_references(operands: Iterable[Any], call: Call) -> None:
         )
 
 
-def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
+def _abstract_eval(*avals: Any, call: Call, **_: Any) -> tuple[list[Any], Any]:
     _refuse_references(avals, call)
     closures = closures_in(call.in_tree.unflatten(avals))
     effects = frozenset().union(*(closure.program.jaxpr.effects for closure in closures))
@@ -230,7 +247,9 @@ def _abstract_eval(*avals: Any, call: Call) -> tuple[list[Any], Any]:
     return [jax.core.ShapedArray((*sizes, *shape), dtype) for shape, dtype in call.shapes], effects
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[list, list]:
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], *, call: Call, **_: Any
+) -> tuple[list, list]:
     def rule(leaves: list[Any], directions: list[Any]) -> list[list[Any]]:
         pair = call.construct.jvp(*map(call.in_tree.unflatten, (leaves, directions)))
         return list(map(call.out_tree.flatten_up_to, pair))
@@ -239,7 +258,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tup
     absent = lambda t: type(t) is ad.Zero or jax.typeof(t).dtype == jax.dtypes.float0
     given = [None if absent(t) else t for t in tangents]
     if all(t is None for t in given):
-        outs = construct_p.bind(*operands, call=call)
+        outs = call.bind(*operands)
         douts = [None] * len(outs)
     else:
         outs, douts = call.per_lane(rule, operands, given)
@@ -247,7 +266,7 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tup
     return outs, [zero(out) if d is None else d for out, d in zip(outs, douts)]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) -> list[Any]:
     linear = [ad.is_undefined_primal(x) for x in operands]
     first = len(operands) - call.in_tree.children()[-1].num_leaves
     assert not any(linear[:first]), f"{call} is linear in its last argument only"
@@ -272,14 +291,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[An
 
 
 def _batch(
-    _: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call
+    mapped: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call, **_: Any
 ) -> tuple[list, list]:
     if all(axis is None for axis in axes):
-        return construct_p.bind(*operands, call=call), [None] * len(call.shapes)
+        return call.bind(*operands), [None] * len(call.shapes)
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
     lanes = (*call.lanes, tuple(axis is not None for axis in axes))
     call = Call(call.construct, call.in_tree, call.out_tree, call.shapes, lanes)
-    outs = construct_p.bind(*moved, call=call)
+    outs = call.bind(*moved)
     return outs, [0] * len(outs)
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
@@ -67,13 +67,7 @@ class Vector:
 
     def largest(self) -> Array:
         """The largest magnitude; NaN if any component is."""
-
-        # XLA's vectorised maximum may skip a NaN. As an integer, a magnitude's bits keep its order.
-        def within(x: Array) -> Array:
-            bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
-            return lax.bitcast_convert_type(jnp.max(bits, initial=0), x.dtype)
-
-        return abs(self)._reduce(within, lax.max)
+        return abs(self)._reduce(_largest, lax.max)
 
     def norm(self) -> Array:
         """The Euclidean length, without overflow or underflow."""
@@ -136,6 +130,20 @@ class Vector:
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> "Vector":
         return cls(leaves)
+
+
+def _largest(sizes: Array) -> Array:
+    """A CPU's vectorised maximum may skip a NaN. As an integer, a magnitude's bits keep its order."""
+
+    def by_bits(x: Array) -> Array:
+        bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+        return lax.bitcast_convert_type(jnp.max(bits, initial=0), x.dtype)
+
+    if sizes.dtype != np.float64:
+        return by_bits(sizes)
+    # A TPU cannot give the bits of a float64.
+    plain = partial(jnp.max, initial=0)
+    return lax.platform_dependent(lax.stop_gradient(sizes), tpu=plain, default=by_bits)
 
 
 def positive(x: Array, otherwise: Any = 1.0) -> Array:

@@ -5,6 +5,8 @@ array with what the pass tracks beside it (a series, a probe, a blame).
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -310,9 +312,9 @@ class Walker:
 
 
 class Flags(Walker):
-    """A pass that runs nothing. Its values are booleans, which spread by the rule in `default`."""
+    """A pass that runs nothing. Its values are booleans or sets, which spread by the rule in `default`."""
 
-    def lift(self, constant: Any) -> bool:
+    def lift(self, constant: Any) -> Any:
         return False
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[bool]) -> list[bool]:
@@ -327,7 +329,7 @@ class Flags(Walker):
     def cond(
         self, eqn: JaxprEqn, branches: Sequence[Any], index: bool, values: list[bool]
     ) -> list[bool]:
-        return [any(outs) for outs in zip(*(self.run(branch, values) for branch in branches))]
+        return [reduce(or_, outs) for outs in zip(*(self.run(arm, values) for arm in branches))]
 
     def repeated(
         self, body: Any, consts: Sequence[bool], carry: list[bool], xs: Sequence[bool] = ()
@@ -335,7 +337,7 @@ class Flags(Walker):
         """The outputs of a loop's body, with each carried value that moves at any step."""
         while True:
             outs = self.run(body, [*consts, *carry, *xs])
-            reached = [old or new for old, new in zip(carry, outs)]
+            reached = list(map(or_, carry, outs))
             if reached == carry:
                 return carry + outs[len(carry) :]
             carry = reached

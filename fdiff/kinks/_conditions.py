@@ -18,6 +18,17 @@ from fdiff.kinks._flow import Mask, anywhere, both, spelled, union
 from fdiff.kinks._steps import on_step
 from fdiff.kinks._tape import Node, Step, values
 
+# A constant up to this size stands for zero, in any dtype: it is a few roundings of 1 in float32.
+_TINY_GUARD = 1e-6
+# Any other guards a limit, as 1 - 1e-7 does, if it is within so many roundings of the value.
+_GUARD_ULPS = 4
+# Primitive -> the test that a value has given way to the constant.
+_GUARDS: dict[str, Callable] = {
+    "max": jnp.less,
+    "min": jnp.greater,
+    **dict.fromkeys(["ge", "gt", "le", "lt"], lambda x, bound: jnp.abs(x) < jnp.abs(bound)),
+}
+
 
 def _equal(a: Node, b: Node) -> Mask:
     return both(union(a.moves, b.moves), jnp.equal(a.value, b.value) & jnp.isfinite(a.value))
@@ -30,6 +41,30 @@ def _tie(step: Step) -> Mask:
 def _clamp(step: Step) -> Mask:
     lower, x, upper = step.ins
     return both(step.read[0], union(_equal(x, lower), _equal(x, upper)))
+
+
+def guarded(step: Step) -> Mask:
+    """Where a constant has taken the place of a value that is within rounding of it."""
+    name, nodes = step.eqn.primitive.name, step.ins
+    if name == "clamp":
+        lower, x, upper = nodes
+        return union(_held(step, x, lower, jnp.less), _held(step, x, upper, jnp.greater))
+    # A loop's test that compares with a tiny number is a tolerance.
+    looping = any(eqn.primitive.name in ("while", "fdiff") for eqn in step.stack)
+    if name not in _GUARDS or (looping and name in programs.COMPARISONS):
+        return None
+    return union(*(_held(step, x, bound, _GUARDS[name]) for x, bound in (nodes, nodes[::-1])))
+
+
+def _held(step: Step, x: Node, bound: Node, loses: Callable) -> Mask:
+    if x.moves is None or bound.moves is not None or not programs.is_real(x.value):
+        return None
+    gap, size = jnp.abs(x.value - bound.value), jnp.abs(bound.value)
+    reach = jnp.where(
+        size <= _TINY_GUARD, _TINY_GUARD, _GUARD_ULPS * jnp.finfo(gap.dtype).eps * size
+    )
+    near = (0 < gap) & (gap <= reach) & (0 < size) & jnp.isfinite(size)
+    return both(both(step.read[0], x.moves), near & loses(x.value, bound.value))
 
 
 def _at(test: Callable, step: Step) -> Mask:

@@ -17,7 +17,8 @@ from fdiff._tracing.sites import call_site, equation_site
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, promote, split
 from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
-from fdiff.kinks._conditions import CONDITIONS
+from fdiff.kinks._conditions import CONDITIONS, guarded
+from fdiff.kinks._decisions import sole_decisions
 from fdiff.kinks._flow import Mask
 from fdiff.kinks._matrices import INSTEAD
 from fdiff.kinks._nearby import is_probe
@@ -143,7 +144,15 @@ def _census(f: Callable, leaves: list[Any], frame: Frame) -> _Census:
 
     g = pruned(flat, *leaves)
     ins = [*map(Node, g.consts), *(Node(x, True) for x in leaves)]
-    counts = _Finding().record(g.program.jaxpr, ins, [True] * len(g.result))[3]
+    counts = _Reporting().record(g.program.jaxpr, ins, [True] * len(g.result))[3]
+    paths = jax.tree.leaves_with_path(frame.blank().fill(leaves))
+    for index, stack in sole_decisions(g, _ignores):
+        (group, *path), _ = paths[index]
+        name = ("args", "kwargs")[group.idx] + jax.tree_util.keystr(tuple(path))
+        decision = stack[-1].primitive.name
+        file, line, operation, _ = _key(stack, CONDITIONS.get(decision, [decision])[0])
+        route = f"{name} reaches the result only through this {operation}"
+        counts[file, line, route, ""] = sum(out.aval.size for out in stack[-1].outvars)
     return _Census(tuple(counts), jnp.array(list(counts.values()), jnp.int32))
 
 
@@ -224,6 +233,15 @@ class _Finding(Sweep):
         return {key: _total(count) for key, count in counts.items()}
 
 
+class _Reporting(_Finding):
+    """A guard has derivatives, but they are not those of the function that it guards."""
+
+    def count(self, step: Step) -> Counts:
+        if _is_ignored(step) or (held := guarded(step)) is None:
+            return super().count(step)
+        return super().count(step) | {(*_key(step.stack, "")[:2], "guard", ""): _total(held)}
+
+
 class Visitor(NamedTuple):
     """What the rule of a construct counts with."""
 
@@ -249,9 +267,12 @@ def sits_on_kink(f: Closure, *args: PyTree) -> Any:
     return sum(counts.values()) > 0
 
 
+def _ignores(eqn: JaxprEqn) -> bool:
+    return _IGNORED in str(eqn.source_info.name_stack) or programs.is_settled(eqn)
+
+
 def _is_ignored(step: Step) -> bool:
-    is_marked = lambda eqn: _IGNORED in str(eqn.source_info.name_stack) or programs.is_settled(eqn)
-    return any(map(is_marked, step.stack))
+    return any(map(_ignores, step.stack))
 
 
 def _total(marked: Any) -> Any:

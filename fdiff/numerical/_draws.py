@@ -4,7 +4,7 @@ A certificate asks how noisy a function is near one point. Here every operation 
 not it depends on the arguments, and an error follows the values wherever derivatives are cut off.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -43,17 +43,21 @@ _LOOPS = Loop | Repeat | RepeatTangent | Sweep | SweepTangent
 _MIX = 0x9E3779B9
 
 
-def draws(f: Closure, args: list[Any], count: int, line: Any) -> tuple[list[Array], list[str]]:
+def draws(
+    f: Closure, args: list[Any], narrowed: Sequence[bool], count: int, line: Any
+) -> tuple[list[Array], list[str]]:
     """So many draws of the error of each floating result, and the user's lines that round.
 
-    Unless `line` is `None`, only the line with that index counts, or all if it is negative.
+    The `narrowed` arguments were rounded on their way in, as Python numbers are. Unless `line` is
+    `None`, only the line with that index counts, or all if it is negative.
     """
     lines: dict[str, int] = {}
     consts, args = lax.stop_gradient((list(f.consts), args))
 
     def shaken(pool: Array) -> list[Array]:
         walker = _Whole(pool, line, lines)
-        given = [walker.typed(x) if jax.typeof(x).weak_type else x for x in (*consts, *args)]
+        leaves = zip([*consts, *args], [*[False] * len(consts), *narrowed])
+        given = [walker.typed(x) if was or jax.typeof(x).weak_type else x for x, was in leaves]
         return split(walker.run(f.program.jaxpr, given))[0]
 
     rows = pools(count, jnp.result_type(float))
@@ -121,7 +125,7 @@ class _Whole(_Inside):
         return shake_p.bind(y, self.pool, self.counts(), self.state, *operands, *keys, rule=rule)
 
     def typed(self, x: Any) -> Any:
-        """A Python number was rounded on its way in, unless it is as short as 0.5 or 100."""
+        """A number that was given its dtype was rounded, unless it is as short as 0.5 or 100."""
         size = lambda x: jnp.where(_is_short(x), 0, half_ulps(1, x))
         return self.shake(x, size, keys=(x,)) if _is_real(x) else x
 

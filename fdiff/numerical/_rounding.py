@@ -1,5 +1,6 @@
 """`rounding` and `cancellations`: how far rounding has moved a result, and from which lines."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ def rounding(f: Callable) -> Callable[..., Estimate]:
     >>> print(f"{value:.3e}", bool(abs(value - np.expm1(1e-5)) < error < 1e-6))
     1.001e-05 True
 
-    Each operation counts at the precision that it really has. Arrays that are given or closed over
+    Each operation counts at the precision that it really has. Arrays that already have their dtype
     are taken as exact. The error is infinite where the result is not finite, and has no derivative.
     As with `jax.jit`, the returned function traces `f` once for each shape of arguments.
     """
@@ -44,7 +45,7 @@ def rounding(f: Callable) -> Callable[..., Estimate]:
     @wraps(f, assigned=("__name__", "__qualname__"), updated=())
     def estimate(*args: Any, **kwargs: Any) -> Estimate:
         with restated("numerical.rounding"):
-            value, (errors, _) = f(*args, **kwargs), compiled(*split((args, kwargs)), None)
+            value, (errors, _) = f(*args, **kwargs), compiled(args, kwargs, None)
         ys, frame = split(value)
         unknown = lambda y, error: jnp.where(jnp.isfinite(y) & ~jnp.isnan(error), error, jnp.inf)
         return Estimate(value, frame.blank().fill(list(map(unknown, ys, errors))))
@@ -80,40 +81,47 @@ def cancellations(f: Callable) -> Callable[..., Sequence[Cancellation]]:
     The line listed is the one that rounds; a later one may be what magnifies its error. A share is
     of the squared relative errors of all the result's elements. The arguments must be concrete.
     """
-    compiled = _compiled("numerical.cancellations", f, _DRAWS_OF_A_LINE)
+    examine = examiner("numerical.cancellations", f)
+    return lambda *args, **kwargs: examine(*args, **kwargs)[1]
 
-    def found(*args: Any, **kwargs: Any) -> Sequence[Cancellation]:
-        by_line, site = partial(compiled, *split((args, kwargs))), call_site()
-        with restated("numerical.cancellations"):
+
+def examiner(who: str, f: Callable) -> Callable[..., tuple[np.ndarray, _Cancellations]]:
+    """A function that gives the errors of all of the result's elements, and the lines to blame."""
+    compiled = _compiled(who, f, _DRAWS_OF_A_LINE)
+
+    def examine(*args: Any, **kwargs: Any) -> tuple[np.ndarray, _Cancellations]:
+        by_line, site = partial(compiled, args, kwargs), call_site()
+        with restated(who):
             ys, (errors, lines) = split(f(*args, **kwargs))[0], by_line(-1)
         if not is_concrete((ys, errors)):
             raise TypeError(
-                f"numerical.cancellations at {site} needs concrete values. Call it outermost, as "
-                "in cancellations(jax.jit(f)) or cancellations(jax.vmap(f))."
+                f"{who} at {site} needs concrete values. Call it outermost, as in "
+                "cancellations(jax.jit(f)) or cancellations(jax.vmap(f))."
             )
-        # Underflow is an error too, but not one that leaves a zero without a correct digit.
-        floors = [np.full(np.shape(e), jnp.finfo(e.dtype).tiny ** 0.75) for e in errors]
+        # A result that is zero has an error of underflow, and yet has lost no digits.
+        floors = [np.full(e.shape, float(jnp.finfo(e.dtype).tiny) ** 0.75) for e in errors]
         scale = _flat(ys) + _flat(errors) + _flat(floors)
-        if scale.size and not (known := np.isfinite(scale)).any():
+        known = np.isfinite(scale)
+        if known.size and not known.any():
             raise FdiffError(
-                f"numerical.cancellations at {site}: the result or its error is not finite.\n"
+                f"{who} at {site}: the result or its error is not finite.\n"
                 "Look for the first overflow or NaN with jax.debug_infs or jax.debug_nans."
             )
         squares = lambda k: np.square(_flat(by_line(k)[0])[known] / scale[known]).sum()
-        return _ranked(
-            {line or site: squares(k) for k, line in enumerate(lines.rest) if scale.size}
-        )
+        shares = Counter({line: squares(k) for k, line in enumerate(lines.rest)})
+        shares[site] += shares.pop("", 0)  # The arguments' own rounding has no line in `f`.
+        return _flat(errors), _ranked(shares)
 
-    return found
+    return examine
 
 
 def _flat(arrays: list[Any]) -> np.ndarray:
     return np.concatenate([np.empty(0), *(np.abs(x).astype(float).ravel() for x in arrays)])
 
 
-def _ranked(squares: dict[str, float]) -> _Cancellations:
+def _ranked(squares: Counter) -> _Cancellations:
     total, found = sum(squares.values()), _Cancellations()
-    for site, square in sorted(squares.items(), key=lambda item: -item[1]):
+    for site, square in squares.most_common():
         file, _, line = site.rpartition(":")
         if square > _LEAST_SHARE * total:
             found.append(Cancellation(file, int(line) if file else 0, float(square / total)))
@@ -121,16 +129,22 @@ def _ranked(squares: dict[str, float]) -> _Cancellations:
 
 
 def _compiled(who: str, f: Callable, count: int) -> Callable:
-    """`(floats, the arguments' frame, line) ->` the errors of the floating results, and the lines."""
+    """`(args, kwargs, line) ->` the errors of the floating results, and a frame of the lines."""
     if not callable(f):
         raise TypeError(f"{who}: f must be a function, not {type(f).__name__}")
 
-    def errors(floats: list[Any], frame: Frame, line: Any) -> tuple[list[Array], Frame]:
+    @partial(jax.jit, static_argnums=2)
+    def errors(floats: list, frame: Frame, narrowed: tuple, line: Any) -> tuple[list[Array], Frame]:
         def results(*floats: Any) -> list[Any]:
             args, kwargs = frame.fill(floats)
             return split(f(*args, **kwargs))[0]
 
-        rows, lines = draws(pruned(results, *floats), floats, count, line)
+        rows, lines = draws(pruned(results, *floats), floats, narrowed, count, line)
         return [sum(map(jnp.abs, row)) * (_MARGIN / count) for row in rows], split(lines)[1]
 
-    return jax.jit(errors)
+    def compiled(args: tuple, kwargs: dict, line: Any) -> tuple[list[Array], Frame]:
+        floats, frame = split((args, kwargs))
+        is_narrowed = lambda x: getattr(x, "dtype", float) != jax.typeof(x).dtype
+        return errors(floats, frame, tuple(map(is_narrowed, floats)), line)
+
+    return compiled

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from functools import cache, partial
+from itertools import accumulate, islice
 from numbers import Real
 from typing import Any
 
@@ -18,6 +18,7 @@ from fdiff import reference
 from fdiff._jaxpr.precision import products, roundoff
 from fdiff._tracing.closures import stage
 from fdiff._tracing.trees import PyTree, is_array, split
+from fdiff.testing._explain import explainer
 from fdiff.testing._report import Report, Row, describe
 
 Entries = dict[str, Any]  # The path of each scalar in a result -> that scalar.
@@ -43,6 +44,9 @@ def cross_check(
     expected NaN. The tolerances default to about half the digits of each row's dtype. `devices`
     lists devices or platform names, by default one of each kind present. The reference gets arrays
     as lists, and JAX gets other real numbers as floats. Only floating arguments are traced.
+
+    A row of JAX's that differs fails, with the outcome "rounding" and the line to blame if
+    `numerical.rounding` explains the difference, and otherwise "wrong".
 
     Matrix products run at full float32, unless they name a precision or
     `jax_default_matmul_precision` is set. The tolerances follow any coarser rounding that is left.
@@ -77,6 +81,8 @@ class _Run:
     error: str = ""
     # The epsilon of any coarser arithmetic on the way.
     rounding: float = 0.0
+    # From how far some entries are off, an outcome and a remark.
+    explain: Callable[[Entries], tuple[str, str]] = lambda gaps: ("wrong", "")
 
 
 def _on_reference(program: Callable, args: tuple) -> _Run:
@@ -102,6 +108,11 @@ def _on_jax(program: Callable, args: tuple, device: Any, jit: bool) -> Iterator[
     if jit:
         with suppress(Exception):  # The compiled row will report it.
             rounding = roundoff([stage(compiled, floats)])
+    # NumPy's arrays are left as they are, to show whether they are rounded on their way in.
+    given = [
+        x if isinstance(x, np.ndarray | np.generic) else y for x, y in zip(frame.pick(args), floats)
+    ]
+    explain = partial(_explained, cache(partial(_explainer, compiled)), given, device)
     for backend in ("jax eager", "jax jit") if jit else ("jax eager",):
         leaves, entries, failure = floats, None, ""
         try:
@@ -110,7 +121,24 @@ def _on_jax(program: Callable, args: tuple, device: Any, jit: bool) -> Iterator[
         except Exception as error:
             failure = describe(error)
         dtype = max(map(jnp.result_type, leaves or [float]), key=_eps)
-        yield _Run(backend, device.platform, dtype.name, _eps(dtype), entries, failure, rounding)
+        where = backend, device.platform, dtype.name, _eps(dtype)
+        yield _Run(*where, entries, failure, rounding, explain)
+
+
+def _explainer(compiled: Callable, paths: tuple[str, ...]) -> Callable:
+    def differing(floats: list[Any]) -> Any:
+        leaves, out = compiled(floats)
+        starts = accumulate(map(jnp.size, leaves), initial=0)
+        places = [k + np.arange(y.size).reshape(y.shape) for y, k in zip(leaves, starts)]
+        indices = _entries(out.blank().fill(places))
+        return jnp.concatenate(list(map(jnp.ravel, leaves)))[np.array([indices[p] for p in paths])]
+
+    return explainer(differing)
+
+
+def _explained(explainers: Callable, floats: list, device: Any, gaps: Entries) -> tuple[str, str]:
+    with jax.default_device(device), products("highest"):
+        return explainers(tuple(gaps))(list(gaps.values()), floats)
 
 
 def _devices(wanted: Sequence[Any] | None) -> list[Any]:
@@ -153,23 +181,26 @@ class _Standard:
         got = _shown(run.entries)
         if self.entries is None:
             return row("unchecked", False, got=got, note="the reference gave nothing to compare")
-        note = self.mismatch(run.entries, self.entries, max(run.eps, self.eps), run.rounding)
-        outcome = "wrong" if note else "ok"
-        return row(outcome, not note, got=got, expected=_shown(self.entries), note=note)
+        row = partial(row, got=got, expected=_shown(self.entries))
+        if unmatched := run.entries.keys() ^ self.entries.keys():
+            return row("wrong", False, note=f"the structures differ at result{min(unmatched)}")
+        misses = self.misses(run.entries, self.entries, max(run.eps, self.eps), run.rounding)
+        if not misses:
+            return row("ok", True)
+        path, (found, want) = next(iter(misses.items()))
+        note = f"result{path} is {found}" + (f", not {want}" if want == want else "")
+        gap = lambda a, b: abs(a - float(b)) if isinstance(a, float) and _is_number(b) else math.inf
+        outcome, remark = run.explain({path: gap(*pair) for path, pair in misses.items()})
+        return row(outcome, False, note=note + remark)
 
-    def mismatch(self, got: Entries, expected: Entries, eps: float, rounding: float) -> str:
-        """The first difference, in words; empty if there is none."""
-        if got.keys() != expected.keys():
-            return f"the structures differ at result{min(got.keys() ^ expected.keys())}"
+    def misses(self, got: Entries, expected: Entries, eps: float, rounding: float) -> Entries:
+        """The entries that differ, each with what was expected."""
         sizes = (abs(want) for want in expected.values() if _is_number(want) and want - want == 0)
         coarse = rounding and rounding ** (2 / 3) * float(max(sizes, default=0))
         rtol = max(eps, rounding) ** 0.5 if self.rtol is None else self.rtol
         atol = eps ** (2 / 3) + coarse if self.atol is None else self.atol
-        for path, want in expected.items():
-            if not self.agree(got[path], want, rtol, atol):
-                instead = f", not {want}" if want == want else ""
-                return f"result{path} is {got[path]}{instead}"
-        return ""
+        pairs = {path: (got[path], want) for path, want in expected.items()}
+        return {path: pair for path, pair in pairs.items() if not self.agree(*pair, rtol, atol)}
 
     def agree(self, got: Any, want: Any, rtol: float, atol: float) -> bool:
         if not (_is_number(got) and _is_number(want)):

@@ -17,6 +17,7 @@ from fdiff._jaxpr.precision import products, roundoff
 from fdiff._tracing.closures import stage
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import promote, split
+from fdiff.testing._explain import explainer
 from fdiff.testing._probes import Probe, along, probes
 from fdiff.testing._report import Report, Row, describe
 from fdiff.testing._unrounded import unrounded
@@ -40,9 +41,10 @@ def check_derivatives(f: Callable, *args: Any, order: int = 2) -> Report:
     False
 
     There is a row for each mix of modes, eager and compiled, with the outcome "ok", "wrong",
-    "refused" (JAX does not offer that mode for `f`), "error", or "unconfirmed" (finite differences
-    settle nothing, as at a kink). Refusals pass, unless every mode of an order is refused.
-    Integers are held fixed, unless there is nothing else to differentiate.
+    "rounding" (off by no more than `numerical.rounding` explains), "refused" (JAX does not offer
+    that mode for `f`), "error", or "unconfirmed" (finite differences settle nothing, as at a kink).
+    Only "ok" passes, and refusals unless every mode of an order is refused. Integers are held
+    fixed, unless there is nothing else to differentiate.
 
     Matrix products run at full float32, unless they name a precision or
     `jax_default_matmul_precision` is set. The tolerance follows the coarsest rounding left in `f`.
@@ -78,6 +80,7 @@ class _Trial(NamedTuple):
     mix: tuple[str, ...]
     backend: str
     function: Callable
+    explain: Callable
     values: np.ndarray
     error: Exception | None = None
 
@@ -123,13 +126,14 @@ class _Check:
         g = self.g
         for mode in reversed(mix):
             g = _MODES[mode](g)
-        for backend, function in (("eager", g), ("jit", jax.jit(g))):
+        explain = explainer(compiled := jax.jit(g))
+        for backend, function in (("eager", g), ("jit", compiled)):
             try:
                 with restated("JAX"):
                     values = np.array([self.at(function, probe, 0) for probe in self.probes])
-                yield _Trial(mix, backend, function, values)
+                yield _Trial(mix, backend, function, explain, values)
             except Exception as error:
-                yield _Trial(mix, backend, function, np.empty(0), error)
+                yield _Trial(mix, backend, function, explain, np.empty(0), error)
 
     def at(self, function: Callable, probe: Probe, t: Any) -> float:
         return float(function(np.asarray(t, self.finest), probe.operands))
@@ -153,7 +157,7 @@ class _Check:
         values, errors = np.array([self.difference(below, probe) for probe in self.probes]).T
         differences = _Standard("finite differences", values, slack(values) + 4 * errors)
         settled = bool(np.all(errors <= 0.05 * np.fmax(abs(values), sizes) + math.sqrt(eps)))
-        plausible = [trial for trial in done if _first_miss(trial.values, differences) is None]
+        plausible = [trial for trial in done if not _misses(trial.values, differences)]
         return [differences, *(peer(trial, errors) for trial in plausible[:1])], settled
 
     def difference(self, below: Callable, probe: Probe) -> tuple[float, float]:
@@ -182,10 +186,16 @@ class _Check:
             shown = lambda values: self.probes[i].shown(values[i], len(trial.mix))
             return {"got": shown(trial.values), "expected": shown(standard.values)}
 
-        for standard in standards:
-            if (i := _first_miss(trial.values, standard)) is not None:
-                note = f"{self.probes[i].label}, against {standard.source}"
-                return row("wrong", False, **figures(standard, i), note=note)
+        remarks = []
+        for standard, i in ((s, i) for s in standards for i in _misses(trial.values, s)):
+            gap, operands = abs(trial.values[i] - standard.values[i]), self.probes[i].operands
+            outcome, remark = trial.explain(gap, np.zeros((), self.finest), operands)
+            note = f"{self.probes[i].label}, against {standard.source}{remark}"
+            remarks.append(row(outcome, False, **figures(standard, i), note=note))
+            if outcome == "wrong":
+                return remarks[-1]
+        if remarks:
+            return remarks[0]
         if not settled:
             note = "finite differences settle nothing here: a kink, a jump or noise"
             return row("unconfirmed", False, note=note)
@@ -196,8 +206,8 @@ def _mixes(order: int) -> Iterator[tuple[str, ...]]:
     return itertools.product(_MODES, repeat=order)
 
 
-def _first_miss(values: np.ndarray, standard: _Standard) -> int | None:
-    """The first probe at which `values` is not finite, or misses the standard."""
+def _misses(values: np.ndarray, standard: _Standard) -> list[int]:
+    """The probes at which `values` is not finite, or misses the standard."""
     with np.errstate(invalid="ignore"):
         misses = ~np.isfinite(values) | (abs(values - standard.values) > standard.slack)
-    return int(misses.argmax()) if misses.any() else None
+    return np.flatnonzero(misses).tolist()

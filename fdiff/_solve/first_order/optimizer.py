@@ -59,6 +59,8 @@ def _with_extras(update: Callable, extras: dict[str, Any]) -> Any:
             try:
                 return update(**{name: extras[name] for name in names})
             except TypeError as error:
+                if not any(f"'{name}'" in str(error) for name in extras):
+                    raise  # The optimizer's own.
                 errors.append(error)
     raise errors[0]
 
@@ -74,8 +76,9 @@ def optimize(job: Job, start: Vector) -> Approach:
         job.report(steps, slope)
         # The curvature along the last step turns the gradient into a distance. It may be far above
         # the least curvature, hence the margin.
-        distance = slope * ((x - before).norm() / (slope - slope_before).norm())
-        close = (distance / job.aim(x, start)).largest() <= 1e-2
+        step = (x - before).norm()
+        distance = slope * (step / (slope - slope_before).norm())
+        close = (step > 0) & ((distance / job.aim(x, start)).largest() <= 1e-2)
         settled = job.check & (steps > 0) & (close | (slope.largest() == 0))
         # A point where the function is not finite is kept only if the failure is to be reported.
         broken = ~(gradient.finite() & moved.finite())

@@ -99,8 +99,13 @@ def _own_direction(p: Probe, index: int) -> Probe:
 
 
 def _agree(old: list[Probe], new: list[Probe]) -> Any:
-    """Equal pieces give equal slopes. One that is not finite is loud by itself."""
-    same = lambda a, b: ((a.slope == b.slope) | ~jnp.isfinite(b.slope)).all()
+    """Equal pieces give slopes that differ by rounding. One that is not finite is loud by itself."""
+
+    def same(a: Probe, b: Probe) -> Any:
+        eps, sizes = jnp.finfo(b.slope.dtype).eps, abs(b.slope)
+        slack = eps**0.5 * sizes + eps**0.75 * sizes.max(initial=0, where=jnp.isfinite(sizes))
+        return ((abs(a.slope - b.slope) <= slack) | ~jnp.isfinite(sizes)).all()
+
     return jnp.array(list(map(same, old, new))).all()
 
 

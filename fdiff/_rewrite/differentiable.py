@@ -12,6 +12,7 @@ from fdiff._errors import FdiffError
 from fdiff._jaxpr.walker import Value, equations, inner_jaxprs, is_entered
 from fdiff._loop.reversible import ReversibleRewriter
 from fdiff._rewrite.fallback import Fallback, is_callback
+from fdiff._rewrite.special import UNRULED
 from fdiff._tracing.closures import Closure, stage_part
 from fdiff._tracing.refusals import UntraceableError, restated
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, split
@@ -25,8 +26,9 @@ def differentiable(f: Callable, *, numerical: bool = True) -> Callable:
     448.0
 
     Each `lax.while_loop`, and so each `lax.fori_loop` with traced bounds, becomes
-    `fdiff.while_loop`. Each host callback becomes a `blackbox`, and so does all of `f` if it cannot
-    be traced. Those two warn once with `NumericalFallbackWarning`, or with `numerical=False` raise
+    `fdiff.while_loop`. Each host callback becomes a `blackbox`. So does a special function whose
+    derivative JAX lacks, such as `betainc` in a shape, and all of `f` if it cannot be traced. Those
+    warn once with `NumericalFallbackWarning`, or with `numerical=False` raise
     `NotDifferentiableError`. A function with a custom derivative stays as it is. Python may branch
     on the arguments that are not being traced.
     """
@@ -85,11 +87,13 @@ class _Replacer(ReversibleRewriter):
 
     def replaces(self, eqn: JaxprEqn) -> bool:
         """Whether this equation is itself one that JAX cannot differentiate."""
-        return eqn.primitive.name == "while" or is_callback(eqn)
+        return eqn.primitive.name in ("while", *UNRULED) or is_callback(eqn)
 
     def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         if is_callback(eqn):
             return self.fallback.callback(eqn, self.site, values)
+        if eqn.primitive.name in UNRULED:
+            return self.fallback.special(eqn, self.site, values)
         return super().default(eqn, values)
 
     def equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:

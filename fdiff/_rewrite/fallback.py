@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._errors import NotDifferentiableError, NumericalFallbackWarning
 from fdiff._jaxpr.walker import CALLBACKS, bind
+from fdiff._rewrite.special import Special
 from fdiff._tracing.closures import struct
 from fdiff._tracing.sites import error_site
 from fdiff._tracing.trees import PyTree, is_inexact
@@ -45,6 +47,11 @@ class Fallback:
 
         result = [struct(out.aval) for out in eqn.outvars]
         return blackbox(callback, result=result)(*values)
+
+    def special(self, eqn: JaxprEqn, site: str, values: list[Any]) -> list[Any]:
+        """A special function, with numerical derivatives where JAX has no rule."""
+        cause = f"JAX has no rule for this derivative of {eqn.primitive.name}"
+        return [Special(eqn.primitive, partial(self._report, site, cause), site=site)(*values)]
 
     def whole(self, refusal: Exception, args: tuple, kwargs: dict[str, Any]) -> PyTree:
         """The result of a function whose trace ended in `refusal`, with numerical derivatives."""

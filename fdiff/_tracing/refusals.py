@@ -28,6 +28,11 @@ _LEAVES_JAX = (
 _FOREIGN = re.compile(
     r"JAX arrays are immutable|(format string passed to|could not convert|cannot create) .*Tracer"
 )
+_SPECIAL = (
+    "JAX lacks this derivative of a special function",
+    "Put fdiff.differentiable inside every derivative, as in grad(differentiable(f)), to take "
+    "finite differences",
+)
 # A phrase in JAX's message -> the cause, and what to try.
 _MODES = {
     "Reverse-mode differentiation does not work for lax.while_loop": (
@@ -44,6 +49,9 @@ _MODES = {
         "Put fdiff.differentiable inside every derivative, as in grad(differentiable(f)), or wrap "
         "the callback in fdiff.blackbox",
     ),
+    "Betainc gradient": _SPECIAL,
+    "rule for 'igamma_grad_a'": _SPECIAL,
+    "rule for 'zeta'": _SPECIAL,
     "Differentiation rule for": (
         "JAX has no derivative rule for an operation",
         "Give it a jax.custom_jvp rule, or wrap it in fdiff.blackbox",

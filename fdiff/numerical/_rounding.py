@@ -14,7 +14,7 @@ from fdiff._errors import FdiffError
 from fdiff._tracing.closures import pruned
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
-from fdiff._tracing.trees import Frame, is_concrete, split
+from fdiff._tracing.trees import Frame, is_concrete, is_inexact, split
 from fdiff.numerical._draws import draws
 from fdiff.numerical._operators import Estimate
 
@@ -45,7 +45,7 @@ def rounding(f: Callable) -> Callable[..., Estimate]:
     @wraps(f, assigned=("__name__", "__qualname__"), updated=())
     def estimate(*args: Any, **kwargs: Any) -> Estimate:
         with restated("numerical.rounding"):
-            value, (errors, _) = f(*args, **kwargs), compiled(args, kwargs, None)
+            value, (errors, _) = _result(f, args, kwargs), compiled(args, kwargs, None)
         ys, frame = split(value)
         unknown = lambda y, error: jnp.where(jnp.isfinite(y) & ~jnp.isnan(error), error, jnp.inf)
         return Estimate(value, frame.blank().fill(list(map(unknown, ys, errors))))
@@ -92,7 +92,7 @@ def examiner(who: str, f: Callable) -> Callable[..., tuple[np.ndarray, _Cancella
     def examine(*args: Any, **kwargs: Any) -> tuple[np.ndarray, _Cancellations]:
         by_line, site = partial(compiled, args, kwargs), call_site()
         with restated(who):
-            ys, (errors, lines) = split(f(*args, **kwargs))[0], by_line(-1)
+            ys, (errors, lines) = split(_result(f, args, kwargs))[0], by_line(-1)
         if not is_concrete((ys, errors)):
             raise TypeError(
                 f"{who} at {site} needs concrete values. Call it outermost, as in "
@@ -115,6 +115,12 @@ def examiner(who: str, f: Callable) -> Callable[..., tuple[np.ndarray, _Cancella
     return examine
 
 
+def _result(f: Callable, args: tuple, kwargs: dict) -> Any:
+    """As JAX computes it. On their own numbers, Python and NumPy would round in other ways."""
+    args, kwargs = jax.tree.map(lambda x: jnp.asarray(x) if is_inexact(x) else x, (args, kwargs))
+    return f(*args, **kwargs)
+
+
 def _flat(arrays: list[Any]) -> np.ndarray:
     return np.concatenate([np.empty(0), *(np.abs(x).astype(float).ravel() for x in arrays)])
 
@@ -135,10 +141,7 @@ def _compiled(who: str, f: Callable, count: int) -> Callable:
 
     @partial(jax.jit, static_argnums=2)
     def errors(floats: list, frame: Frame, narrowed: tuple, line: Any) -> tuple[list[Array], Frame]:
-        def results(*floats: Any) -> list[Any]:
-            args, kwargs = frame.fill(floats)
-            return split(f(*args, **kwargs))[0]
-
+        results = lambda *floats: split(_result(f, *frame.fill(floats)))[0]
         rows, lines = draws(pruned(results, *floats), floats, narrowed, count, line)
         return [sum(map(jnp.abs, row)) * (_MARGIN / count) for row in rows], split(lines)[1]
 

@@ -84,6 +84,9 @@ class Derivative(Construct):
         value, error, raised = on_host(self._evaluate, [table, table], arrays, self.box)
         return self._blocks(value), jnp.where(raised, -jnp.inf, error)
 
+    def truncation(self, args: tuple, outs: tuple) -> tuple:
+        return self._blocks(outs[1]), None
+
     def _blocks(self, table: Any) -> list[Any]:
         return jnp.split(table, np.cumsum(list(self.box.widths.values()))[:-1], -1)
 

@@ -125,5 +125,45 @@ def test_arguments():
         find(jnp.abs, argnums=1)(0.0)
 
 
+def kernel(guard):
+    return lambda x: (1 + (r := jnp.sqrt(guard(x @ x)))) * jnp.exp(-r)
+
+
+def test_a_guard_that_is_active_within_rounding_of_its_tie(float32):
+    guards = [
+        lambda s: jnp.maximum(s, 1e-36),
+        lambda s: jnp.clip(s, 1e-12),
+        lambda s: lax.clamp(1e-8, s, 9.0),
+        lambda s: jnp.where(s < 1e-30, 1e-30, s),
+        lambda s: 1 - jnp.minimum(1 - s, 1 - 1e-7),
+    ]
+    found = find(lambda x: [kernel(guard)(x) for guard in guards])
+    lines = [guard.__code__.co_firstlineno for guard in guards]
+    assert found(np.zeros(3)) == [Kink("guard", __file__, line, 1) for line in lines]
+    assert not found(np.full(3, 0.1))
+    halved = lambda x: lax.while_loop(lambda y: y > 1e-8, lambda y: y / 2, x)
+    assert not find(lambda x: (halved(x), jnp.maximum(x, 2), relu(-1e-9 * x)))(1.0)
+
+
+def test_an_argument_that_only_decides_between_samples():
+    key, data = jax.random.key(0), np.linspace(0.05, 0.95, 10)
+    coin = lambda p: jax.random.bernoulli(key, p, (10_000,)).mean()
+    route = "args[0] reaches the result only through this comparison"
+    assert find(coin)(0.3) == [Kink(route, __file__, coin.__code__.co_firstlineno, 10_000)]
+
+    def f(q):
+        flips = lambda total, k: (total + jax.random.bernoulli(k, q["looped"]), None)
+        drawn = V[0] + jax.random.categorical(key, q["logits"], shape=(5,)).sum()
+        return [
+            lax.scan(flips, 0.0, jax.random.split(key))[0] + drawn * q["smooth"],
+            (data < q["level"]).mean() + (data < q["smooth"]).mean() + ignore(coin)(q["ignored"]),
+            jnp.floor(q["step"]) + (q["labels"] > 0.5).mean(),
+        ]
+
+    point = dict.fromkeys(["looped", "smooth", "level", "ignored", "step"], 0.3)
+    found = find(f)(point | {"logits": V, "labels": data})
+    assert [kink.operation.split("'")[1] for kink in found] == ["looped", "logits", "level"]
+
+
 def test_ignore_changes_nothing_else():
     assert jax.grad(ignore(lambda x: x * x if x > 0 else x))(3.0) == 6

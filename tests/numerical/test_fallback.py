@@ -119,3 +119,33 @@ def test_a_callback_that_closes_over_a_perturbation_is_refused():
     f = lambda p, x: jax.pure_callback(lambda x: np.asarray(p * x), np.float64(0), x)
     with pytest.raises(NotDifferentiableError, match="closes over"):
         jax.jit(jax.grad(differentiable(f)))(3.0, 2.0)
+
+
+def test_a_special_function_in_an_operand_that_jax_refuses():
+    f = lambda a, x=0.4: jax.scipy.special.betainc(a, 3.0, x)
+    exact = lambda *orders: mpmath.diff(
+        lambda a, x: mpmath.betainc(a, 3, 0, x, regularized=True), (2, 0.4), orders
+    )
+    with pytest.raises(NotDifferentiableError, match=r"test_fallback.py.*\n.*fdiff.differentiable"):
+        fdiff.D(f)(2.0)
+    with pytest.warns(NumericalFallbackWarning, match="test_fallback.py"):
+        g = differentiable(f)
+        assert fdiff.D(g)(2.0) == pytest.approx(-0.2408693761, abs=1e-10)
+    slopes = jax.jit(jax.grad(lambda a: g(a).sum()))(np.full(2, 2.0))
+    np.testing.assert_allclose(slopes, float(exact(1, 0)), rtol=1e-9)
+    assert jax.grad(jax.grad(g, 1))(2.0, 0.4) == pytest.approx(float(exact(1, 1)), rel=1e-9)
+    assert jax.hessian(g)(2.0) == pytest.approx(float(exact(2, 0)), rel=1e-7)
+    strict = differentiable(f, numerical=False)
+    assert jax.jit(jax.grad(strict, 1))(2.0, 0.4) == pytest.approx(float(exact(0, 1)), rel=1e-12)
+    with pytest.raises(NotDifferentiableError, match="numerical=False"):
+        jax.grad(strict)(2.0)
+
+
+def test_the_second_derivative_of_the_incomplete_gamma_function():
+    slope = jax.grad(lambda a: jax.scipy.special.gammainc(a, 1.5))
+    with pytest.raises(NotDifferentiableError, match=r"fdiff.differentiable"):
+        fdiff.D(slope)(2.0)
+    with pytest.warns(NumericalFallbackWarning):
+        found = fdiff.D(differentiable(slope))(2.0)
+    exact = mpmath.diff(lambda a: mpmath.gammainc(a, 0, 1.5, regularized=True), 2, 2)
+    assert found == pytest.approx(float(exact), rel=1e-8)

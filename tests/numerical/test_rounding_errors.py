@@ -110,6 +110,7 @@ CONSTRUCTS = {
     "odeint": (lambda p: fdiff.odeint(lambda y, t: growth(p), 0 * p, [0, 1])[1], EXPM1),
     "quad": (lambda p: fdiff.quad(lambda t: growth(p), 0, 1), EXPM1),
     "blackbox": (lambda p: fdiff.blackbox(np.sin)(growth(p)), np.sin(EXPM1)),
+    "a box's slope": (jax.vmap(jax.grad(fdiff.blackbox(np.expm1))), EXPM1 + 1),
     "funm": (lambda p: jnp.diag(fdiff.linalg.funm(jnp.sin, jnp.diag(growth(p)))), np.sin(EXPM1)),
 }
 
@@ -147,7 +148,7 @@ def test_narrow_dtypes(dtype):
 
 
 def test_float64_tells_apart_what_float32_cannot():
-    x = 1 + 1e-12 * np.arange(200)
+    x = 1.3 + 1e-12 * np.random.default_rng(0).uniform(size=200)
     with jax.enable_x64(True):
         estimate = rounding(lambda x: jnp.diff(x * x))(x)
     assert_covers(estimate, np.diff(x) * (x[1:] + x[:-1]))
@@ -225,7 +226,7 @@ def test_refusals():
         cancellations(growth)(100.0)
     with pytest.raises(fdiff.NotDifferentiableError, match=r"cannot trace.*test_rounding_errors"):
         rounding(lambda x: x if x > 0 else -x)(1.0)
-    host = lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), float), growth(x))
+    host = lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), x.dtype), growth(x))
     with pytest.raises(fdiff.NotDifferentiableError, match="blackbox"):
         rounding(host)(1.0)
     with pytest.raises(fdiff.ConvergenceError):

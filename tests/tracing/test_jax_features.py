@@ -42,7 +42,10 @@ jobs = (lambda: fdiff.root(lambda x: x - 1, 0.0), lambda: fdiff.D(lambda x: x)(1
 assert all(abs(x - 1) < 1e-5 for x in ThreadPoolExecutor(3).map(lambda job: job(), jobs))""")
 
 
-@pytest.mark.parametrize("imports", ["fdiff, jax", "jax, fdiff"])
+SEARCH = "fdiff, importlib.util; importlib.util.find_spec('jax'); import jax"
+
+
+@pytest.mark.parametrize("imports", ["fdiff, jax", "jax, fdiff", SEARCH])
 def test_the_first_solve_makes_nothing_trace_again(imports):
     run(f"""import {imports}
 traces = []

@@ -1,10 +1,10 @@
 """Taylor mode at low orders
 
-The derivative of each order along one direction, by `taylor` and by `jax.experimental.jet`, compiled
-and in float32. For the network, it is the gradient in the weights of that derivative's mean square:
-four tanh layers of width 128, on a batch of 1,024 points in three dimensions. The scalar function is
-`exp(sin(x)) / (1 + x*x)`, under `vmap` over 100,000 points. The two answers are checked against each
-other.
+The derivative of each order along one direction, by `taylor` and by `jax.experimental.jet`,
+compiled and in float32. For the network, it is the gradient in the weights of that derivative's
+mean square: four tanh layers of width 128, on a batch of 1,024 points in three dimensions. The
+scalar function is `exp(sin(x)) / (1 + x*x)`, under `vmap` over 100,000 points. The two answers are
+checked against each other.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Calls to the host that keep double precision under `with jax.enable_x64()`.
 
-A callback's thread does not see that setting, so wide numbers travel as pairs of 32-bit words: their
-bits, or on a device that cannot give those, a float32 and what is left over.
+A callback's thread does not see that setting, so wide numbers travel as pairs of 32-bit words:
+their bits, or on a device that cannot give those, a float32 and what is left over.
 """
 
 from collections.abc import Callable, Sequence

@@ -74,8 +74,8 @@ _ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan a
     cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma ge gt igamma igammac
     imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul
     name ne neg nextafter not one_minus_square or polygamma pow real reduce_precision
-    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sinpi sqrt square sub tan tanh
-    tanpi xor zeta"""
+    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sinpi sqrt square sub tan
+    tanh tanpi xor zeta"""
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
@@ -312,7 +312,7 @@ class Walker:
 
 
 class Flags(Walker):
-    """A pass that runs nothing. Its values are booleans or sets, which spread by the rule in `default`."""
+    """A pass that runs nothing. Its values are booleans or sets, which `default` spreads."""
 
     def lift(self, constant: Any) -> Any:
         return False

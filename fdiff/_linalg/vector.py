@@ -133,7 +133,7 @@ class Vector:
 
 
 def _largest(sizes: Array) -> Array:
-    """A CPU's vectorised maximum may skip a NaN. As an integer, a magnitude's bits keep its order."""
+    """A CPU's vectorised maximum may skip a NaN. A magnitude's bits keep its order."""
 
     def by_bits(x: Array) -> Array:
         bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))

@@ -56,9 +56,9 @@ class Expansion(Walker):
         super().__init__()
         self.order, self.loops = order, loops
 
-    def lowered(self, in_loop: bool = False) -> "Expansion":
-        """The walker for a derivative, which is needed to one order less."""
-        walker = type(self)(self.order - 1, self.loops + in_loop)
+    def lowered(self, in_loop: bool = False, by: int = 1) -> "Expansion":
+        """The walker for a derivative, which is needed to a lower order."""
+        walker = type(self)(self.order - by, self.loops + in_loop)
         walker.stack = list(self.stack)
         return walker
 

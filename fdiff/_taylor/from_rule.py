@@ -5,6 +5,7 @@ no entry in the table.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,11 +15,22 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 from fdiff._errors import NotDifferentiableError
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.fingerprint import Fingerprint
-from fdiff._jaxpr.walker import Walker, bind, equations, has_custom_rule, is_entered, upstream
+from fdiff._jaxpr.simplify import simplified
+from fdiff._jaxpr.walker import (
+    ELEMENTWISE,
+    Walker,
+    bind,
+    equations,
+    has_custom_rule,
+    is_entered,
+    upstream,
+)
 from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.nested import nested
 from fdiff._taylor.series import (
+    WRITTEN_OUT,
     Value,
+    as_series,
     coefficient,
     differentiated,
     head,
@@ -27,6 +39,7 @@ from fdiff._taylor.series import (
     recurrence,
     series,
     stack,
+    terms,
     truncated,
     unstack,
 )
@@ -38,6 +51,8 @@ from fdiff._tracing.trees import perturbed, push, split
 # A rule that uses its function's value costs a loop over the order. Rules inside that loop may
 # need loops of their own; past this depth, nested differentiation is cheaper.
 _LOOPS_DEEP = 3
+# At a low order, a rule that is made of these is written out in place of that loop.
+_PLAIN = ELEMENTWISE | {"broadcast_in_dim"}
 
 
 class RuleReplacesFunction(Exception):
@@ -72,6 +87,8 @@ def from_rule(walker: Expansion, eqn: JaxprEqn, values: list[Value]) -> list[Val
         return _integrals(ys, rates, walker.order)
     before, after = _around(own, jaxpr, needed, tangents)
     known = walker.lowered().run(before, inputs)
+    if walker.order <= WRITTEN_OUT and all(e.primitive.name in _PLAIN for e in after.eqns):
+        return simplified(partial(_written_solution, walker, after), known, ys)
     rates_at = lambda ys: walker.lowered(in_loop=True).run(after, [*known, *ys])
     return _solution(ys, rates_at, walker.order)
 
@@ -111,7 +128,20 @@ def _solution(ys: list[Any], rates_at: Callable, order: int) -> list[Value]:
         return [coefficient(stack(r, order - 1), k - 1) / k.astype(head(r).dtype) for r in rates]
 
     stacks = recurrence(step, floating, order)
-    return frame.fill([series(y, terms[..., 1:]) for y, terms in zip(floating, stacks)])
+    return frame.fill([series(y, found[..., 1:]) for y, found in zip(floating, stacks)])
+
+
+def _written_solution(walker: Expansion, rule: Jaxpr, known: list, ys: list[Any]) -> list[Value]:
+    """The same without a loop. Each turn repeats the work of the last, which is then removed."""
+    floating, frame = split(ys)
+    columns = [[y] for y in floating]
+    so_far = lambda: frame.fill([series(y, tail) for y, *tail in columns])
+    for k in range(1, walker.order + 1):
+        cut = [series(head(x), terms(x)[1:k]) for x in known]
+        rates = walker.lowered(by=walker.order + 1 - k).run(rule, [*cut, *so_far()])
+        for column, rate in zip(columns, rates):
+            column.append(terms(as_series(rate, k - 1))[-1] / k)
+    return so_far()
 
 
 def _vjp_rules(eqns: Iterable[JaxprEqn]) -> list[JaxprEqn]:

@@ -124,8 +124,8 @@ def _bilinear(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Valu
 
 
 def _dot(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
-    # Reverse mode transposes each coefficient's cotangent. Unless that is stored first, XLA computes
-    # it again inside the transposition, reading every operand across its rows.
+    # Reverse mode transposes each coefficient's cotangent. Unless that is stored first, XLA
+    # computes it again inside the transposition, reading every operand across its rows.
     (y,) = _bilinear(walker, eqn, a, b)
     return [Series(y.head, jax.tree.map(lax.optimization_barrier, y.tail))]
 
@@ -159,17 +159,21 @@ def _pow(walker: Expansion, eqn: JaxprEqn, x: Value, exponent: Value) -> list[Va
             if walker.order <= WRITTEN_OUT:
                 return written.UNARY["exp"](walker.order, y0, terms(logarithm))
             return elementary.exp(y0, stack(logarithm, walker.order), walker.order)
-        if (whole := _whole_number(eqn.invars[1])) is not None:
-            return _whole_power(x, whole, walker.order)
+        number = _real_literal(eqn.invars[1])
+        if number is not None and number.is_integer():
+            return _whole_power(x, int(number), walker.order)
+        # Below 1 no derivative exists at 0, where the recurrence divides by zero.
+        if number is not None and number < 1 and walker.order <= WRITTEN_OUT:
+            return written.radical(number, walker.order, y0, terms(x))
         return elementary.power(stack(x, walker.order), exponent)
 
     return _beside_value(eqn, (x, exponent), rule)
 
 
-def _whole_number(atom: Any) -> int | None:
+def _real_literal(atom: Any) -> float | None:
     if not isinstance(atom, Literal) or np.ndim(atom.val) or np.iscomplexobj(atom.val):
         return None
-    return int(atom.val) if float(atom.val).is_integer() else None
+    return float(atom.val)
 
 
 def _abs(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:

@@ -60,14 +60,14 @@ def terms(x: Value) -> list[Any]:
 
 def series(y: Any, tail: list[Any] | Array) -> Value:
     """From a tail in either form, whose coefficients may yet need the type of `y`."""
+    if not (length := len(tail) if isinstance(tail, list) else tail.shape[-1]):
+        return y
     shape, dtype = jnp.shape(y), jnp.result_type(y)
-    length = len(tail) if isinstance(tail, list) else tail.shape[-1]
     if length > WRITTEN_OUT:
         long = jnp.stack(tail, -1) if isinstance(tail, list) else tail
         return Series(y, jnp.broadcast_to(long.astype(dtype), (*shape, length)))
     short = tail if isinstance(tail, list) else jnp.unstack(tail, axis=-1)
-    typed = tuple(jnp.broadcast_to(jnp.asarray(term, dtype), shape) for term in short)
-    return Series(y, typed) if length else y
+    return Series(y, tuple(jnp.broadcast_to(jnp.asarray(term, dtype), shape) for term in short))
 
 
 def as_series(x: Value, order: int) -> Value:

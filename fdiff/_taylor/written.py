@@ -86,7 +86,7 @@ def _riccati(a: int, b: int, c: int, order: int, y0: Any, x: Terms) -> Terms:
     return y
 
 
-def _radical(exponent: float, order: int, y0: Any, x: Terms) -> Terms:
+def radical(exponent: float, order: int, y0: Any, x: Terms) -> Terms:
     """A fractional power, from `x dy = exponent y dx`."""
     y = [y0]
     for k in range(1, order + 1):
@@ -107,7 +107,7 @@ UNARY: dict[str, Callable[[int, Any, Terms], Terms]] = {
     "tan": partial(_riccati, 1, 0, 1),
     "tanh": partial(_riccati, 1, 0, -1),
     "logistic": partial(_riccati, 0, 1, -1),
-    "sqrt": partial(_radical, 1 / 2),
-    "rsqrt": partial(_radical, -1 / 2),
-    "cbrt": partial(_radical, 1 / 3),
+    "sqrt": partial(radical, 1 / 2),
+    "rsqrt": partial(radical, -1 / 2),
+    "cbrt": partial(radical, 1 / 3),
 }

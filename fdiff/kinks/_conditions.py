@@ -63,7 +63,7 @@ def _held(step: Step, x: Node, bound: Node, loses: Callable) -> Mask:
     reach = jnp.where(
         size <= _TINY_GUARD, _TINY_GUARD, _GUARD_ULPS * jnp.finfo(gap.dtype).eps * size
     )
-    near = (0 < gap) & (gap <= reach) & (0 < size) & jnp.isfinite(size)
+    near = (gap > 0) & (gap <= reach) & (size > 0) & jnp.isfinite(size)
     return both(both(step.read[0], x.moves), near & loses(x.value, bound.value))
 
 

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.construct import construct_p
 from fdiff._matrix.local import Local
-from fdiff._tracing.closures import Closure, closures_in, pruned
+from fdiff._tracing.closures import Closure, closures_in, pruned, struct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site, equation_site
 from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, promote, split
@@ -152,7 +152,7 @@ def _census(f: Callable, leaves: list[Any], frame: Frame) -> _Census:
         decision = stack[-1].primitive.name
         file, line, operation, _ = _key(stack, CONDITIONS.get(decision, [decision])[0])
         route = f"{name} reaches the result only through this {operation}"
-        counts[file, line, route, ""] = sum(out.aval.size for out in stack[-1].outvars)
+        counts[file, line, route, ""] = sum(struct(out.aval).size for out in stack[-1].outvars)
     return _Census(tuple(counts), jnp.array(list(counts.values()), jnp.int32))
 
 

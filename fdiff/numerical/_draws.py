@@ -24,11 +24,11 @@ from fdiff._loop.counted import Repeat, RepeatTangent, Sweep, SweepTangent
 from fdiff._loop.loop import Loop
 from fdiff._taylor import taylor
 from fdiff._tracing import compat
-from fdiff._tracing.closures import Closure, is_closure, stage
+from fdiff._tracing.closures import Closure, is_closure, stage, struct
 from fdiff._tracing.trees import is_inexact, split
 
-# The error of these is told from their result. Any other operation, such as a factorisation, is also
-# taken to be exact for operands that are a rounding away.
+# The error of these is told from their result. Any other operation, such as a factorisation, is
+# also taken to be exact for operands that are a rounding away.
 _FORWARD = ELEMENTWISE | SUMS | CALLBACKS | {"bitcast_convert_type"}
 # A product of two matrices adds its terms in turn, which loses so much more than other sums.
 _IN_TURN = 1.5
@@ -96,9 +96,8 @@ class _Inside(Shaking, Rewriter):
             errors = call.construct.truncation(*call.unflatten(operands, results))
             return [None] * len(outs) if errors is None else call.out_tree.flatten_up_to(errors)
 
-        errors = call.per_lane(
-            allowed, *lax.stop_gradient([values]), outs=lax.stop_gradient((outs,))
-        )
+        operands, results = lax.stop_gradient((values, outs))
+        errors = call.per_lane(allowed, operands, outs=(results,))
         outs = [y if e is None else self.shake(y, lambda y, e: e, e) for y, e in zip(outs, errors)]
         return self.uncertain(call, outs)
 
@@ -134,7 +133,7 @@ class _Whole(_Inside):
         if not _is_real(x) or np.ndim(x):
             return x
         with jax.ensure_compile_time_eval():
-            exact = _is_short(np.asarray(x, literal.aval.dtype))
+            exact = _is_short(np.asarray(x, struct(literal.aval).dtype))
         return x if exact else self.typed(x)
 
     def default(self, eqn: JaxprEqn, values: list[Array]) -> list[Array]:
@@ -223,10 +222,9 @@ def _is_short(x: Any) -> Any:
 
 def _noise(pool: Array, keys: list[Any], salt: int) -> Array:
     """Numbers of either sign and of magnitude 1/2 to 1: a hash of the keys, for each draw."""
-    mix = lambda bits, key: (bits ^ key) * np.uint32(_MIX)
-    bits = reduce(
-        mix, [word for key in keys for word in _words(key)], np.uint32(salt * _MIX % 2**32)
-    )
+    bits: Any = np.uint32(salt * _MIX % 2**32)
+    for word in (word for key in keys for word in _words(key)):
+        bits = (bits ^ word) * np.uint32(_MIX)
     (seed,) = _words(pool[0].astype(np.float32))
     bits = (bits ^ (bits >> 15)) * (seed * np.uint32(_MIX) | 1)
     sign_and_mantissa, half = np.uint32(0x807F_FFFF), np.float32(0.5).view(np.uint32)
@@ -285,6 +283,14 @@ def _near_tie(eqn: JaxprEqn, y: Array, dy: Array, xs: tuple, dxs: list) -> Array
     return jnp.where(abs(xs[0] - xs[1]) < abs(larger), larger, dy)
 
 
+def _near_step(eqn: JaxprEqn, y: Array, dy: Array, xs: tuple, dxs: list) -> Array:
+    if dxs[0] is None:
+        return dy
+    to_whole = abs(xs[0] - jnp.round(xs[0]))
+    distance = 0.5 - to_whole if eqn.primitive.name == "round" else to_whole
+    return jnp.where(distance < abs(dxs[0]), jnp.sign(dxs[0]), 0)
+
+
 def _steep(eqn: JaxprEqn, y: Array, dy: Array, xs: tuple, dxs: list) -> Array:
     if dxs[0] is None:
         return dy
@@ -305,10 +311,11 @@ _LONG_SUMS: dict[str, Callable] = {
     "cumsum": _running_error,
     "scatter-add": _scattered_error,
 }
-# Primitive -> its result's error, where an operand's is as large as the distance to a special point.
+# Primitive -> its result's error, where an operand's may reach a special point.
 _BEYOND_SLOPES: dict[str, Callable] = {
     **dict.fromkeys(["integer_pow", "mul", "square"], _second_order),
     **dict.fromkeys(["max", "min"], _near_tie),
+    **dict.fromkeys(["ceil", "floor", "round"], _near_step),
     **dict.fromkeys(_ROOTS, _steep),
     "pow": _power,
 }

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -143,7 +143,7 @@ def _compiled(who: str, f: Callable, count: int) -> Callable:
     def errors(floats: list, frame: Frame, narrowed: tuple, line: Any) -> tuple[list[Array], Frame]:
         results = lambda *floats: split(_result(f, *frame.fill(floats)))[0]
         rows, lines = draws(pruned(results, *floats), floats, narrowed, count, line)
-        return [sum(map(jnp.abs, row)) * (_MARGIN / count) for row in rows], split(lines)[1]
+        return [reduce(jnp.add, abs(row)) * (_MARGIN / count) for row in rows], split(lines)[1]
 
     def compiled(args: tuple, kwargs: dict, line: Any) -> tuple[list[Array], Frame]:
         floats, frame = split((args, kwargs))

@@ -185,6 +185,13 @@ def test_where_a_slope_is_zero_or_infinite():
     assert rounding(jnp.log)(0.0).error == np.inf
 
 
+def test_a_step_that_rounding_may_have_crossed():
+    x = np.float32([0.7, 0.75, 0.72])  # The first is just under 0.7, and 10 times it rounds to 7.
+    values, errors = rounding(lambda x: (jnp.floor(10 * x), jnp.round(10 * x)))(x)
+    assert values[0][0] - np.floor(10 * np.float64(x[0])) == 1 <= errors[0][0]
+    assert (np.array(errors) > 0).tolist() == [[True, False, False], [False, True, False]]
+
+
 def test_it_composes():
     lanes = jax.jit(jax.vmap(rounding(growth)))(SMALL)
     assert_covers(lanes, EXPM1)

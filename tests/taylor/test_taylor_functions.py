@@ -51,23 +51,29 @@ FUNCTIONS = [(getattr(jnp, name), getattr(mp, name)) for name in NAMES.split()] 
     (jax.nn.softplus, lambda x: mp.log1p(mp.exp(x))),
     (lambda x: jnp.atan2(x, -x * x), lambda x: mp.atan2(x, -x * x)),
     (lambda x: abs(-x) * jnp.maximum(x, 0) * jnp.minimum(x, 0.1), lambda x: 0.1 * x * x),
-    (lambda x: x**-3 + x**0 + x**2.5 + x**x + 3**x,) * 2,
+    (lambda x: x**-3 + x**0 + x**2.5 + x**-1.5 + x**0.3 + x**x + 3**x,) * 2,
 ]
 
 
-def test_elementary_functions():
+# Up to order 12 the recurrences are written out, and beyond it they are loops.
+both_forms = lambda test: pytest.mark.every_case(pytest.mark.parametrize("order", [7, 13])(test))
+
+
+@both_forms
+def test_elementary_functions(order):
     inner = lambda x: x * x + x / 4
-    ours = series(lambda x: jnp.stack([f(inner(x)) for f, _ in FUNCTIONS]), 7, 0.5)
+    ours = series(lambda x: jnp.stack([f(inner(x)) for f, _ in FUNCTIONS]), order, 0.5)
     for column, (_, f) in zip(ours.T, FUNCTIONS):
-        assert_close(column, exact(lambda x, f=f: f(inner(x)), 7, 0.5))
+        assert_close(column, exact(lambda x, f=f: f(inner(x)), order, 0.5))
 
 
-def test_polynomials_of_low_degree_meet_every_kind_of_rule():
+@both_forms
+def test_polynomials_of_low_degree_meet_every_kind_of_rule(order):
     def f(x, xp):
         square = 1 + x * x
         return xp.cos(square**2) / square + xp.exp(-(x**3)) * xp.tanh(2 * x) + square**-2 + x
 
-    assert_close(series(lambda x: f(x, jnp), 9, 0.4), exact(lambda x: f(x, mp), 9, 0.4))
+    assert_close(series(lambda x: f(x, jnp), order, 0.4), exact(lambda x: f(x, mp), order, 0.4))
 
 
 def test_whole_float_powers_at_and_near_zero():
@@ -98,7 +104,8 @@ def test_complex_values():
     assert_close(ours, exact(lambda t: mp.exp(z := 1 + 1j + 1j * t) * abs(z), 4, 0))
 
 
-def test_linear_algebra():
+@both_forms
+def test_linear_algebra(order):
     a, b = np.array([[3.0, 1.0], [1.0, 4.0]]), np.array([[1.0, 0.5], [0.5, -1.0]])
 
     def f(x):
@@ -110,7 +117,7 @@ def test_linear_algebra():
         m = mp.matrix(a) + x * mp.matrix(b)
         return (m**-1)[1, 0] + mp.cholesky(m)[1, 1] + mp.log(mp.det(m)) + 7
 
-    assert_close(series(f, 7, 0.5), exact(reference, 7, 0.5))
+    assert_close(series(f, order, 0.5), exact(reference, order, 0.5))
 
 
 def test_large_arrays_and_indexing():
@@ -120,7 +127,8 @@ def test_large_arrays_and_indexing():
     assert [term[0] for term in c] == [2, 0, 0, 0, 0]
 
 
-def test_control_flow_keeps_constants_constant():
+@both_forms
+def test_control_flow_keeps_constants_constant(order):
     def f(x):
         # A series of zeros would turn these roots of 0 into NaN.
         step = lambda c, t: ((c[0] * x + jnp.sqrt(c[1]) + jnp.sqrt(t), c[1]), c[0])
@@ -131,7 +139,7 @@ def test_control_flow_keeps_constants_constant():
         return scanned + looped + chosen + jnp.where(x < 0, jnp.sqrt(-x), 0)
 
     expected = lambda x: x * x + 1 + x**4 + (x + 2) ** 2 + 1 / x
-    assert_close(series(f, 6, 2.0), exact(expected, 6, 2))
+    assert_close(series(f, order, 2.0), exact(expected, order, 2))
 
 
 def doubled_slope(kind, calls_itself):
@@ -171,7 +179,7 @@ def test_the_program_grows_no_faster_than_the_order():
         return jax.nn.relu(jnp.logaddexp(*v)) + special.erf(x) + special.logsumexp(v)
 
     size = lambda n: len(list(equations(jax.make_jaxpr(D(f, order=n))(0.5).jaxpr)))
-    assert size(16) <= 2 * size(8)
+    assert size(32) <= 2 * size(16)
 
 
 def test_nesting_with_other_operators_keeps_perturbations_apart():

@@ -99,7 +99,7 @@ def _own_direction(p: Probe, index: int) -> Probe:
 
 
 def _agree(old: list[Probe], new: list[Probe]) -> Any:
-    """Equal pieces give slopes that differ by rounding. One that is not finite is loud by itself."""
+    """Equal pieces give slopes within rounding. One that is not finite is loud by itself."""
 
     def same(a: Probe, b: Probe) -> Any:
         eps, sizes = jnp.finfo(b.slope.dtype).eps, abs(b.slope)

@@ -15,9 +15,8 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import ELEMENTWISE, Scan, While, bind, body_of, equations, has_custom_rule
-from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.from_rule import RuleReplacesFunction
-from fdiff._taylor.interpreter import Interpreter
+from fdiff._taylor.interpreter import Interpreter, Unfusing
 from fdiff._taylor.rules import MULTILINEAR
 from fdiff._taylor.series import Series, Value, as_series, degree, head, moves, terms
 from fdiff._tracing.closures import Closure, stage
@@ -53,7 +52,7 @@ def laplacians_of(f: Closure, xs: list[Any]) -> list[Array]:
     return [parts.sum(0) for parts in lax.map(jax.checkpoint(along), count * jnp.arange(turns))]
 
 
-class _Collapsed(Expansion):
+class _Collapsed(Unfusing):
     """Each rule is that of the ordinary series, applied to as little as it can be."""
 
     def __init__(self, directions: int) -> None:

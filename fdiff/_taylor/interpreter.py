@@ -2,16 +2,36 @@
 
 from jax.extend.core import JaxprEqn
 
+from fdiff._device.fusion import Chains
 from fdiff._jaxpr.construct import Call
 from fdiff._taylor.expansion import CONSTRUCTS, Expansion, leaves
 from fdiff._taylor.from_rule import RuleReplacesFunction, from_derivative, from_rule
-from fdiff._taylor.rules import POLYNOMIAL, PRIMITIVES
-from fdiff._taylor.series import Value, as_series, moves
+from fdiff._taylor.rules import LINEAR, POLYNOMIAL, PRIMITIVES
+from fdiff._taylor.series import WRITTEN_OUT, Value, as_series, moves, stored
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import PyTree
 
+# A written-out recurrence is as long as the order, so XLA fuses three of them at the highest.
+_LONGEST_CHAIN = 3 * WRITTEN_OUT
 
-class Interpreter(Expansion):
+
+class Unfusing(Expansion):
+    """Stores a series now and then, where recurrences are written out."""
+
+    def __init__(self, order: int, loops: int = 0) -> None:
+        super().__init__(order, loops)
+        self.chains = Chains(_LONGEST_CHAIN, stored)
+
+    def equation(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
+        outs, name = super().equation(eqn, values), eqn.primitive.name
+        if self.order > WRITTEN_OUT:
+            return outs
+        linear = name in LINEAR or (name == "mul" and not all(map(moves, values)))
+        length = 0 if linear else self.order
+        return [self.chains.extended(values, length, y) if moves(y) else y for y in outs]
+
+
+class Interpreter(Unfusing):
     rules = PRIMITIVES
 
     def through(self, f: Closure, *args: PyTree) -> PyTree:

@@ -30,6 +30,7 @@ from fdiff._taylor.series import (
     quotient,
     series,
     stack,
+    stored,
     terms,
 )
 from fdiff._tracing.trees import push
@@ -43,6 +44,7 @@ _LINEAR = """
     scatter-max scatter-min scatter-sub select_n sharding_constraint slice sort split squeeze stack
     sub tile top_k transpose unstack
 """
+LINEAR = frozenset(_LINEAR.split())
 
 # Primitive -> its stack, from its value, the stack of its operand however short, and the order.
 _FLOWS: dict[str, Callable[[Array, Array, int], Array]] = {
@@ -63,7 +65,7 @@ _UNARY: dict[str, Callable[[Array, Array], Array]] = {
     "rsqrt": partial(elementary.radical, -1 / 2),
     "cbrt": partial(elementary.radical, 1 / 3),
 }
-MULTILINEAR = {*_LINEAR.split(), "conv_general_dilated", "dot_general", "mul"}
+MULTILINEAR = {*LINEAR, "conv_general_dilated", "dot_general", "mul"}
 # The primitives whose rules take a tail that is shorter than the order.
 POLYNOMIAL = {*MULTILINEAR, *_FLOWS, *_UNARY, "div", "integer_pow", "jit", "pow", "square"}
 
@@ -126,8 +128,7 @@ def _bilinear(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Valu
 def _dot(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
     # Reverse mode transposes each coefficient's cotangent. Unless that is stored first, XLA
     # computes it again inside the transposition, reading every operand across its rows.
-    (y,) = _bilinear(walker, eqn, a, b)
-    return [Series(y.head, jax.tree.map(lax.optimization_barrier, y.tail))]
+    return list(map(stored, _bilinear(walker, eqn, a, b)))
 
 
 def _div(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
@@ -187,7 +188,7 @@ def _flaw(walker: Expansion, flaw: Flaw, x: Value, *masks: Any) -> Value:
 
 CONSTRUCTS[Flaw] = _flaw
 PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
-    **dict.fromkeys(_LINEAR.split(), _linear),
+    **dict.fromkeys(LINEAR, _linear),
     **dict.fromkeys(written.UNARY, _unary),
     "abs": _abs,
     "conv_general_dilated": _bilinear,

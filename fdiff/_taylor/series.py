@@ -79,6 +79,11 @@ def as_series(x: Value, order: int) -> Value:
     return series(head(x), terms(x)[1:] + [jnp.zeros_like(head(x))] * (order - degree(x)))
 
 
+def stored(x: Series) -> Series:
+    """`x`, whose coefficients XLA computes once, and does not fuse into each of their uses."""
+    return Series(x.head, jax.tree.map(lax.optimization_barrier, x.tail))
+
+
 def _long_tail(x: Value, order: int) -> Array:
     if not moves(x):
         return jnp.zeros_like(x, shape=(*jnp.shape(x), order))

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
+from fdiff._device.fusion import Chains
 from fdiff._errors import FdiffError
 from fdiff._jaxpr.construct import Call, Construct
 from fdiff._jaxpr.precision import PRODUCTS
@@ -25,7 +26,7 @@ from fdiff._loop.loop import Loop
 from fdiff._taylor import taylor
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, is_closure, stage, struct
-from fdiff._tracing.trees import is_inexact, split
+from fdiff._tracing.trees import is_concrete, is_inexact, split
 
 # The error of these is told from their result. Any other operation, such as a factorisation, is
 # also taken to be exact for operands that are a rounding away.
@@ -39,6 +40,8 @@ _OPAQUE = CALLBACKS | {"bitcast_convert_type", "scan", "while"}
 # Where the slope is infinite, an operand's error `e` moves the result by at most `(2 e)**this`.
 _ROOTS = {"acos": 1 / 2, "acosh": 1 / 2, "asin": 1 / 2, "sqrt": 1 / 2, "cbrt": 1 / 3}
 _LOOPS = Loop | Repeat | RepeatTangent | Sweep | SweepTangent
+# Each operation that rounds becomes dozens, so XLA fuses no more than this many in a row.
+_LONGEST_CHAIN = 8
 # Any odd number with no pattern in its bits: that of the golden ratio.
 _MIX = 0x9E3779B9
 
@@ -104,6 +107,17 @@ class _Inside(Shaking, Rewriter):
 
 class _Whole(_Inside):
     """For the program itself, whose tangents are never transposed and so need not be linear."""
+
+    def __init__(self, pool: Array, line: Any, lines: dict[str, int]) -> None:
+        super().__init__(pool, line, lines)
+        self.chains = Chains(_LONGEST_CHAIN, lax.optimization_barrier)
+
+    def equation(self, eqn: JaxprEqn, values: list[Array]) -> list[Array]:
+        outs, name = super().equation(eqn, values), eqn.primitive.name
+        if name not in ELEMENTWISE and not is_exact(eqn):
+            return outs
+        cut = partial(self.chains.extended, values, not is_exact(eqn))
+        return [cut(y) if is_inexact(y) and not is_concrete(y) else y for y in outs]
 
     def shake(self, y: Array, size: Callable, *operands: Array, keys: tuple = ()) -> Array:
         """Equal `keys` give equal errors, as equal operands do. Without any, each has its own."""

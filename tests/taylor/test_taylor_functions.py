@@ -1,6 +1,7 @@
 """Series of JAX's primitives, control flow and custom rules, against mpmath and nested jvp."""
 
 import math
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -180,6 +181,13 @@ def test_the_program_grows_no_faster_than_the_order():
 
     size = lambda n: len(list(equations(jax.make_jaxpr(D(f, order=n))(0.5).jaxpr)))
     assert size(32) <= 2 * size(16)
+
+
+def test_a_long_chain_is_cut_so_that_xla_can_fuse_it():
+    f = lambda x, xp: reduce(lambda y, _: xp.sin(y), range(7), x)
+    code = jax.make_jaxpr(lambda x: taylor(lambda x: f(x, jnp), 12)(x, 1.0))(0.5)
+    assert sum(eqn.primitive.name == "optimization_barrier" for eqn in code.eqns) == 2 * 12
+    assert_close(series(lambda x: f(x, jnp), 6, 0.5), exact(lambda x: f(x, mp), 6, 0.5))
 
 
 def test_nesting_with_other_operators_keeps_perturbations_apart():

@@ -73,7 +73,7 @@ def plot(radii, times, history, path):
     figure.savefig(path)
 
 
-def main(path="escape.png", steps=3000):
+def main(path="escape.png", steps=1500):
     rng, sizes = np.random.default_rng(0), pairwise([DIMENSION, 32, 32, 1])
     start = [(rng.normal(size=(m, n)) / m**0.5, rng.normal(size=n) / 2) for m, n in sizes]
     layers, history = train(start, steps)

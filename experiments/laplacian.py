@@ -4,13 +4,13 @@ The loss of a physics-informed network and its gradient in the weights, compiled
 network has four tanh layers of width 128, and the batch has 1,024 points. The loss is the mean
 square of the operator. Plain JAX is the best of the trace of `jax.hessian`, nested `jax.jvp` and
 `jax.experimental.jet`. folx is `forward_laplacian` with dense Jacobians, its setting for a network
-like this. Each gradient is checked against that of the trace of the Hessian.
+like this. The biharmonic is the Laplacian twice, beside nested `jax.hessian`. Each gradient is
+checked against that of the trace of the Hessian.
 """
 
 import folx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.jet import jet
 
 from experiments.harness import race, report, timed
@@ -56,7 +56,7 @@ def row(job, operators, dimension):
         "fdiff (ms)": 1e3 * seconds["fdiff"],
         "best plain JAX": best,
         "ratio to it": seconds["fdiff"] / seconds[best],
-        "ratio to folx": seconds["fdiff"] / seconds.get("folx", np.nan),
+        "ratio to folx": seconds["fdiff"] / seconds["folx"] if "folx" in seconds else "",
         "first answer (s)": first["fdiff"],
         "plain JAX's (s)": first[best],
     }
@@ -64,6 +64,6 @@ def row(job, operators, dimension):
 
 if __name__ == "__main__":
     once = {"fdiff": laplacian, "folx": by_folx, **PLAIN}
-    twice = {name: lambda f, L=once[name]: L(L(f)) for name in ("fdiff", "folx", "hessian")}
+    twice = {name: lambda f, L=once[name]: L(L(f)) for name in ("fdiff", "hessian")}
     rows = [row(f"Laplacian, {n} dimensions", once, n) for n in (3, 50)]
     report("laplacian", __doc__, {"A call": [*rows, row("biharmonic, 3 dimensions", twice, 3)]})

@@ -161,10 +161,11 @@ class Shaking(Walker):
         offsets = [self.used + k * count for k in range(len(parts))]
         self.used += len(parts) * count
         looping = any(eqn.primitive.name in ("scan", "while") for eqn in self.stack)
+        spares_data = self.spares_data  # The rule must not hold the walker, which holds tracers.
 
         def rule(primals: tuple, tangents: tuple) -> Any:
             (y, _, turn, *operands), (dy, pool, *_) = primals, tangents
-            if type(dy) is ad.Zero and self.spares_data:
+            if type(dy) is ad.Zero and spares_data:
                 return dy
             sizes = size(y, *operands)
             real, *imaginary = (

@@ -124,12 +124,13 @@ class _Whole(_Inside):
         if not is_inexact(y):
             return y
         self.used = salt = self.used + 1
+        count = len(operands)
 
         def rule(primals: tuple, tangents: tuple) -> Array:
             y, _, counts, turn, *rest = map(jnp.asarray, primals)
             places = turn * y.size + lax.iota(np.int32, y.size).reshape(y.shape)
-            noise = partial(_noise, tangents[1], rest[len(operands) :] or [places])
-            sizes = jnp.where(counts, size(y, *rest[: len(operands)]), 0)
+            noise = partial(_noise, tangents[1], rest[count:] or [places])
+            sizes = jnp.where(counts, size(y, *rest[:count]), 0)
             u = noise(salt) + 1j * noise(-salt) if jnp.iscomplexobj(y) else noise(salt)
             dy = ad.instantiate_zeros(tangents[0]) + u.astype(y.dtype) * sizes.astype(y.dtype)
             # An infinite mask, say, has no error, and zero times an infinite one would be NaN.

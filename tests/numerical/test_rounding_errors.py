@@ -195,6 +195,8 @@ def test_a_step_that_rounding_may_have_crossed():
 def test_it_composes():
     lanes = jax.jit(jax.vmap(rounding(growth)))(SMALL)
     assert_covers(lanes, EXPM1)
+    with jax.checking_leaks():
+        assert_covers(rounding(lambda x: lax.map(lambda x: growth(x)[None].sum(), x))(SMALL), EXPM1)
     f = lambda x: sum(rounding(lambda y: flat_rule("jvp")(y) + y * x)(x))
     assert jax.grad(f)(3.0) == 6
     assert_lowers_for_accelerators(lambda x: sum(rounding(growth)(x)), 1.0)

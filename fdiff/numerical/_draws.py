@@ -37,8 +37,8 @@ _IN_TURN = 1.5
 _ORTHOGONAL = {"eig", "eigh", "geqrf", "hessenberg", "qr", "schur", "svd", "tridiagonal"}
 # The derivative of code with one of these may not be the sensitivity of its result.
 _OPAQUE = CALLBACKS | {"bitcast_convert_type", "scan", "while"}
-# Where the slope is infinite, an operand's error `e` moves the result by at most `(2 e)**this`.
-_ROOTS = {"acos": 1 / 2, "acosh": 1 / 2, "asin": 1 / 2, "sqrt": 1 / 2, "cbrt": 1 / 3}
+# Where the slope is infinite, an operand's error moves the result by at most this root of twice it.
+_ROOTS = {**dict.fromkeys(["acos", "acosh", "asin", "sqrt"], lax.sqrt), "cbrt": lax.cbrt}
 _LOOPS = Loop | Repeat | RepeatTangent | Sweep | SweepTangent
 # Each operation that rounds becomes dozens, so XLA fuses no more than this many in a row.
 _LONGEST_CHAIN = 8
@@ -309,7 +309,7 @@ def _near_step(eqn: JaxprEqn, y: Array, dy: Array, xs: tuple, dxs: list) -> Arra
 def _steep(eqn: JaxprEqn, y: Array, dy: Array, xs: tuple, dxs: list) -> Array:
     if dxs[0] is None:
         return dy
-    most = (2 * abs(dxs[0])) ** _ROOTS[eqn.primitive.name]
+    most = _ROOTS[eqn.primitive.name](2 * abs(dxs[0]))
     return jnp.where(abs(dy) <= most, dy, most)
 
 

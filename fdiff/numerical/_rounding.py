@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from fdiff._errors import FdiffError
 from fdiff._tracing.closures import pruned
@@ -143,6 +143,8 @@ def _compiled(who: str, f: Callable, count: int) -> Callable:
     def errors(floats: list, frame: Frame, narrowed: tuple, line: Any) -> tuple[list[Array], Frame]:
         results = lambda *floats: split(_result(f, *frame.fill(floats)))[0]
         rows, lines = draws(pruned(results, *floats), floats, narrowed, count, line)
+        # Fused into their mean, the draws would take XLA's slow path for several indices.
+        rows = map(lax.optimization_barrier, rows)
         return [reduce(jnp.add, abs(row)) * (_MARGIN / count) for row in rows], split(lines)[1]
 
     def compiled(args: tuple, kwargs: dict, line: Any) -> tuple[list[Array], Frame]:

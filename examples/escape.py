@@ -18,7 +18,7 @@ import optax
 
 import fdiff
 
-DIMENSION, STIFFNESS, BATCH = 10, 6.0, 128
+DIMENSION, STIFFNESS, BATCH, STEPS = 10, 6.0, 128, 1500
 
 
 def mean_time(layers, x):
@@ -41,9 +41,9 @@ def points(key, count):
     return x / jnp.linalg.norm(x, axis=1, keepdims=True) * jax.random.uniform(second, (count, 1))
 
 
-@partial(jax.jit, static_argnums=1)
-def train(layers, steps):
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, steps))
+@jax.jit
+def train(layers):
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, STEPS))
     loss = lambda layers, xs: jnp.mean(jax.vmap(partial(imbalance, layers))(xs) ** 2)
 
     def step(carry, key):
@@ -52,7 +52,7 @@ def train(layers, steps):
         updates, state = optimizer.update(slopes, state)
         return (optax.apply_updates(layers, updates), state), value
 
-    keys = jax.random.split(jax.random.key(0), steps)
+    keys = jax.random.split(jax.random.key(0), STEPS)
     (layers, _), history = jax.lax.scan(step, (layers, optimizer.init(layers)), keys)
     return layers, history
 
@@ -73,10 +73,10 @@ def plot(radii, times, history, path):
     figure.savefig(path)
 
 
-def main(path="escape.png", steps=1500):
+def main(path="escape.png"):
     rng, sizes = np.random.default_rng(0), pairwise([DIMENSION, 32, 32, 1])
     start = [(rng.normal(size=(m, n)) / m**0.5, rng.normal(size=n) / 2) for m, n in sizes]
-    layers, history = train(start, steps)
+    layers, history = train(start)
     xs = points(jax.random.key(1), 200)
     radii, times = np.linalg.norm(xs, axis=1), jax.vmap(partial(mean_time, layers))(xs)
     print(f"mean time from the centre: {mean_time(layers, jnp.zeros(DIMENSION)):.4f}")

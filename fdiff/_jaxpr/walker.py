@@ -295,9 +295,10 @@ class Walker:
         return outs
 
     def _from(self, state: Any, jaxpr: Any, values: list[Value]) -> tuple[Any, list[Value]]:
-        self.state = state
+        outer, self.state = self.state, state
         outs = [self.settle(out) for out in self.run(jaxpr, values)]
-        return self.state, outs
+        state, self.state = self.state, outer  # No tracer of the inner code stays behind.
+        return state, outs
 
     @staticmethod
     def _by_lane(cond: Callable, body: Callable) -> tuple[Callable, Callable]:

@@ -14,5 +14,5 @@ def exact(radius):
 
 
 def test_the_network_learns_the_mean_time(float32):
-    radii, times = escape.main(path=None, steps=600)
+    radii, times = escape.main(path=None)
     np.testing.assert_allclose(times, list(map(exact, radii)), atol=0.02 * exact(0))

@@ -57,7 +57,7 @@ FUNCTIONS = [(getattr(jnp, name), getattr(mp, name)) for name in NAMES.split()] 
 
 
 # Up to order 12 the recurrences are written out, and beyond it they are loops.
-both_forms = lambda test: pytest.mark.every_case(pytest.mark.parametrize("order", [7, 13])(test))
+both_forms = pytest.mark.parametrize("order", [7, 13])
 
 
 @both_forms
@@ -68,6 +68,7 @@ def test_elementary_functions(order):
         assert_close(column, exact(lambda x, f=f: f(inner(x)), order, 0.5))
 
 
+@pytest.mark.every_case
 @both_forms
 def test_polynomials_of_low_degree_meet_every_kind_of_rule(order):
     def f(x, xp):

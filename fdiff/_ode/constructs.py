@@ -108,7 +108,8 @@ class Flow(Integration):
 
     def truncation(self, args: tuple, outs: tuple) -> tuple:
         # An error made while a component was large remains as it passes through zero.
-        return super().truncation(args, (jax.lax.cummax(jnp.abs(outs[0])), NO_TANGENT))
+        peaks, report = jax.lax.cummax(jnp.abs(outs[0])), jax.tree.map(lambda _: None, outs[1])
+        return super().truncation(args, peaks), report
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         ys, report = outs = self(*args)

@@ -29,6 +29,7 @@ from fdiff._taylor.expansion import Expansion
 from fdiff._taylor.nested import nested
 from fdiff._taylor.series import (
     WRITTEN_OUT,
+    Series,
     Value,
     as_series,
     coefficient,
@@ -116,7 +117,7 @@ def _with_rates(values: list[Value]) -> list[Value]:
 
 def _integrals(ys: list[Any], rates: list[Value], order: int) -> list[Value]:
     floating, frame = split(ys)
-    return frame.fill([integrated(y, rate, order) for y, rate in zip(floating, rates)])
+    return frame.fill([Series(y, integrated(rate, order)) for y, rate in zip(floating, rates)])
 
 
 def _solution(ys: list[Any], rates_at: Callable, order: int) -> list[Value]:

@@ -117,12 +117,12 @@ def differentiated(x: Series) -> Value:
     return series(x.tail[0], [k * term for k, term in enumerate(x.tail[1:], 2)])
 
 
-def integrated(y: Any, rate: Value, order: int) -> Series:
-    """The series of this order through `y`, from its derivative."""
+def integrated(rate: Value, order: int) -> Any:
+    """The tail of a series of this order, from its derivative."""
     if order <= WRITTEN_OUT:
-        return series(y, [term / k for k, term in enumerate(terms(rate), 1)])
+        return tuple(jnp.divide(term, k) for k, term in enumerate(terms(rate), 1))
     rates = stack(rate, order - 1)
-    return series(y, rates / (powers(rates) + 1).astype(rates.dtype))
+    return rates / (powers(rates) + 1).astype(rates.dtype)
 
 
 def coefficient(x: Array, k: Array) -> Array:

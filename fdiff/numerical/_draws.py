@@ -155,6 +155,8 @@ class _Whole(_Inside):
         name = eqn.primitive.name
         if name == "stop_gradient":
             return values
+        if name == "custom_vmap_call":  # Its rule would take the draws for lanes.
+            return self.run(eqn.params["call"], values)
         if not any(is_inexact(out.aval) for out in eqn.outvars):
             return bind(eqn, lax.stop_gradient(values))
         if name in ELEMENTWISE and all(_is_real(x.aval) for x in (*eqn.invars, *eqn.outvars)):

@@ -93,6 +93,7 @@ ROUTES = {
         lambda x: lax.while_loop(lambda y: y == 0, lambda _: growth(x), 0.0)
     ),
     "a gradient": jax.grad(lambda x: (jnp.exp(x) - x).sum()),
+    "a batching rule": jax.custom_batching.sequential_vmap(growth),
     "no arguments": lambda _: growth(jnp.asarray(SMALL)),
     "complex": lambda x: growth(x + 0j).real,
 }

@@ -5,7 +5,7 @@ array with what the pass tracks beside it (a series, a probe, a blame).
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
@@ -144,6 +144,13 @@ def checkpointed(eqn: JaxprEqn, f: Callable) -> Callable:
     """`f` with the settings of this checkpoint."""
     prevent_cse = eqn.params["prevent_cse"] is not False
     return jax.checkpoint(f, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+
+
+def by_platform(eqn: JaxprEqn, branches: Sequence[Any], run: Callable) -> list[Value]:
+    """A `cond` that chooses by platform, with `run(branch)` for each of these branches."""
+    pairs = zip(branches, eqn.params["branches_platforms"])
+    arms = {name: partial(run, branch) for branch, names in pairs for name in names or ["default"]}
+    return lax.platform_dependent(**arms)
 
 
 def contains(jaxpr: Jaxpr, names: Container[str]) -> bool:

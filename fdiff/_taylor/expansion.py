@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.construct import Construct
-from fdiff._jaxpr.walker import Scan, Walker, While, bind
+from fdiff._jaxpr.walker import Scan, Walker, While, bind, by_platform
 from fdiff._taylor.reach import Reach, is_flat
 from fdiff._taylor.series import (
     Series,
@@ -129,9 +129,4 @@ class Expansion(Walker):
         return [_Settled(branch, moving) for branch in eqn.params["branches"]]
 
     def by_platform(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
-        arms = {
-            platform: lambda branch=branch: self.run(branch, values)
-            for branch, platforms in zip(self._alike(eqn, values), eqn.params["branches_platforms"])
-            for platform in platforms or ["default"]
-        }
-        return lax.platform_dependent(**arms)
+        return by_platform(eqn, self._alike(eqn, values), lambda branch: self.run(branch, values))

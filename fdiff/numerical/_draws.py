@@ -20,7 +20,7 @@ from fdiff._errors import FdiffError
 from fdiff._jaxpr.construct import Call, Construct
 from fdiff._jaxpr.precision import PRODUCTS
 from fdiff._jaxpr.rounding import SUMS, Shaking, error_of, half_ulps, is_exact, pools, shake_p
-from fdiff._jaxpr.walker import CALLBACKS, ELEMENTWISE, Rewriter, bind, contains
+from fdiff._jaxpr.walker import CALLBACKS, ELEMENTWISE, Rewriter, bind, by_platform, contains
 from fdiff._loop.counted import Repeat, RepeatTangent, Sweep, SweepTangent
 from fdiff._loop.loop import Loop
 from fdiff._taylor import taylor
@@ -157,6 +157,9 @@ class _Whole(_Inside):
             return values
         if name == "custom_vmap_call":  # Its rule would take the draws for lanes.
             return self.run(eqn.params["call"], values)
+        if name == "cond":
+            run = lambda branch: self._from(self.state, branch, values[1:])[1]
+            return by_platform(eqn, eqn.params["branches"], run)
         if not any(is_inexact(out.aval) for out in eqn.outvars):
             return bind(eqn, lax.stop_gradient(values))
         if name in ELEMENTWISE and all(_is_real(x.aval) for x in (*eqn.invars, *eqn.outvars)):

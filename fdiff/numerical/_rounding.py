@@ -144,7 +144,7 @@ def _compiled(who: str, f: Callable, count: int) -> Callable:
         results = lambda *floats: split(_result(f, *frame.fill(floats)))[0]
         rows, lines = draws(pruned(results, *floats), floats, narrowed, count, line)
         # Fused into their mean, the draws would take XLA's slow path for several indices.
-        rows = map(lax.optimization_barrier, rows)
+        rows = list(map(lax.optimization_barrier, rows))
         return [reduce(jnp.add, abs(row)) * (_MARGIN / count) for row in rows], split(lines)[1]
 
     def compiled(args: tuple, kwargs: dict, line: Any) -> tuple[list[Array], Frame]:

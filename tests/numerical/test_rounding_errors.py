@@ -94,6 +94,7 @@ ROUTES = {
     ),
     "a gradient": jax.grad(lambda x: (jnp.exp(x) - x).sum()),
     "a batching rule": jax.custom_batching.sequential_vmap(growth),
+    "by platform": lambda x: lax.platform_dependent(x, tpu=jnp.expm1, default=growth),
     "no arguments": lambda _: growth(jnp.asarray(SMALL)),
     "complex": lambda x: growth(x + 0j).real,
 }

@@ -29,7 +29,8 @@ def inspected(x):
 
 
 def placed_callback(x):
-    first = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    with jax.ensure_compile_time_eval():
+        first = jnp.zeros(()).sharding
     io_callback(lambda _: None, None, jax.lax.stop_gradient(x), sharding=first)
     return x
 

@@ -5,6 +5,8 @@ array with what the pass tracks beside it (a series, a probe, a blame).
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import partial, reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -67,6 +69,14 @@ _CALLS = {
 _ENTERED = {"jit", "closed_call", "eval_jaxpr", "remat2", "scan", "while", "cond", construct_p.name}
 # Calls to the host that return values.
 CALLBACKS = frozenset({"io_callback", "pure_callback"})
+_ELEMENTWISE = """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
+    atanpi bessel_i0e bessel_i1e cbrt ceil clamp complex conj convert_element_type copy cos cosh
+    cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma ge gt igamma igammac
+    imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max min mul
+    name ne neg nextafter not one_minus_square or polygamma pow real reduce_precision
+    regularized_incomplete_beta rem round rsqrt select_n sign sin sinh sinpi sqrt square sub tan
+    tanh tanpi xor zeta"""
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
 def is_entered(eqn: JaxprEqn) -> bool:
@@ -134,6 +144,13 @@ def checkpointed(eqn: JaxprEqn, f: Callable) -> Callable:
     """`f` with the settings of this checkpoint."""
     prevent_cse = eqn.params["prevent_cse"] is not False
     return jax.checkpoint(f, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+
+
+def by_platform(eqn: JaxprEqn, branches: Sequence[Any], run: Callable) -> list[Value]:
+    """A `cond` that chooses by platform, with `run(branch)` for each of these branches."""
+    pairs = zip(branches, eqn.params["branches_platforms"])
+    arms = {name: partial(run, branch) for branch, names in pairs for name in names or ["default"]}
+    return lax.platform_dependent(**arms)
 
 
 def contains(jaxpr: Jaxpr, names: Container[str]) -> bool:
@@ -285,9 +302,10 @@ class Walker:
         return outs
 
     def _from(self, state: Any, jaxpr: Any, values: list[Value]) -> tuple[Any, list[Value]]:
-        self.state = state
+        outer, self.state = self.state, state
         outs = [self.settle(out) for out in self.run(jaxpr, values)]
-        return self.state, outs
+        state, self.state = self.state, outer  # No tracer of the inner code stays behind.
+        return state, outs
 
     @staticmethod
     def _by_lane(cond: Callable, body: Callable) -> tuple[Callable, Callable]:
@@ -302,9 +320,9 @@ class Walker:
 
 
 class Flags(Walker):
-    """A pass that runs nothing. Its values are booleans, which spread by the rule in `default`."""
+    """A pass that runs nothing. Its values are booleans or sets, which `default` spreads."""
 
-    def lift(self, constant: Any) -> bool:
+    def lift(self, constant: Any) -> Any:
         return False
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[bool]) -> list[bool]:
@@ -319,7 +337,7 @@ class Flags(Walker):
     def cond(
         self, eqn: JaxprEqn, branches: Sequence[Any], index: bool, values: list[bool]
     ) -> list[bool]:
-        return [any(outs) for outs in zip(*(self.run(branch, values) for branch in branches))]
+        return [reduce(or_, outs) for outs in zip(*(self.run(arm, values) for arm in branches))]
 
     def repeated(
         self, body: Any, consts: Sequence[bool], carry: list[bool], xs: Sequence[bool] = ()
@@ -327,7 +345,7 @@ class Flags(Walker):
         """The outputs of a loop's body, with each carried value that moves at any step."""
         while True:
             outs = self.run(body, [*consts, *carry, *xs])
-            reached = [old or new for old, new in zip(carry, outs)]
+            reached = list(map(or_, carry, outs))
             if reached == carry:
                 return carry + outs[len(carry) :]
             carry = reached

@@ -32,7 +32,7 @@ from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads, leaves
 from fdiff._taylor.nested import OrderError, nested
 from fdiff._tracing.closures import pruned, stage
 from fdiff._tracing.refusals import restated
-from fdiff._tracing.trees import is_finite, perturbed
+from fdiff._tracing.trees import is_finite, is_inexact, perturbed
 
 # Each order doubles the state, and the number of integrations to compile.
 MAX_ORDER = 6
@@ -61,6 +61,10 @@ class Integration(Construct):
         # The constructs that a linear map applies have its lanes too, and count them.
         lanes = 1 if isinstance(self, _Linear) else count
         return replace(self, settings=self.settings._replace(lanes=lanes))
+
+    def truncation(self, args: tuple, outs: Any) -> Any:
+        allowed = lambda y: args[0].rtol * jnp.abs(y) if is_inexact(y) else None
+        return jax.tree.map(allowed, outs)
 
     def sibling(self, kind: type, higher: int = 0, **fields: Any) -> Any:
         return kind(self.settings, self.order + higher, site=self.site, **fields)
@@ -105,6 +109,11 @@ class Flow(Integration):
 
     def result(self, problem: Problem) -> tuple:
         return forward.blank(problem, self.settings)
+
+    def truncation(self, args: tuple, outs: tuple) -> tuple:
+        # An error made while a component was large remains as it passes through zero.
+        peaks, report = jax.lax.cummax(jnp.abs(outs[0])), jax.tree.map(lambda _: None, outs[1])
+        return super().truncation(args, peaks), report
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         ys, report = outs = self(*args)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.construct import Construct
-from fdiff._jaxpr.walker import Scan, Walker, While, bind
+from fdiff._jaxpr.walker import Scan, Walker, While, bind, by_platform
 from fdiff._taylor.reach import Reach, is_flat
 from fdiff._taylor.series import (
     Series,
@@ -18,6 +18,7 @@ from fdiff._taylor.series import (
     head,
     moves,
     recurrence,
+    series,
     stack,
 )
 from fdiff._tracing.closures import Closure, stage
@@ -55,9 +56,9 @@ class Expansion(Walker):
         super().__init__()
         self.order, self.loops = order, loops
 
-    def lowered(self, in_loop: bool = False) -> "Expansion":
-        """The walker for a derivative, which is needed to one order less."""
-        walker = type(self)(self.order - 1, self.loops + in_loop)
+    def lowered(self, in_loop: bool = False, by: int = 1) -> "Expansion":
+        """The walker for a derivative, which is needed to a lower order."""
+        walker = type(self)(self.order - by, self.loops + in_loop)
         walker.stack = list(self.stack)
         return walker
 
@@ -81,13 +82,13 @@ class Expansion(Walker):
         residual is that Jacobian times coefficient `k` of `x`, plus terms in the lower ones.
         """
 
-        series = lambda stacks: [Series(x, s[..., 1:]) for x, s in zip(x0, stacks)]
+        so_far = lambda stacks: [series(x, s[..., 1:]) for x, s in zip(x0, stacks)]
 
         def step(stacks: list[Array], k: Array) -> list[Array]:
-            rest = residual(series(stacks))
+            rest = residual(so_far(stacks))
             return solve([-coefficient(stack(r, self.order), k) for r in rest])
 
-        return series(recurrence(step, x0, self.order))
+        return so_far(recurrence(step, x0, self.order))
 
     def settled(self, values: Sequence[Value], moving: Sequence[bool]) -> list[Value]:
         return [as_series(x, self.order) if m else head(x) for x, m in zip(values, moving)]
@@ -128,9 +129,4 @@ class Expansion(Walker):
         return [_Settled(branch, moving) for branch in eqn.params["branches"]]
 
     def by_platform(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
-        arms = {
-            platform: lambda branch=branch: self.run(branch, values)
-            for branch, platforms in zip(self._alike(eqn, values), eqn.params["branches_platforms"])
-            for platform in platforms or ["default"]
-        }
-        return lax.platform_dependent(**arms)
+        return by_platform(eqn, self._alike(eqn, values), lambda branch: self.run(branch, values))

@@ -30,6 +30,7 @@ nav:
       - Taylor mode: taylor.md
       - Reference backend: reference.md
       - Testing: testing.md
+      - Rounding errors: rounding.md
   - When something goes wrong: troubleshooting.md
   - API: api.md
   - Limits: limits.md

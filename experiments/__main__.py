@@ -11,10 +11,9 @@ from experiments.harness import RESULTS, ROOT, markdown
 
 BENCHMARKS = """small_solves leader_chain hypergradients batches bratu solver_scaling robustness
     nist planted families planted_constraints hock_schittkowski constrained saddle_particle
-    loop_gradient lotka_volterra stiff diffusion ensembles switching quadrature hidden
-    accelerator
-    first_answers matrices kinks finite_differences sparse factorisations
-    taylor nested_programs audit demo"""
+    loop_gradient lotka_volterra stiff diffusion ensembles switching quadrature hidden accelerator
+    first_answers matrices kinks finite_differences sparse factorisations taylor low_orders
+    laplacian rounding_errors nested_programs audit demo"""
 
 # A table of more rows is detail, and stays in the stored results.
 LONGEST = 16

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from fdiff._jaxpr.walker import Scan, Walker, While, equations
+from fdiff._jaxpr.walker import ELEMENTWISE, Scan, Walker, While, equations
 from fdiff._switch.steep import steep_operands
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
@@ -44,14 +44,12 @@ _COPIES = {"convert_element_type", "broadcast_in_dim", "copy"}
 _DEPTH = 8
 _TIME, _STATE, _OPAQUE = 1, 2, 4
 # A slope is sure to pass through these, cheaply. What follows any other operation is opaque.
-_ELEMENTARY = """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    broadcast_in_dim cbrt ceil clamp complex concatenate cond conj convert_element_type copy cos
-    cosh cumsum custom_jvp_call digamma div dot_general dynamic_slice dynamic_update_slice eq erf
-    erf_inv erfc exp exp2 expm1 floor gather ge gt imag integer_pow iota is_finite jit le le_to
-    lgamma log log1p logistic lt lt_to max min mul ne neg not or pad pow real reduce_and reduce_max
-    reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt scan scatter scatter-add
-    select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh tile
-    transpose unstack""".split()  # noqa: SIM905
+_STRUCTURAL = """broadcast_in_dim concatenate cond cumsum custom_jvp_call dot_general dynamic_slice
+    dynamic_update_slice gather iota jit pad polynomial reduce_and reduce_max reduce_min reduce_or
+    reduce_prod reduce_sum reshape rev scan scatter scatter-add slice split squeeze stack
+    stop_gradient tile transpose unstack"""
+_SPECIAL = {"igamma", "igammac", "nextafter", "polygamma", "regularized_incomplete_beta", "zeta"}
+_ELEMENTARY = ELEMENTWISE - _SPECIAL | set(_STRUCTURAL.split())
 # An operation on more elements than this that follow the state, as in a network or a discretised
 # field, is left to error control.
 _FEW = 32

@@ -18,7 +18,7 @@ from jax import Array
 SATURATING, POWER, SINGULAR = KINDS = "saturating", "power", "singular"
 _SATURATES = {"atan", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "logistic", "sinh", "tanh"}
 # Primitive -> the operand that it divides by, or takes a root or a logarithm of.
-_SINGULAR = {"cbrt": 0, "div": 1, "log": 0, "log1p": 0, "rsqrt": 0, "sqrt": 0}
+_SINGULAR = {"cbrt": 0, "div": 1, "log": 0, "log1p": 0, "log2": 0, "rsqrt": 0, "sqrt": 0}
 # From this exponent on, a power is as steep as the exponential of its logarithm.
 _HIGH_POWER = 8
 # Samples resolve an argument that moves by no more than this many units between them.

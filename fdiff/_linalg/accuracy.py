@@ -51,15 +51,17 @@ def weakest(factors: Any, probe: Any) -> tuple[Any, Any]:
 def refined(factors: Any, product: Callable, b: Any, transposed: bool, enough: float) -> tuple:
     """The solutions, and a column of their last relative corrections.
 
-    Corrections go on for as long as they halve, until they are small `enough`.
+    Corrections go on for as long as they halve, until they are small `enough`, both in the
+    balanced units and in the user's.
     """
     xp, unit = b.__array_namespace__(), 1 / factors.rows if transposed else factors.columns
-    length = lambda x: abs(x / unit).max(1, keepdims=True)
+    length, tiny = lambda x: abs(x).max(1, keepdims=True), np.finfo(b.dtype).tiny
 
     def corrected(state: tuple) -> tuple:
         x, change, _ = state
         step = factors.solve(b - product(x), transposed)
-        return x + step, length(step) / (length(x + step) + np.finfo(b.dtype).tiny), change
+        shares = (length(step / u) / (length((x + step) / u) + tiny) for u in (unit, 1))
+        return x + step, xp.maximum(*shares), change
 
     going = lambda state: ((state[1] > enough) & (state[1] < state[2] / 2)).any()
     # The first step is the whole solution, a relative change of one.

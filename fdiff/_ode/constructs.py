@@ -123,7 +123,7 @@ class Flow(Integration):
             problem = replace(problem, events=jnp.where(ended, report.events, -1))
         if report.gauge and not problem.gauge:
             gauge = jax.lax.stop_gradient(report.gauge)
-            problem = replace(problem, atol=gauge.floor, gauge=gauge)
+            problem = replace(problem, gauge=gauge)
         if self.lenient:
             return outs, (self._tangent_where_reached(problem, direction, ys), _still(report))
         dys = self.tangent(problem, direction, ys)

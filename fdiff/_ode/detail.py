@@ -9,7 +9,7 @@ from jax import Array, lax
 from fdiff._device.lanes import read
 from fdiff._ode.steps import Arc, Equation, Step, is_brief, shortest
 from fdiff._ode.system import Mode, System
-from fdiff._switch.steep import SPENT, Steep, between
+from fdiff._switch.steep import KINK, SINGULAR, SPENT, Steep, between
 from fdiff._tracing.closures import pruned
 
 # A step over a feature is tried again up to this share of the way there, within these shares of
@@ -37,7 +37,8 @@ class Sight(NamedTuple):
 
 def sight(system: System, arc: Arc, mode: Mode) -> Sight:
     """From the steep arguments at the step's two ends."""
-    arc, singular, h = arc.head(system.width), system.singular, arc.t1 - arc.t0
+    arc, h = arc.head(system.width), arc.t1 - arc.t0
+    singular, kinks = system.marked(SINGULAR, KINK), system.marked(KINK)
     steep = pruned(lambda y, t: system.steep(y, t, mode), arc.y0, arc.t0)
     chord = arc.y1 - arc.y0
     at = lambda y, t, dy: Steep(*jax.jvp(steep, (y, t), (dy, h)))
@@ -53,7 +54,14 @@ def sight(system: System, arc: Arc, mode: Mode) -> Sight:
     lost = hides & spent
     blur = jnp.abs(first.slope) * (shortest(arc.t0) / h) / (_BLUR * system.problem.rtol)
     blurred = blur > jnp.where(singular, jnp.abs(first.value), 1 / (abs(first.value) < SPENT))
-    return Sight(hides.any() & ~spent, growth, (lost & gap.peak).any(), lost.any(), blurred.any())
+    doubted = hides.any() & ~spent
+    if kinks.any():  # A pulse may lie between two kinks, so a step ends there.
+        crossed = kinks & (jnp.sign(first.value) * jnp.sign(last.value) < 0)
+        early, late = jnp.where(crossed, zero, 1).min(), jnp.where(crossed, zero, 0).max()
+        apart = (late - early > jnp.finfo(h.dtype).eps ** 0.5) & ~is_brief(arc.t0, h)
+        middle = jnp.minimum((early + late) / 2, _APPROACH)
+        doubted, growth = doubted | apart, jnp.where(apart, jnp.minimum(growth, middle), growth)
+    return Sight(doubted, growth, (lost & gap.peak).any(), lost.any(), (blurred & ~kinks).any())
 
 
 def first_missed(

@@ -39,7 +39,7 @@ def trajectory(problem: Problem, settings: Settings) -> tuple[Array, Report]:
 
 
 def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
-    """The integration is repeated if an element has stayed far below the guess of its size."""
+    """The integration is repeated if one of the gauge's guesses proves wrong."""
     problem, first = march.problem, march.start()
 
     def again(state: tuple, kept: tuple, live: Array) -> tuple[tuple, tuple]:
@@ -51,8 +51,10 @@ def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
         lower = lowered(problem.atol, SHARE * problem.rtol * report.gauge.peak)
         floor = jnp.where(gauge.guessed, report.gauge.floor, gauge.floor)
         coarse = (tally.error > allowed) & (floor > allowed) & (floor > lower) & (allowed > 0)
-        going = coarse.any() & (report.status != Status.MAX_STEPS)
-        gauge = gauge._replace(floor=jnp.minimum(floor, lower), guessed=jnp.bool(False))
+        going = (coarse.any() | report.gauge.revived) & (report.status != Status.MAX_STEPS)
+        floor = jnp.minimum(floor, lower)
+        gauge = gauge._replace(floor=floor, guessed=gauge.guessed & ~coarse.any())
+        gauge = gauge._replace(depth=gauge.depth * ~report.gauge.revived)
         return (count + 1, going, gauge), choose(live, (ys, report), kept)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
@@ -65,7 +67,8 @@ def blank(problem: Problem, settings: Settings) -> tuple[ShapeDtypeStruct, Repor
     like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
     each = like(problem.atol.shape)
-    gauge = Gauge(each, each, each, like((), bool)) if settings.gauged else None
+    flags = like(each.shape, bool), scalar, like((), bool), like((), bool)
+    gauge = Gauge(each, each, each, *flags) if settings.gauged else None
     report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar, gauge)
     return like(problem.ts.shape + problem.y0.shape), report
 

@@ -1,8 +1,9 @@
 """The default `atol`, which follows the size of each element of the state.
 
 It is a share of `rtol` times the element's peak so far, and falls as the element decays, so that a
-small value keeps its digits. An element that starts at zero has no size yet, so it gets a *floor*,
-which is a guess that is checked afterwards. No tolerance is below an element's own rounding.
+small value keeps its digits. No tolerance is below an element's own rounding. Two guesses save
+steps, and are checked afterwards: that an element which starts at zero will rise above its *floor*,
+and that one which has decayed to nothing will not come back.
 """
 
 from typing import Any, NamedTuple
@@ -21,8 +22,8 @@ from fdiff._tracing.scattered import scattered
 SHARE = 0.01
 # An element that has decayed is followed to this many times `rtol` of what is left of it.
 _DECAYED = 10
-# Unless a threshold may lie there, down to an error of this share of its peak.
-_DEPTH = 1e-20
+# At first, unless a threshold may lie there, down to an error of this share of its peak.
+DEPTH = 1e-20
 # No floor is below this share of the guess. Following a front from underflow would never end.
 _RANGE = 1e-30
 # The noise is this many times the rounding of one step, which lets the next steps be longer.
@@ -47,21 +48,27 @@ def first_floor(leaves: list[Array], rtol: Array) -> Array:
 
 
 class Gauge(NamedTuple):
-    """While the floor is only `guessed`, it may rise for an element that cannot leave zero."""
+    """While the floor is only `guessed`, it may rise for an element that cannot leave zero.
+
+    An element has `sunk` once it is below the `depth`, and has `revived` if it comes up again.
+    """
 
     floor: Array
     noise: Array
     peak: Array
+    sunk: Array
+    depth: Array
+    revived: Array
     guessed: Array
 
     def earned(self, rtol: Array) -> Array:
         """The `atol` of the element's own size and rounding."""
         return jnp.maximum(self.noise, SHARE * rtol * self.peak)
 
-    def atol(self, y: Array, rtol: Array, thresholds: bool, brief: Array) -> Array:
+    def atol(self, y: Array, rtol: Array, brief: Array) -> Array:
         """A `brief` step is spared the decay: one that ends in finite time cannot be followed."""
         share, limits = _DECAYED * rtol, jnp.finfo(y.dtype)
-        least = jnp.maximum(_DEPTH * (not thresholds) * self.peak, limits.tiny / limits.eps)
+        least = jnp.maximum(self.depth * self.peak, limits.tiny / limits.eps)
         decayed = share * jnp.abs(y) + least + self.noise
         usual = jnp.maximum(self.floor, self.earned(rtol))
         return jnp.where(~brief & (self.floor < share * self.peak), usual.clip(max=decayed), usual)
@@ -71,13 +78,18 @@ class Gauge(NamedTuple):
         counts = (2 * noise > tolerance) & (noise < jnp.inf)
         return self._replace(noise=jnp.maximum(self.noise, jnp.where(counts, noise, 0)))
 
-    def freed(self, error: Array, brief: Array) -> "Gauge":
+    def freed(self, error: Array, brief: Array, guess: Array) -> "Gauge":
         """After a step with this `error`. At a kink, none is small beside an element near zero."""
-        held = self.guessed & brief & (self.peak <= abs(error) / SHARE) & jnp.isfinite(error)
-        return self._replace(floor=jnp.maximum(self.floor, jnp.where(held, abs(error), 0)))
+        error = jnp.abs(error)
+        held = self.guessed & brief & ((SHARE * self.peak <= error) | (error <= guess))
+        floor = jnp.where(held & (error < jnp.inf), error, 0)
+        return self._replace(floor=jnp.maximum(self.floor, floor))
 
-    def after(self, y: Array) -> "Gauge":
-        return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)))
+    def after(self, y: Array, rtol: Array) -> "Gauge":
+        size, bottom = _DECAYED * rtol * jnp.abs(y), self.depth * self.peak
+        sunk = self.sunk | (size < bottom) & (y != 0) & (self.noise < bottom)
+        revived = self.revived | (sunk & (SHARE * size > bottom)).any()
+        return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)), sunk=sunk, revived=revived)
 
 
 def rounding(rate: Closure, y: Array, t: Array, *rest: Any) -> Array:

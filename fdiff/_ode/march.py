@@ -10,7 +10,7 @@ from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
 from fdiff._ode.detail import Sight, first_missed, sight
 from fdiff._ode.explicit import explicit
-from fdiff._ode.gauge import SHARE, Gauge, lowered, rounding
+from fdiff._ode.gauge import DEPTH, SHARE, Gauge, lowered, rounding
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
 from fdiff._ode.search import Found, Point, Survey, search
 from fdiff._ode.steps import Arc, Equation, Step, is_brief, shortest, stopped
@@ -18,6 +18,7 @@ from fdiff._ode.stiff import STIFF
 from fdiff._ode.system import Crossing, Mode, System
 from fdiff._ode.tableaux import DOP853, TSIT5
 from fdiff._ode.watch import is_torn, watch_for
+from fdiff._switch.decisions import FEW
 from fdiff._tracing.packing import overlaid
 
 METHODS = {"tsit5": explicit(TSIT5), "dop853": explicit(DOP853), "stiff": STIFF}
@@ -34,6 +35,8 @@ _UNKNOWN_SCALE = 1e-4
 # Crossings pile up if this many, beyond one for each level, each follow the last within this many
 # of the shortest steps.
 _STREAK, _INSTANT = 100, 8
+# The slope of an exponential is the first power of its value, and that of a parabola the root.
+_FADES = 0.75
 # The rounding of the rate is measured once in so many steps, and in each that is brief.
 _MEASURED = 32
 
@@ -141,7 +144,7 @@ class March:
         if system.levels:
             seen = system.base.reading(y[: system.width], t, mode, problem.parameters)
             mode = mode._replace(cells=seen.cell)
-        if system.levels or system.singular.size:
+        if system.levels or system.marked().size:
             h = jnp.minimum(h, _FIRST_SHARE * span)
         reused = slope if self.method is not STIFF and not system.crosses else None
         output = (ts == t).sum(dtype=jnp.int32) if ts.size > 2 and system.is_forced else None
@@ -149,15 +152,19 @@ class March:
         return Cursor(t, y, reused, h, mode, output, zero, zero, status, course, gauge)
 
     def _first_gauge(self, reach: Array) -> Gauge:
-        """An element that starts at zero is guessed to grow no further than its first `reach`."""
+        """An element that starts at zero is followed from nothing, since it may be a seed.
+
+        Among many, that would mean every front. It is then guessed to grow to its first `reach`.
+        """
         problem, floor, width = self.problem, self.problem.atol, self.system.width
-        peak = jnp.abs(problem.y0[:width])
+        peak, yes = jnp.abs(problem.y0[:width]), jnp.bool(True)
         if problem.gauge:
-            return problem.gauge._replace(peak=peak, guessed=jnp.bool(False))
-        if problem.charge is None:
-            wanted = jnp.where(peak == 0, SHARE * problem.rtol * jnp.abs(reach[:width]), 0)
-            floor = jnp.minimum(floor, lowered(floor, wanted))
-        return Gauge(floor, 0 * floor, peak, jnp.bool(True))
+            return problem.gauge._replace(peak=peak, guessed=yes)
+        wanted = SHARE * problem.rtol * jnp.abs(reach[:width]) * (problem.charge is None)
+        wanted = wanted if width > FEW else jnp.full_like(floor, jnp.finfo(floor.dtype).tiny)
+        floor = jnp.where(peak == 0, jnp.minimum(floor, lowered(floor, wanted)), floor)
+        depth = jnp.asarray(0 if self.system.base.follows_state.any() else DEPTH, floor.dtype)
+        return Gauge(floor, 0 * floor, peak, peak < 0, depth, ~yes, yes)
 
     def advance(
         self, at: Cursor, atol: Array, budget: Array | int
@@ -165,15 +172,15 @@ class March:
         """The next cursor, the step that was tried, whether it was accepted, and its error."""
         problem, course, system = self.problem, at.course, self.system
         if at.gauge:
-            traits = problem.rtol, bool(system.base.follows_state.any()), is_brief(at.t, at.h)
-            atol = overlaid(atol, at.gauge.atol(at.y[: system.width], *traits))
+            own = at.gauge.atol(at.y[: system.width], problem.rtol, is_brief(at.t, at.h))
+            atol = overlaid(atol, own)
         mode = at.mode.thawed(course.thawed) if course else at.mode
         arc, equation, step = self._attempt(at, mode, atol)
         excess = equation.excess(step.error, at.y, step.end)
         stride, found = Stride(arc, at.mode, arc.t1, arc.y1, None, None), None
         if course:
             stride, found, excess = self._cut(at, stride, equation, step, excess)
-        seen = sight(system, arc, mode) if system.singular.size else None
+        seen = sight(system, arc, mode) if system.marked().size else None
         accepted, h, failures = self._judged(at, arc, excess, seen, found)
         output = at.output
         if output is not None:
@@ -189,9 +196,8 @@ class March:
         spent = at.steps + 1 - (course.crossings if course else 0) >= budget
         arrived = accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED
         status = first_of(*failures, arrived, *stopped(excess, stuck, spent))
-        gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen).after(
-            y[: system.width]
-        )
+        gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen)
+        gauge = gauge and gauge.after(y[: system.width], problem.rtol)
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
         if course and found:
@@ -200,7 +206,9 @@ class March:
                 slack=jnp.where(accepted, found.survey.slack, course.slack),
                 thawed=~accepted & (course.thawed | jnp.isinf(excess)),
                 longest=jnp.maximum(course.longest, t - at.t),
-                error=jnp.maximum(course.error, error),
+                error=jnp.maximum(
+                    course.error * jnp.where(accepted, _fading(arc, error.size), 1), error
+                ),
             )
             after = after._replace(course=course)
             after, stride = self._crossed(at, after, stride, found, atol, accepted)
@@ -252,9 +260,10 @@ class March:
         """A derivative has the noise that the solution ended with, and measures nothing."""
         gauge, width = at.gauge, self.system.width
         assert gauge is not None
+        brief, own = is_brief(at.t, h), at.y[:width]
+        gauge = gauge.freed(step.error[:width], brief, self.problem.atol)
         if self.problem.gauge:
             return gauge
-        brief, own = is_brief(at.t, h), at.y[:width]
         # To excuse the rounding in a pulse that the time cannot resolve would give a wrong area.
         sharp = ~seen.blurred if seen else True
         due = sharp & (brief | (at.steps % _MEASURED == _MEASURED - 1))
@@ -266,7 +275,7 @@ class March:
             noise = jnp.maximum(damped, jnp.where(sharp, step.noise[:width], 0))
         if self.settings.roundoff:  # Coarse arithmetic is no excuse for missing a given `rtol`.
             noise *= jnp.minimum(self.problem.rtol / self.settings.noise, 1)
-        return gauge.raised(noise, tolerance).freed(step.error[:width], brief)
+        return gauge.raised(noise, tolerance)
 
     def _attempt(self, at: Cursor, mode: Mode, atol: Array) -> tuple[Arc, Equation, Step]:
         system, problem = self.system, self.problem
@@ -364,6 +373,14 @@ class March:
         return at._replace(
             status=jnp.where((at.status == Status.CONVERGED) & wrong, code, at.status)
         )
+
+
+def _fading(arc: Arc, size: int) -> Array:
+    """Where an element decays exponentially, its slope and its error shrink with it; else 1."""
+    arc = arc.head(size)
+    ratio, chord = arc.y1 / arc.y0, arc.y1 - arc.y0
+    slowing = (chord - arc.bend.sum(0)) / (chord + arc.bend[0])
+    return jnp.where((ratio < 1) & (slowing > 0) & (slowing < ratio**_FADES), ratio, 1)
 
 
 def first_of(*cases: tuple[Array, Array | int]) -> Array:

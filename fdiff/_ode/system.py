@@ -180,10 +180,9 @@ class System:
 
         return _shared(pruned(reading, *self.example(self.width)))
 
-    @cached_property
-    def singular(self) -> np.ndarray:
-        """For each steep argument, the events' first."""
-        return np.concatenate([code.singular for code in (self.base.when, self.base.field) if code])
+    def marked(self, *kinds: str) -> np.ndarray:
+        """Which steep arguments are of these kinds. The events' come first."""
+        return np.concatenate([f.marked(*kinds) for f in (self.base.when, self.base.field) if f])
 
     def steep(self, y: Array, t: Array, mode: Mode) -> Array:
         """Those arguments, for the user's state `y`."""

@@ -20,6 +20,7 @@ from fdiff._quad.panels import Task
 from fdiff._quad.segments import Search, at_place, frozen_along, moving_ends
 from fdiff._quad.substitution import inner_point, sampler, spotter
 from fdiff._switch.freezing import Frozen
+from fdiff._switch.steep import SINGULAR
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.info import Info
 from fdiff._tracing.options import check_tolerances, listed, times
@@ -146,7 +147,7 @@ def _between(
 def _task(
     code: Frozen, edges: Callable, search: Search | None, tolerances: tuple, pieces: int, empty: Any
 ) -> Task:
-    singular, side = tuple(code.singular.tolist()), ShapeDtypeStruct((), jnp.int32)
+    singular, side = tuple(code.marked(SINGULAR).tolist()), ShapeDtypeStruct((), jnp.int32)
     like = code.f.parameters[1], side if search is None else (side, search.whole(code.size))
     sample = sampler(lambda *at: at_place(code, *at)[0], edges, *like)
     fixed = edges if search is None else lambda _, segment: segment.ends

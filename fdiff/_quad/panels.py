@@ -78,7 +78,7 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     at = jnp.where(nodes > 0, nodes, GAP * widths[:, None])
     row = lambda x: at_each(lambda u: task.sample(u, x[1]), x[0], task.sample)
     values, x, grain, remote = at_each(row, (at, sides), task.sample)
-    faded = jax.vmap(_faded, (0, 0, None, None))(values, nodes, size, beyond)
+    faded = jax.vmap(_faded, (0, 0, None, None, None))(values, nodes, size, beyond, task.rtol)
     values = jnp.where(nodes[..., None] > 0, jnp.where(remote[..., None], faded, values), jnp.nan)
     value, error, excess = sums(values, grain, widths, roundoff)
     no, middle = jnp.zeros(len(nodes), bool), NODES.size // 2
@@ -102,7 +102,7 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     return Panel(sides, starts, widths, named, finite, divisible, found.plain, *lost, rows)
 
 
-def _faded(values: Array, nodes: Array, size: Array, beyond: Array) -> Array:
+def _faded(values: Array, nodes: Array, size: Array, beyond: Array, rtol: Array) -> Array:
     """Far out, an integrand overflows or underflows. If it has faded by then that is 0, else NaN.
 
     The samples come in from infinity. The integral so far has this `size`,
@@ -113,6 +113,6 @@ def _faded(values: Array, nodes: Array, size: Array, beyond: Array) -> Array:
     first = jnp.where(known, index, count).min(0)
     mass = jnp.where(known, jnp.abs(values) * nodes[:, None], 0)
     edge = jnp.where(index == first, mass, 0).max(0)
-    faded = edge <= jnp.finfo(values.dtype).eps * jnp.maximum(size, mass.max(0))
+    faded = edge <= rtol * jnp.maximum(size, mass.max(0))
     outer = jnp.where(faded, 0, jnp.nan)
     return jnp.where((index < first) & ((first < count) | beyond), outer, values)

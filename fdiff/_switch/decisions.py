@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import ELEMENTWISE, Scan, Walker, While, equations
-from fdiff._switch.steep import steep_operands
+from fdiff._switch.steep import KINK, steep_operands
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
@@ -52,7 +52,7 @@ _SPECIAL = {"igamma", "igammac", "nextafter", "polygamma", "regularized_incomple
 _ELEMENTARY = ELEMENTWISE - _SPECIAL | set(_STRUCTURAL.split())
 # An operation on more elements than this that follow the state, as in a network or a discretised
 # field, is left to error control.
-_FEW = 32
+FEW = 32
 
 # The calls around an equation, and then itself: one jaxpr may be called from many places.
 Path = tuple[int, ...]
@@ -78,7 +78,7 @@ class Decision(NamedTuple):
     @property
     def is_needless(self) -> bool:
         """Whether a first derivative can step over it. A kink may hide a brief crossing."""
-        return self.is_kink and self.follows_state and not (self.feeds and self.size <= _FEW)
+        return self.is_kink and self.follows_state and not (self.feeds and self.size <= FEW)
 
 
 def kind_of(eqn: Any) -> str | None:
@@ -189,6 +189,9 @@ class _Reader(Tracking):
         reachable = not any(e.primitive.name == "custom_jvp_call" for e in self.stack[:-1])
         if kind and depends and reachable:
             self.found.append((self.path, kind, self.lengths + eqn.outvars[0].aval.shape, outs[0]))
+        if kind in (*_KINKS, *COMPARISONS) and depends in (_STATE, _STATE | _TIME) and not stepped:
+            level = _Term(depends, operands=values)
+            self.steep.append((self.path, KINK, self.lengths + eqn.outvars[0].aval.shape, level))
         for sort, i in steep_operands(eqn):
             term, atom = (outs[0], eqn.outvars[0]) if name == "pow" else (values[i], eqn.invars[i])
             if not values[i].stepped and term.depends < _OPAQUE:
@@ -317,4 +320,4 @@ def decisions(
     divides = lambda x: any(u.name == "div" and u.operands[1] is x for u in reader.users[x])
     own = [decision(*x) for x in reader.found if not (x[1] == "abs" and divides(x[3]))]
     steep = (decision(*x) for x in reader.steep)
-    return own, [d for d in steep if d.size <= _FEW or not d.follows_state]
+    return own, [d for d in steep if d.size <= FEW or not d.follows_state]

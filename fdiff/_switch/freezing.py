@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import Scan, bind
 from fdiff._switch.decisions import COMPARISONS, Decision, Path, Tracking, decisions
-from fdiff._switch.steep import KINDS, SINGULAR, argument
+from fdiff._switch.steep import KINDS, KINK, argument
 from fdiff._tracing.closures import Closure
 from fdiff.kinks._programs import is_for_value
 
@@ -54,9 +54,10 @@ class Frozen:
         self, f: Closure, continuous: tuple, locate: bool, kinks: bool, is_level: bool = False
     ) -> None:
         self.f, self.searches = f, dict[int, Closure | None]()
-        found, self.steep = decisions(f, continuous, self.searches, is_level)
+        found, steep = decisions(f, continuous, self.searches, is_level)
         self.decisions = [d for d in found if locate and (kinks or not d.is_needless)]
-        self.size = sum(d.size for d in self.decisions)
+        self.size, located = sum(d.size for d in self.decisions), {d.path for d in self.decisions}
+        self.steep = [d for d in steep if d.kind != KINK or (locate and d.path not in located)]
 
     def __call__(
         self, y: Array, t: Array, p: list[Any], cells: Array, thaws: bool = True
@@ -67,10 +68,9 @@ class Frozen:
         out, read = self._run(y, t, p, cells, thaws, [])
         return out, Reading.joined(read, y.dtype)
 
-    @property
-    def singular(self) -> np.ndarray:
-        """Which of the steep arguments are."""
-        return np.repeat([d.kind == SINGULAR for d in self.steep], [d.size for d in self.steep]) > 0
+    def marked(self, *kinds: str) -> np.ndarray:
+        """Which of the steep arguments are of these kinds."""
+        return np.repeat([d.kind in kinds for d in self.steep], [d.size for d in self.steep]) > 0
 
     def arguments(self, y: Array, t: Array, p: list[Any], cells: Array) -> Array:
         """The steep ones. They are NaN in a branch that is not taken."""

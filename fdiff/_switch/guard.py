@@ -22,17 +22,18 @@ from fdiff._solve.solve import Solve
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.trees import PyTree, is_inexact
 
+# These jump where an operand changes its sign, or where it does so through infinity.
+_OF_SIGNS = "atan", "atan2", "bitcast_convert_type"
 # Primitive -> the discrete part of what it does, from its operands and its outputs.
 _OUTCOMES: dict[str, Callable] = {
     **dict.fromkeys(["sign", "floor", "ceil", "round"], lambda xs, outs: outs),
     **dict.fromkeys(["sort", "top_k"], lambda xs, outs: [x for x in outs if not is_inexact(x)]),
-    **dict.fromkeys(["atan", "atan2"], lambda xs, outs: [xs[0].real < 0]),
+    **dict.fromkeys(_OF_SIGNS, lambda xs, outs: [x.real < 0 for x in xs]),
     "rem": lambda xs, outs: [jnp.round((xs[0] - outs[0]) / xs[1])],
 }
 # On complex numbers these have a cut along the real axis.
 _CUT = {"log", "log1p", "pow", "sqrt", "rsqrt"}
 _ROOTS = {"pow", "rsqrt", "sqrt"}
-_NOT_DECISIONS = {"is_finite", "bitcast_convert_type"}
 _HALVINGS = 40
 # Construct -> the discrete part of its outputs, which changes where they may have a kink.
 OFFERED: dict[type, Callable] = {Solve: lambda found: found.side}
@@ -43,7 +44,8 @@ SAMPLED: dict[type, Callable] = {
     )
 }
 UNLOCATED = (
-    "by an operation whose switch cannot be located{sites}: a sort, a branch cut, x / abs(x), a "
+    "by an operation whose switch cannot be located{sites}: a sort, a branch cut, x / abs(x), "
+    "copysign, a "
     "change of active constraints in a solve, a step too steep for the precision, or code in a "
     "while loop or under a custom rule. The derivative would miss its motion.\nWrite it with "
     "where, cond, sign or maximum"
@@ -64,7 +66,7 @@ class _Moving(NamedTuple):
 def _outcomes(eqn: JaxprEqn) -> Callable | None:
     """The rule for its outcomes, if the equation makes something discrete of a floating value."""
     name = eqn.primitive.name
-    if name in _NOT_DECISIONS or not any(is_inexact(x.aval) for x in eqn.invars):
+    if name == "is_finite" or not any(is_inexact(x.aval) for x in eqn.invars):
         return None
     if name in _CUT and jnp.iscomplexobj(eqn.invars[0].aval):
         return lambda xs, outs: [xs[0].imag < 0]
@@ -72,13 +74,13 @@ def _outcomes(eqn: JaxprEqn) -> Callable | None:
         call = eqn.params["call"]
         offered = lambda outs: OFFERED[type(call.construct)](call.out_tree.unflatten(outs))
         return lambda xs, outs: jax.tree.leaves(offered(outs))
-    if len(eqn.outvars) == 1 and not is_inexact(eqn.outvars[0].aval):
+    if name not in _OUTCOMES and len(eqn.outvars) == 1 and not is_inexact(eqn.outvars[0].aval):
         return lambda xs, outs: outs
     return _OUTCOMES.get(name)
 
 
 def mixed(state: Any, outcome: Array) -> Array:
-    codes = outcome.real.astype(jnp.int32).astype(jnp.uint32).ravel()
+    codes = jnp.real(outcome).astype(jnp.int32).astype(jnp.uint32).ravel()
     weights = 2 * jnp.arange(codes.size, dtype=jnp.uint32) * 40503 + 1
     return state * 31 + (codes * weights).sum(dtype=jnp.uint32)
 

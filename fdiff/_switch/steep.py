@@ -5,7 +5,8 @@ A narrow feature of a function is nearly always a wide one of some value inside 
 argument and of its slope show whether a feature lies between them.
 
 A *saturating* operation does all that it does while its argument is within a few units of zero. A
-*singular* one has no unit of its own, and is steep where its argument is near its least size.
+*singular* one has no unit of its own, and is steep where its argument is near its least size. The
+level of a kink that is not located counts as singular too: kinks can make a pulse of their own.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jax import Array
 
 # A `pow` is saturating in the logarithm of its result: always if its exponent varies, and as a
 # `POWER` only if that is high.
-SATURATING, POWER, SINGULAR = KINDS = "saturating", "power", "singular"
+SATURATING, POWER, SINGULAR, KINK = KINDS = "saturating", "power", "singular", "kink"
 _SATURATES = {"atan", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "logistic", "sinh", "tanh"}
 # Primitive -> the operand that it divides by, or takes a root or a logarithm of.
 _SINGULAR = {"cbrt": 0, "div": 1, "log": 0, "log1p": 0, "log2": 0, "rsqrt": 0, "sqrt": 0}
@@ -46,6 +47,8 @@ def steep_operands(eqn: Any) -> list[tuple[str, int]]:
 def argument(kind: str, eqn: Any, values: list[Any]) -> Array:
     """That argument, as a real number."""
     name = eqn.primitive.name
+    if kind == KINK:
+        return values[0] - sum(values[1:])
     if kind == SINGULAR:
         x = values[_SINGULAR.get(name, 0)] + (name == "log1p")
         return jnp.abs(x) if jnp.iscomplexobj(x) else x

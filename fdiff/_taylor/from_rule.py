@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from fdiff._errors import NotDifferentiableError
@@ -168,11 +169,14 @@ def _transposed_vjp(f: Callable, xs: tuple, dxs: tuple, culprit: JaxprEqn) -> tu
         (dys,) = jax.linear_transpose(pullback, ys)(tuple(directions))
     except (AssertionError, NotImplementedError, TypeError) as error:
         raise NotDifferentiableError(
-            f"taylor cannot expand the custom_vjp function at {equation_site(culprit)}: its "
+            f"Taylor mode cannot expand the custom_vjp function at {equation_site(culprit)}: its "
             "backward rule is not linear in the cotangent.\n"
-            'Give it a custom_jvp rule, or use D with mode="reverse".'
+            "Give it a custom_jvp rule, or nest derivatives in reverse mode, as hessian does."
         ) from error
-    return out.fill(ys), dys
+    # A transpose silently drops a constant term.
+    offsets = lax.stop_gradient(pullback(list(map(jnp.zeros_like, ys))))
+    affine = jnp.array([(abs(x) > 0).any() for x in offsets]).any()
+    return out.fill(ys), [dy * jnp.where(affine, jnp.nan, 1).astype(dy.dtype) for dy in dys]
 
 
 def _name(eqn: JaxprEqn) -> tuple:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental.sparse import JAXSparse
 from scipy.sparse import issparse
@@ -105,13 +106,19 @@ def _each(f: Callable[[Array], Array], a: Array) -> Array:
     return f(a)
 
 
+def unwrapped(x: Any) -> Any:
+    """NumPy's integers as floats, if JAX would cut them to 32 bits."""
+    is_wide = isinstance(dtype := getattr(x, "dtype", None), np.dtype) and dtype.kind in "iu"
+    return x.astype(float) if is_wide and jax.dtypes.canonicalize_dtype(dtype) != dtype else x
+
+
 def _matrices(name: str, a: Any, square: bool = True) -> Array:
     if isinstance(a, JAXSparse) or issparse(a):
         raise TypeError(
             f"linalg.{name}: a must be dense, so pass a.todense(). Of a sparse matrix, "
             "linalg.logdet gives the log-determinant and linalg.solve the solutions."
         )
-    a = jnp.asarray(a)
+    a = jnp.asarray(unwrapped(a))
     if a.ndim < 2 or (square and a.shape[-1] != a.shape[-2]):
         kind = "a square matrix" if square else "a matrix"
         raise ValueError(

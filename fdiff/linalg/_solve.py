@@ -20,6 +20,7 @@ from fdiff._tracing.trees import PyTree, is_finite, is_inexact, promote
 from fdiff.linalg._dense import Dense
 from fdiff.linalg._direct import LogDet, Matrix, Solve
 from fdiff.linalg._failures import SINGULAR
+from fdiff.linalg._functions import unwrapped
 from fdiff.linalg._sparse import Sparse
 
 # Keywords that mean something only to a search.
@@ -48,7 +49,7 @@ def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Op
         raise TypeError(f"linalg.solve: unknown keyword {unknown[0]!r}")
     if callable(a):
         return _searched(a, b, eq, options)
-    a, b = _array(a), jnp.asarray(b)
+    a, b = _array(a), jnp.asarray(unwrapped(b))
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape != (len(b),) * 2:
         raise ValueError(
             f"linalg.solve: a must be square, with as many rows as the vector or matrix b, but "
@@ -104,7 +105,7 @@ def logdet(a: Any, *, rtol: float | None = None) -> Array:
 
 def _array(a: Any) -> Any:
     """An array, or a `BCOO`."""
-    if issparse(a):
+    if issparse(a := unwrapped(a)):
         return BCOO.from_scipy_sparse(a)
     if isinstance(a, JAXSparse) and not isinstance(a, BCOO | BCSR):
         raise TypeError(f"linalg: a sparse matrix must be a BCOO or a BCSR, not {a!r}")

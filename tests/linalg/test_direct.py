@@ -291,3 +291,22 @@ def test_dense_matrices_stay_on_the_device(float32):
     lanes = jax.ShapeDtypeStruct(jax.export.symbolic_shape("lanes"), np.float32)
     exported = jax.export.export(jax.jit(jax.vmap(lambda s: solve(s * A, B))))(lanes)
     assert_allclose(exported.call(jnp.ones(2))[1], np.linalg.solve(A, B), atol=1e-5)
+
+
+def test_wide_integers_do_not_wrap(float32):
+    a = np.array([[3_000_000_000, 1], [1, 2]])
+    assert_allclose(fdiff.linalg.solve(a, a[0]), [1, 0], atol=1e-6)
+
+
+def test_an_error_that_is_small_only_in_balanced_units_is_refused_or_mended():
+    a = np.array(
+        [
+            [-1e15, -1e21, 0, -2e33, 3e-23],
+            [0, 1e-2, 0, -3e-23, 1e-51],
+            [-2e-60, -2e44, -2e-29, -0.3, 0],
+            [0, -2e58, 2e-47, -2e-35, 0],
+            [-3e-40, -2e48, -2e-34, -1e-56, 1e-51],
+        ]
+    )
+    x = jax.jit(fdiff.linalg.solve)(BCOO.fromdense(a), np.ones(5))
+    assert np.isnan(x).all() or x[-1] == pytest.approx(1e51)

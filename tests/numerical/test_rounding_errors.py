@@ -242,3 +242,9 @@ def test_refusals():
         rounding(host)(1.0)
     with pytest.raises(fdiff.ConvergenceError):
         rounding(lambda p: fdiff.root(lambda x: x * x + p, 1.0))(1.0)
+
+
+def test_a_large_integer_is_rounded_by_its_cast(float32):
+    elapsed = fdiff.numerical.rounding(lambda t, t0: t.astype(float) - t0.astype(float))
+    assert elapsed(jnp.int32(1_700_000_050), jnp.int32(1_700_000_000)).error >= 50
+    assert elapsed(jnp.int32(1050), jnp.int32(1000)).error == 0

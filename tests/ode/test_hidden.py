@@ -129,3 +129,40 @@ def test_a_gradient_needs_no_two_evaluations_to_agree(float32):
 
     gradient = compiled(jax.grad(end))
     assert_allclose([gradient(1.0) for _ in range(3)], 30 * np.cos(30), atol=2e-3)
+
+
+def test_a_late_seed_and_a_deep_trough_keep_their_digits(float32):
+    seeded = lambda y, t: y * (1 - y) + 1e-15 * ((t > 30) & (t < 31)) / (1 - np.exp(-1))
+    assert odeint(seeded, 0.0, [0, 30 + 15 * np.log(10)])[-1] == pytest.approx(0.5, rel=1e-3)
+    assert odeint(lambda y, t: 100 * (t - 1) * y, 1.0, [0, 2])[-1] == pytest.approx(1, rel=1e-2)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("shape", "area"),
+    [
+        (lambda z: jnp.maximum(0, 1 - jnp.abs(z)), 1),
+        (lambda z: jax.nn.relu(1 - z * z), 4 / 3),
+        (lambda z: jnp.clip(z + 1, 0, 1) - jnp.clip(z, 0, 1), 1),
+    ],
+)
+def test_a_pulse_of_kinks_in_the_state_is_found(float32, shape, area):
+    rate = lambda place: lambda y, t: (1.0, 10 * shape((y[0] - place) * 10))
+    found = compiled(jax.vmap(lambda x: odeint(rate(x), (0.0, 0.0), [0, 100])[1][-1]))
+    assert_allclose(found(jnp.linspace(5, 95, 50)), area, rtol=5e-3)  # Of float32, over kinks.
+
+
+def test_the_time_of_a_deep_decay_has_a_gradient(float32):
+    time = lambda k: odeint_until(lambda y, t: -k * y, 1.0, 0, lambda y, t: y - 1e-9, t_max=99)[0]
+    assert compiled(jax.grad(time))(1.0) == pytest.approx(-9 * np.log(10), rel=1e-3)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("step", [lambda x: jnp.copysign(1.0, x), lambda x: jnp.arctan2(0.0, x)])
+def test_a_switch_by_a_sign_bit_is_refused(step):
+    assert np.isnan(compiled(jax.grad(lambda s: quad(lambda x: step(x - s), 0, 3)))(1.1))
+
+
+def test_a_window_that_cancels_to_zero_on_a_half_line():
+    window = lambda x: jnp.tanh((x - 4.9) / 0.1) - jnp.tanh((x - 5.1) / 0.1)
+    assert quad(window, 0, np.inf) == pytest.approx(0.4, rel=1e-7)

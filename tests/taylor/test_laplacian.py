@@ -156,3 +156,9 @@ def test_refusals():
         laplacian(jnp.abs)(1j)
     with pytest.raises(fdiff.NotDifferentiableError, match=r"laplacian cannot trace.*test_lapl"):
         laplacian(lambda x: np.sin(x).sum())(X)
+
+
+def test_a_backward_rule_with_a_constant_term_is_loud():
+    penalised = jax.custom_vjp(lambda a: a)
+    penalised.defvjp(lambda a: (a, a), lambda a, g: (g + a / 10,))
+    assert jnp.isnan(fdiff.laplacian(lambda x: penalised(x) ** 2)(1.0))

@@ -159,7 +159,7 @@ class March:
         problem, floor, width = self.problem, self.problem.atol, self.system.width
         peak, yes = jnp.abs(problem.y0[:width]), jnp.bool(True)
         if problem.gauge:
-            return problem.gauge._replace(peak=peak, guessed=yes)
+            return problem.gauge._replace(peak=peak)
         wanted = SHARE * problem.rtol * jnp.abs(reach[:width]) * (problem.charge is None)
         wanted = wanted if width > FEW else jnp.full_like(floor, jnp.finfo(floor.dtype).tiny)
         floor = jnp.where(peak == 0, jnp.minimum(floor, lowered(floor, wanted)), floor)
@@ -202,13 +202,12 @@ class March:
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
         if course and found:
             error = jnp.where(accepted, jnp.abs(step.error[: course.error.size]), 0)
+            fading = jnp.where(accepted, _fading(arc, error.size), 1)
             course = course._replace(
                 slack=jnp.where(accepted, found.survey.slack, course.slack),
                 thawed=~accepted & (course.thawed | jnp.isinf(excess)),
                 longest=jnp.maximum(course.longest, t - at.t),
-                error=jnp.maximum(
-                    course.error * jnp.where(accepted, _fading(arc, error.size), 1), error
-                ),
+                error=jnp.maximum(course.error * fading, error),
             )
             after = after._replace(course=course)
             after, stride = self._crossed(at, after, stride, found, atol, accepted)
@@ -272,7 +271,8 @@ class March:
         tolerance = equation.tolerance(at.y, at.y)[:width]
         if step.spread is not None and step.noise is not None:
             damped = noise * (tolerance / step.spread[:width])
-            noise = jnp.maximum(damped, jnp.where(sharp, step.noise[:width], 0))
+            sound = sharp & (equation.excess(step.error, at.y, step.end) <= 1)
+            noise = jnp.maximum(damped, jnp.where(sound, step.noise[:width], 0))
         if self.settings.roundoff:  # Coarse arithmetic is no excuse for missing a given `rtol`.
             noise *= jnp.minimum(self.problem.rtol / self.settings.noise, 1)
         return gauge.raised(noise, tolerance)

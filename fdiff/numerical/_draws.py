@@ -164,7 +164,7 @@ class _Whole(_Inside):
             return bind(eqn, lax.stop_gradient(values))
         if name in ELEMENTWISE and all(_is_real(x.aval) for x in (*eqn.invars, *eqn.outvars)):
             return [self._elementwise(eqn, values)]
-        if name == "convert_element_type" and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.integer):
+        if name == "convert_element_type" and jnp.result_type(values[0]).kind in "iu":
             size = lambda y: half_ulps(1, y) * (abs(y) >= 2 / float(jnp.finfo(y.dtype).eps))
             return [self.shake(bind(eqn, values)[0], size, keys=tuple(values))]
         if name in _LONG_SUMS:

@@ -26,6 +26,8 @@ _QUICK, _THOROUGH, _CAUTIOUS, _NUDGED, _OVER = range(5)
 class _State(NamedTuple):
     attempt: Array
     polishes: Array
+    # The length of the last of those steps.
+    length: Array
     # Where the next turn begins.
     start: Vector
     known: Conditioning
@@ -77,7 +79,7 @@ def unexamined(eq: Equations, end: End, evaluated: bool = True) -> Ending:
 def attempts(job: Job, eq: Equations, retries: bool, undamped: Any = False) -> Ending:
     none, known, leftover = jnp.int32(0), eq.unknown(), blank_leftover(eq)
     blank = unexamined(eq, End(eq.start, known, leftover, none, eq.start, none == 0), False)
-    first = _State(none, none, eq.start, known, leftover, blank, blank.residual)
+    first = _State(none, none, blank.residual, eq.start, known, leftover, blank, blank.residual)
     last = _NUDGED if retries else _THOROUGH
     return iterate(lambda s: s.attempt <= last, lambda s: _turn(job, eq, undamped, s), first).end
 
@@ -96,7 +98,7 @@ def _search(job: Job, eq: Equations, undamped: Any, s: _State) -> End:
 
 def _turn(job: Job, eq: Equations, undamped: Any, s: _State) -> _State:
     found = _search(job, eq, undamped, s)
-    seen = examine(job, eq, found)
+    seen = examine(job, eq, found, jnp.where(s.polishes > 0, s.length, jnp.inf))
     end, verdict = (
         _ending(job, eq, found._replace(steps=s.end.steps + found.steps), seen),
         seen.verdict,
@@ -119,7 +121,8 @@ def _turn(job: Job, eq: Equations, undamped: Any, s: _State) -> _State:
     start = choose(attempt == _NUDGED, end.z + size * size.scattered() * NUDGE, found.x)
     start = choose(polish, verdict.x, choose(attempt == _CAUTIOUS, eq.origin, eq.box.clip(start)))
     known = choose(polish | (attempt == _THOROUGH), seen.known, eq.unknown())
-    return _State(attempt, (s.polishes + 1) * polish, start, known, seen.leftover, end, rank)
+    polishes = (s.polishes + 1) * polish
+    return _State(attempt, polishes, seen.length, start, known, seen.leftover, end, rank)
 
 
 def _ending(job: Job, eq: Equations, found: End, seen: Examined) -> Ending:

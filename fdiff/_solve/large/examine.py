@@ -32,6 +32,8 @@ from fdiff._tracing.closures import stage
 _UNDONE = 1 / 8
 # Up to this many unknowns, the solves for more draws take no time that matters.
 _FEW = 500
+# A step has grown if it is this many times the last.
+_GROWN = 4
 
 
 class Examined(NamedTuple):
@@ -48,6 +50,8 @@ class Examined(NamedTuple):
     # Whether the equations are met to within the tolerance, and to within their rounding.
     met: Array
     member: Array
+    # The length of Newton's step, in units.
+    length: Array
 
 
 class _Look(NamedTuple):
@@ -81,7 +85,8 @@ def _stacked(*rows: Vector) -> Vector:
     return rows[0].map(lambda *xs: jnp.stack(xs), *rows[1:])
 
 
-def examine(job: Job, eq: Equations, end: End) -> Examined:
+def examine(job: Job, eq: Equations, end: End, last_step: Array) -> Examined:
+    """`last_step` is the length of the Newton step that led here from another look, or infinity."""
     at, tolerance = eq.linearized(end.x, end.leftover), eq.tolerance
     side = eq.sides(at)
     r, operator = free(side, at.r, 0), eq.operator(at, side)
@@ -89,9 +94,11 @@ def examine(job: Job, eq: Equations, end: End) -> Examined:
     z = at.x if end.leftover is None else at.x.join(end.leftover)
     place = _Place(at, side, operator, end.known._replace(natural=natural), z)
     seen, draws, known, strain = _evidence(eq, place)
-    verdict = certificate.judge_leaves(
-        seen._replace(unit=seen.unit * eq.laxity), tolerance, _effort(eq).margin
-    )
+    # Where the Jacobian is steady, Newton's steps shrink until they are noise.
+    length, noisy = ((v / seen.unit).largest() for v in (seen.step, seen.drift + seen.miss / SLACK))
+    variation = seen.variation + (length > _GROWN * jnp.maximum(last_step, noisy))
+    judged = seen._replace(unit=seen.unit * eq.laxity, variation=variation)
+    verdict = certificate.judge_leaves(judged, tolerance, _effort(eq).margin)
     x = eq.admissible(verdict.x)
     kept = ~abs(x - verdict.x).exceeds(verdict.error.at_least(tolerance.floor(x, natural.columns)))
     verdict = verdict._replace(
@@ -108,7 +115,7 @@ def examine(job: Job, eq: Equations, end: End) -> Examined:
         member = when(member & ~verdict.isolated, lambda: is_lowest(job, at.x, flat), member)
     singular = ~verdict.isolated & ~(strain * NULL <= 1)
     leftover = eq.leftover(at, choose(verdict.isolated, seen.step, r * 0))
-    found = side, at.value, r.largest(), singular, convex, met, member
+    found = side, at.value, r.largest(), singular, convex, met, member, length
     return Examined(verdict, known, leftover, *found)
 
 

@@ -21,7 +21,7 @@ NARROWEST = {32: -4, 64: -9}
 class Case(NamedTuple):
     """`place` and `width` are shares of `length`."""
 
-    variant: int
+    variant: float  # quadax cannot differentiate twice what closes over a traced integer.
     length: float
     place: float
     width: float
@@ -65,7 +65,7 @@ SWITCHES = [
 
 
 def _chosen(table, case, x):
-    return lax.switch(case.variant % len(table), [entry[0] for entry in table], x)
+    return lax.switch(jnp.int32(case.variant) % len(table), [entry[0] for entry in table], x)
 
 
 def _entry(table, case):
@@ -122,7 +122,7 @@ def scaled(solver, case, p):
 
     start = jnp.stack([0 * p, 1 + 0 * p, seed / (1 + seed), 1 + 0 * p])
     y = solver.ode(rate, case.units * start, case.length) / case.units
-    return jnp.stack([y[0], y[2], jnp.log(y[3])])[case.variant % 3]
+    return jnp.stack([y[0], y[2], jnp.log(y[3])])[jnp.int32(case.variant) % 3]
 
 
 def scaled_end(case, p):
@@ -147,7 +147,7 @@ def cases(seed, count, dtype):
     rng, narrowest = np.random.default_rng(seed), NARROWEST[np.finfo(dtype).bits]
     powers = lambda low, high, *shape: 10 ** rng.uniform(low, high, (count, *shape))
     drawn = powers(-3, 3), rng.uniform(0.2, 0.8, count), powers(narrowest, -2), powers(-12, 12, 4)
-    return Case(np.arange(count, dtype=np.int32), *(x.astype(dtype) for x in drawn))
+    return Case(np.arange(count, dtype=dtype), *(x.astype(dtype) for x in drawn))
 
 
 def to_second_order(f):

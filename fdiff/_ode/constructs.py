@@ -81,10 +81,10 @@ class Integration(Construct):
         along, dts = sensitivity.at_fixed_times(problem, self.settings, direction), direction[1]
         moves = any(d is not None for d in along)
         dys = self.sibling(Tangent)(problem, along) if moves else jnp.zeros_like(ys)
-        if dts is not None:  # An output may move along with a switch, and then has no corner.
-            return dys + sensitivity.drift(problem, self.settings, ys, dts)
+        if dts is not None:
+            dys += sensitivity.drift(problem, self.settings, ys, dts)
         system = system_of(problem, self.settings, problem.order + 1)
-        return dys + corners(system, ys, along[2:], self.site)
+        return dys + corners(system, ys, dts, along[2:], self.site)
 
     def solution_and_tangent(self, problem: Problem, along: Direction) -> tuple[Array, Array]:
         """Both from one integration, for a direction that leaves `ts` alone."""

@@ -13,19 +13,27 @@ from fdiff._jaxpr.walker import at_each
 from fdiff._ode.search import differ
 from fdiff._ode.system import Mode, System
 
+# An output moves with a switch if their motions agree to this many epsilons.
+_ROUNDINGS = 64
+
 
 @dataclass(frozen=True)
 class Undefined(Construct):
-    """Zero, but NaN where a level that is `on` its bound has a `change`. It counts as linear."""
+    """Zero, but NaN where a level that is `on` its bound changes. It counts as linear.
 
-    def run(self, on: Array, change: Array) -> Array:
-        return jnp.where(on & (change != 0), jnp.nan, jnp.zeros_like(change))
+    The change is the sum of some `parts`. Reverse mode meets each part alone and cannot tell
+    whether they cancel, so it takes several to do so.
+    """
+
+    def run(self, on: Array, parts: Array) -> Array:
+        rounding = _ROUNDINGS * jnp.finfo(parts.dtype).eps * jnp.abs(parts).sum(0)
+        return jnp.where(on & ~(jnp.abs(parts.sum(0)) <= rounding), jnp.nan, jnp.zeros_like(parts))
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Array, Array]:
         return self(*args), self(args[0], tangents[1])
 
     def transpose(self, args: tuple, cotangent: Array) -> Array:
-        return self(args[0], cotangent)
+        return self(args[0], cotangent) if len(cotangent) == 1 else jnp.zeros_like(cotangent)
 
     def failed(self, args: tuple, outs: Array) -> Any:
         return jnp.isnan(outs).any()
@@ -38,7 +46,7 @@ class Undefined(Construct):
         )
 
 
-def corners(system: System, ys: Array, dq: list[Any], site: str) -> Array | int:
+def corners(system: System, ys: Array, dts: Array | None, dq: list[Any], site: str) -> Array | int:
     """Zeros to add to the tangent of `ys`, but NaN at a corner."""
     problem, base = system.problem, system.base
     timed = ~base.follows_state
@@ -65,7 +73,12 @@ def corners(system: System, ys: Array, dq: list[Any], site: str) -> Array | int:
 
     points = jax.lax.stop_gradient((ys, problem.ts))
     on, gain, modes = jax.lax.stop_gradient(at_each(at, points, problem.rate))
-    change = lambda x: base.level_change(x[0][: system.width], x[1], x[2], q, (None, None, dq))
-    changes = jnp.where(on, at_each(change, (*points, modes), problem.rate), 0)
-    undefined = Undefined(site=site, raises=False)(on, changes).sum(1, keepdims=True)
+
+    def change(x: tuple) -> Array:
+        y, t, mode, dt = x
+        ways = [(None, None, dq)] + [(None, dt, [None] * len(dq))] * (dt is not None)
+        return jnp.stack([base.level_change(y[: system.width], t, mode, q, way) for way in ways])
+
+    parts = jnp.where(on, at_each(change, (*points, modes, dts), problem.rate).swapaxes(0, 1), 0)
+    undefined = Undefined(site=site, raises=False)(on, parts)[0].sum(1, keepdims=True)
     return jnp.where(gain != 0, gain * undefined, 0)

@@ -1,16 +1,20 @@
 """What the stages of a step may miss: a pulse between them."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from fdiff._device.lanes import read
 from fdiff._ode.steps import Arc, Equation, Step, is_brief, shortest
 from fdiff._ode.system import Mode, System
+from fdiff._switch.decisions import FEW
 from fdiff._switch.steep import KINK, SINGULAR, SPENT, Steep, between
 from fdiff._tracing.closures import pruned
+from fdiff._tracing.scattered import scattered
 
 # A step over a feature is tried again up to this share of the way there, within these shares of
 # itself. While an argument is swift, steps grow by no more than the last, so as to skip no turn.
@@ -19,6 +23,8 @@ _APPROACH, _SHARES, _GROWTH = 0.9, (0.1, 0.7), 2
 _DEFECT = 100
 # An argument is blurred if it moves by this many times `rtol` of its unit in the shortest step.
 _BLUR = 100
+# An element rests on a threshold while it is within this many tolerances of it.
+_RESTING = 4
 
 
 class Sight(NamedTuple):
@@ -35,15 +41,19 @@ class Sight(NamedTuple):
     blurred: Array
 
 
-def sight(system: System, arc: Arc, mode: Mode) -> Sight:
+def sight(system: System, arc: Arc, mode: Mode, equation: Equation) -> Sight:
     """From the steep arguments at the step's two ends."""
     arc, h = arc.head(system.width), arc.t1 - arc.t0
     singular, kinks = system.marked(SINGULAR, KINK), system.marked(KINK)
     steep = pruned(lambda y, t: system.steep(y, t, mode), arc.y0, arc.t0)
-    chord = arc.y1 - arc.y0
     at = lambda y, t, dy: Steep(*jax.jvp(steep, (y, t), (dy, h)))
-    first = at(arc.y0, arc.t0, chord + arc.bend[0])
-    last = at(arc.y1, arc.t1, chord - arc.bend.sum(0))
+    first, last = map(at, (arc.y0, arc.y1), (arc.t0, arc.t1), arc.slopes())
+    if (wide := system.marked(KINK, least=FEW + 1)).any():
+        # In a field, some elements rest on a threshold, and move only by the errors of the steps.
+        error = equation.atol[: system.width] + equation.rtol * jnp.abs(arc.y0)
+        blur = jax.jvp(lambda y: steep(y, arc.t0), (arc.y0,), (error * scattered(error),))[1]
+        rests = wide & (jnp.maximum(abs(first.value), abs(last.value)) < _RESTING * abs(blur))
+        first = first._replace(value=jnp.where(rests, jnp.nan, first.value))
     gap, spent = between(first, last, jnp.ones_like(h), singular), ~(h > 2 * shortest(arc.t0))
     # Closer to a zero of a denominator, a stage would land on it.
     hides = gap.hides & ~(singular & is_brief(arc.t0, h))
@@ -56,12 +66,29 @@ def sight(system: System, arc: Arc, mode: Mode) -> Sight:
     blurred = blur > jnp.where(singular, jnp.abs(first.value), 1 / (abs(first.value) < SPENT))
     doubted = hides.any() & ~spent
     if kinks.any():  # A pulse may lie between two kinks, so a step ends there.
-        crossed = kinks & (jnp.sign(first.value) * jnp.sign(last.value) < 0)
-        early, late = jnp.where(crossed, zero, 1).min(), jnp.where(crossed, zero, 0).max()
-        apart = (late - early > jnp.finfo(h.dtype).eps ** 0.5) & ~is_brief(arc.t0, h)
-        middle = jnp.minimum((early + late) / 2, _APPROACH)
+        crossed = jnp.sign(first.value) * jnp.sign(last.value) < 0
+        middle = _between_kinks(system, jnp.where(crossed, zero, jnp.nan))
+        apart = (middle < 1) & ~is_brief(arc.t0, h)
         doubted, growth = doubted | apart, jnp.where(apart, jnp.minimum(growth, middle), growth)
     return Sight(doubted, growth, (lost & gap.peak).any(), lost.any(), (blurred & ~kinks).any())
+
+
+def _between_kinks(system: System, places: Array) -> Array:
+    """A share of the step that lies between two of the `places` where kinks are crossed, or 1.
+
+    The kinks of large arrays are paired element by element.
+    """
+    columns, steep = dict[int, list[Array]](), system.arguments
+    for d, part in zip(steep, jnp.split(places, np.cumsum([d.size for d in steep])[:-1])):
+        if d.kind == KINK:
+            width = d.size if d.size > FEW else 1
+            columns.setdefault(width, []).append(part.reshape(-1, width))
+    shares = []
+    for x in map(jnp.concatenate, columns.values()):
+        early, late = jnp.where(x >= 0, x, 1).min(0), jnp.where(x >= 0, x, 0).max(0)
+        apart = late - early > jnp.finfo(x.dtype).eps ** 0.5
+        shares.append(jnp.where(apart, jnp.minimum((early + late) / 2, _APPROACH), 1).min())
+    return reduce(jnp.minimum, shares)
 
 
 def first_missed(

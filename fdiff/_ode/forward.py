@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
 from fdiff._loop.buffers import repeat, write
-from fdiff._ode.gauge import SHARE, Gauge, lowered
+from fdiff._ode.gauge import SHARE, Gauge, lowered, nothing
 from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import Tally, first_atol, refined, sizes_of
@@ -51,10 +51,15 @@ def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
         lower = lowered(problem.atol, SHARE * problem.rtol * report.gauge.peak)
         floor = jnp.where(gauge.guessed, report.gauge.floor, gauge.floor)
         coarse = (tally.error > allowed) & (floor > allowed) & (floor > lower) & (allowed > 0)
-        going = (coarse.any() | report.gauge.revived) & (report.status != Status.MAX_STEPS)
-        floor = jnp.minimum(floor, lower)
-        gauge = gauge._replace(floor=floor, guessed=gauge.guessed & ~coarse.any())
-        gauge = gauge._replace(depth=gauge.depth * ~report.gauge.revived)
+        seeded = report.gauge.seeded & ~gauge.seeded
+        going = (coarse.any() | report.gauge.revived | seeded) & (report.status != Status.MAX_STEPS)
+        lower = jnp.where(seeded & (gauge.peak == 0), nothing(problem.atol), lower)
+        gauge = gauge._replace(
+            floor=jnp.minimum(floor, lower),
+            guessed=gauge.guessed & (~coarse.any() | seeded),
+            depth=gauge.depth * ~report.gauge.revived,
+            seeded=report.gauge.seeded,
+        )
         return (count + 1, going, gauge), choose(live, (ys, report), kept)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
@@ -67,7 +72,7 @@ def blank(problem: Problem, settings: Settings) -> tuple[ShapeDtypeStruct, Repor
     like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
     each = like(problem.atol.shape)
-    flags = like(each.shape, bool), scalar, like((), bool), like((), bool)
+    flags = like(each.shape, bool), scalar, *[like((), bool)] * 3
     gauge = Gauge(each, each, each, *flags) if settings.gauged else None
     report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar, gauge)
     return like(problem.ts.shape + problem.y0.shape), report

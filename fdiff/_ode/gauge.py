@@ -2,8 +2,8 @@
 
 It is a share of `rtol` times the element's peak so far, and falls as the element decays, so that a
 small value keeps its digits. No tolerance is below an element's own rounding. Two guesses save
-steps, and are checked afterwards: that an element which starts at zero will rise above its *floor*,
-and that one which has decayed to nothing will not come back.
+steps, and are checked afterwards: that an element which starts at zero will be driven above its
+*floor* by the others, and that one which has decayed to nothing will not come back.
 """
 
 from typing import Any, NamedTuple
@@ -30,11 +30,15 @@ _RANGE = 1e-30
 _ROUNDINGS = 4
 
 
+def nothing(guess: Array) -> Array:
+    """The lowest floor."""
+    limits = jnp.finfo(guess.dtype)
+    return jnp.maximum(_RANGE * guess, limits.tiny / limits.eps)
+
+
 def lowered(guess: Array, wanted: Array) -> Array:
     """The floor nearest to what is `wanted`, where that is not zero."""
-    limits = jnp.finfo(guess.dtype)
-    least = jnp.maximum(_RANGE * guess, limits.tiny / limits.eps)
-    return jnp.maximum(jnp.where(wanted > 0, wanted, guess), least)
+    return jnp.maximum(jnp.where(wanted > 0, wanted, guess), nothing(guess))
 
 
 @jax.jit
@@ -50,7 +54,8 @@ def first_floor(leaves: list[Array], rtol: Array) -> Array:
 class Gauge(NamedTuple):
     """While the floor is only `guessed`, it may rise for an element that cannot leave zero.
 
-    An element has `sunk` once it is below the `depth`, and has `revived` if it comes up again.
+    An element has `sunk` once it is below the `depth`, and has `revived` if it comes up again. The
+    state is `seeded` once an element has come up from below its floor by growth of its own.
     """
 
     floor: Array
@@ -60,6 +65,7 @@ class Gauge(NamedTuple):
     depth: Array
     revived: Array
     guessed: Array
+    seeded: Array
 
     def earned(self, rtol: Array) -> Array:
         """The `atol` of the element's own size and rounding."""
@@ -84,6 +90,18 @@ class Gauge(NamedTuple):
         held = self.guessed & brief & ((SHARE * self.peak <= error) | (error <= guess))
         floor = jnp.where(held & (error < jnp.inf), error, 0)
         return self._replace(floor=jnp.maximum(self.floor, floor))
+
+    def emerging(self, arc: Any, accepted: Array, start: Array, rtol: Array) -> "Gauge":
+        """After a step along `arc`, which may lift an element to where it has digits.
+
+        A front arrives at a relative rate that falls as `1 / t` or faster, and soon outweighs its
+        early errors. A seed grows at a steady one, and its errors grow with it.
+        """
+        level, (first, last) = SHARE * self.floor / rtol, arc.slopes()
+        emerges = accepted & (self.peak < level) & (level <= jnp.abs(arc.y1)) & (first / arc.y0 > 0)
+        slowing = (last / arc.y1) / (first / arc.y0)
+        steady = slowing > jnp.sqrt((arc.t0 - start) / (arc.t1 - start))
+        return self._replace(seeded=self.seeded | (emerges & steady).any())
 
     def after(self, y: Array, rtol: Array) -> "Gauge":
         size, bottom = _DECAYED * rtol * jnp.abs(y), self.depth * self.peak

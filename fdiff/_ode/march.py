@@ -10,7 +10,7 @@ from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
 from fdiff._ode.detail import Sight, first_missed, sight
 from fdiff._ode.explicit import explicit
-from fdiff._ode.gauge import DEPTH, SHARE, Gauge, lowered, rounding
+from fdiff._ode.gauge import DEPTH, SHARE, Gauge, lowered, nothing, rounding
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
 from fdiff._ode.search import Found, Point, Survey, search
 from fdiff._ode.steps import Arc, Equation, Step, is_brief, shortest, stopped
@@ -161,10 +161,10 @@ class March:
         if problem.gauge:
             return problem.gauge._replace(peak=peak)
         wanted = SHARE * problem.rtol * jnp.abs(reach[:width]) * (problem.charge is None)
-        wanted = wanted if width > FEW else jnp.full_like(floor, jnp.finfo(floor.dtype).tiny)
-        floor = jnp.where(peak == 0, jnp.minimum(floor, lowered(floor, wanted)), floor)
+        wanted = lowered(floor, wanted) if width > FEW else nothing(floor)
+        floor = jnp.where(peak == 0, jnp.minimum(floor, wanted), floor)
         depth = jnp.asarray(0 if self.system.base.follows_state.any() else DEPTH, floor.dtype)
-        return Gauge(floor, 0 * floor, peak, peak < 0, depth, ~yes, yes)
+        return Gauge(floor, 0 * floor, peak, peak < 0, depth, ~yes, yes, ~yes)
 
     def advance(
         self, at: Cursor, atol: Array, budget: Array | int
@@ -180,7 +180,7 @@ class March:
         stride, found = Stride(arc, at.mode, arc.t1, arc.y1, None, None), None
         if course:
             stride, found, excess = self._cut(at, stride, equation, step, excess)
-        seen = sight(system, arc, mode) if system.marked().size else None
+        seen = sight(system, arc, mode, equation) if system.marked().size else None
         accepted, h, failures = self._judged(at, arc, excess, seen, found)
         output = at.output
         if output is not None:
@@ -197,6 +197,8 @@ class March:
         arrived = accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED
         status = first_of(*failures, arrived, *stopped(excess, stuck, spent))
         gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen)
+        if gauge and system.width > FEW and not problem.gauge:
+            gauge = gauge.emerging(arc.head(system.width), accepted, problem.ts[0], problem.rtol)
         gauge = gauge and gauge.after(y[: system.width], problem.rtol)
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
@@ -295,6 +297,7 @@ class March:
             self.settings.roundoff,
             system.algebraic,
             gauged=self.settings.gauged,
+            own=lambda y, u: system.base.slope(y, jnp.minimum(at.t + u, t1), mode),
         )
         step = self.method.step(equation, at.y, t1 - at.t, at.slope)
         return Arc(at.t, t1, at.y, step.end, step.bend), equation, step
@@ -378,8 +381,8 @@ class March:
 def _fading(arc: Arc, size: int) -> Array:
     """Where an element decays exponentially, its slope and its error shrink with it; else 1."""
     arc = arc.head(size)
-    ratio, chord = arc.y1 / arc.y0, arc.y1 - arc.y0
-    slowing = (chord - arc.bend.sum(0)) / (chord + arc.bend[0])
+    first, last = arc.slopes()
+    ratio, slowing = arc.y1 / arc.y0, last / first
     return jnp.where((ratio < 1) & (slowing > 0) & (slowing < ratio**_FADES), ratio, 1)
 
 

@@ -24,6 +24,7 @@ class Equation(NamedTuple):
 
     Some rows may be `algebraic`, and the errors of some elements `ignored`. A step that is not
     `interpolated` need not give a `bend`. If it is `gauged`, `atol` may lie below any rounding.
+    If the first block is not linear, `own(y, u)` is its rate.
     """
 
     rate: Callable[..., Array]
@@ -39,6 +40,7 @@ class Equation(NamedTuple):
     ignored: Array | None = None
     interpolated: bool = True
     gauged: bool = False
+    own: Callable[[Array, Array], Array] | None = None
 
     def tolerance(self, start: Array, end: Array) -> Array:
         return self.atol + self.rtol * jnp.maximum(abs(start), abs(end))
@@ -95,6 +97,11 @@ class Arc(NamedTuple):
     def head(self, size: int) -> "Arc":
         """That of the first elements."""
         return self._replace(y0=self.y0[:size], y1=self.y1[:size], bend=self.bend[:, :size])
+
+    def slopes(self) -> tuple[Array, Array]:
+        """Those in `θ` at its two ends."""
+        chord = self.y1 - self.y0
+        return chord + self.bend[0], chord - self.bend.sum(0)
 
     def time(self, theta: Array) -> Array:
         return jnp.where(theta < 1, self.t0 + theta * (self.t1 - self.t0), self.t1)

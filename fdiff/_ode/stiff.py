@@ -32,6 +32,8 @@ _NEGLIGIBLE = 1e-12
 # What the algebraic equations miss at the start is the last step's error, which met another
 # tolerance. This share of it does not count again; the rest stops a start that is far off.
 _FORGIVEN = 0.999
+# A step that leaps to another solution counts as so many tolerances off, which about halves it.
+_LEAP = 32
 
 # From the increments at the nodes to the polynomial's values, or slopes, at other points.
 _POWERS = np.arange(1, 6)
@@ -83,7 +85,27 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
     bend = combined(_BEND, increments[:-1] - jnp.asarray(_INNER, z.dtype) * increments[-1][None])
     tolerance = equation.tolerance(z, end)[:size].reshape(equation.rows, width)
     charge, rate = jax.vmap(pencil.sizes)(tolerance)
-    return Step(end, None, error, bend, (charge + h * rate).ravel(), noise)
+    spread = charge + h * rate
+    if equation.own:
+        leaps = _leaps(equation.own, inverse, z[:width], end[:width], h, spread[0])
+        error = jnp.where(leaps, jnp.maximum(error, _LEAP * equation.tolerance(z, end)), error)
+    return Step(end, None, error, bend, spread.ravel(), noise)
+
+
+def _leaps(
+    rate: Callable, inverse: Callable, start: Array, end: Array, h: Array, unit: Array
+) -> Array:
+    """Whether a stiff or algebraic row of the step's matrix has the other sign at its end.
+
+    The matrix is then singular in between. Where two solutions of such a row almost meet, the step
+    has gone straight on from one to the other, and its defect shows nothing.
+    """
+    probe = unit * scattered(unit)
+    right = jnp.zeros((3, 1, unit.size), jnp.result_type(np.complex64, unit)) + probe
+    v = inverse(right)[0][0, 0].real
+    share = lambda at: -h * jax.jvp(lambda y: rate(y, at[1]), (at[0],), (v,))[1] / probe
+    before, after = lax.map(share, (jnp.stack([start, end]), jnp.stack([0 * h, h])))
+    return ((before > 0.5) & (1 - before + after < 0)).any()
 
 
 def _counted(equation: Equation, errors: Array) -> Array:

@@ -20,6 +20,7 @@ from fdiff._errors import Status
 from fdiff._ode.algebraic import Consistent, Divided
 from fdiff._ode.pencil import Instant, Pencil
 from fdiff._ode.problem import Problem, Settings
+from fdiff._switch.decisions import Decision
 from fdiff._switch.freezing import Frozen, Reading
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.trees import push
@@ -180,9 +181,15 @@ class System:
 
         return _shared(pruned(reading, *self.example(self.width)))
 
-    def marked(self, *kinds: str) -> np.ndarray:
-        """Which steep arguments are of these kinds. The events' come first."""
-        return np.concatenate([f.marked(*kinds) for f in (self.base.when, self.base.field) if f])
+    @property
+    def arguments(self) -> list[Decision]:
+        """The steep arguments to watch. The events' come first."""
+        return [d for f in (self.base.when, self.base.field) if f for d in f.steep]
+
+    def marked(self, *kinds: str, least: int = 0) -> np.ndarray:
+        """Which of their elements are of these kinds, in an array of at `least` some size."""
+        chosen = [d.kind in kinds and d.size >= least for d in self.arguments]
+        return np.repeat(chosen, [d.size for d in self.arguments]) > 0
 
     def steep(self, y: Array, t: Array, mode: Mode) -> Array:
         """Those arguments, for the user's state `y`."""

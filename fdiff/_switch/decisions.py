@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import ELEMENTWISE, Scan, Walker, While, equations
-from fdiff._switch.steep import KINK, steep_operands
+from fdiff._switch.steep import KINK, SINGULAR, steep_operands
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage, struct
 from fdiff._tracing.trees import is_inexact
@@ -42,7 +42,9 @@ _ARITHMETIC: dict[str, Callable] = COMPARISONS | {
 }
 _COPIES = {"convert_element_type", "broadcast_in_dim", "copy"}
 _DEPTH = 8
-_TIME, _STATE, _OPAQUE = 1, 2, 4
+# What a value depends on. The state may reach it beside a constant that is added, or through a
+# matrix product.
+_TIME, _STATE, _SHIFTED, _MIXED, _OPAQUE = 1, 2, 4, 8, 16
 # A slope is sure to pass through these, cheaply. What follows any other operation is opaque.
 _STRUCTURAL = """broadcast_in_dim concatenate cond cumsum custom_jvp_call dot_general dynamic_slice
     dynamic_update_slice gather iota jit pad polynomial reduce_and reduce_max reduce_min reduce_or
@@ -50,8 +52,8 @@ _STRUCTURAL = """broadcast_in_dim concatenate cond cumsum custom_jvp_call dot_ge
     stop_gradient tile transpose unstack"""
 _SPECIAL = {"igamma", "igammac", "nextafter", "polygamma", "regularized_incomplete_beta", "zeta"}
 _ELEMENTARY = ELEMENTWISE - _SPECIAL | set(_STRUCTURAL.split())
-# An operation on more elements than this that follow the state, as in a network or a discretised
-# field, is left to error control.
+# An operation on more elements than this that follow the state may be part of a network or of a
+# discretised field, where something happens to some element in every step.
 FEW = 32
 
 # The calls around an equation, and then itself: one jaxpr may be called from many places.
@@ -148,7 +150,7 @@ class Tracking(Walker):
 
 @dataclass(eq=False)
 class _Term:
-    """A value as an expression. `depends` has the bits `_TIME`, `_STATE` and `_OPAQUE`."""
+    """A value as an expression. `depends` has the bits from `_TIME` to `_OPAQUE`."""
 
     depends: int = 0
     name: str = ""
@@ -181,6 +183,9 @@ class _Reader(Tracking):
         name, kind, depends = eqn.primitive.name, kind_of(eqn), _union(values)
         depends = 0 if name == "stop_gradient" or not depends else depends
         depends |= _OPAQUE * bool(depends and name not in _ELEMENTARY)
+        if depends & _STATE:
+            shifts = name in ("add", "sub", *_KINKS, *COMPARISONS) and any(map(_is_offset, values))
+            depends |= _SHIFTED * shifts | _MIXED * (name == "dot_general")
         stepped = not depends or all(value.stepped for value in values) or kind in _WHOLE
         flat = [stepped or not is_inexact(var.aval) for var in eqn.outvars]
         outs = [_Term(depends, kind or name, values, stepped=x) for x in flat]
@@ -189,7 +194,11 @@ class _Reader(Tracking):
         reachable = not any(e.primitive.name == "custom_jvp_call" for e in self.stack[:-1])
         if kind and depends and reachable:
             self.found.append((self.path, kind, self.lengths + eqn.outvars[0].aval.shape, outs[0]))
-        if kind in (*_KINKS, *COMPARISONS) and depends in (_STATE, _STATE | _TIME) and not stepped:
+        if (
+            kind in (*_KINKS, *COMPARISONS)
+            and depends & (_STATE | _OPAQUE) == _STATE
+            and not stepped
+        ):
             level = _Term(depends, operands=values)
             self.steep.append((self.path, KINK, self.lengths + eqn.outvars[0].aval.shape, level))
         for sort, i in steep_operands(eqn):
@@ -237,6 +246,23 @@ class _Reader(Tracking):
             return user.name == "mul" and any(at_tie(term) == 0.0 for term in others)
 
         return all(hides(comparison, user) for user in self.users[comparison])
+
+
+def _is_offset(term: _Term) -> bool:
+    return not term.depends & _STATE and term.number != 0
+
+
+def _is_watched(kind: str, shape: tuple[int, ...], term: _Term) -> bool:
+    """Whether to watch a steep argument. Among many that follow the state, only some can be.
+
+    A network's are left to error control, and so are quotients and kinks between two states: a flux
+    limiter has thousands. That leaves exponentials and thresholds, such as a contact force.
+    """
+    if math.prod(shape) <= FEW or not term.depends & _STATE:
+        return True
+    sides = sum(bool(x.depends & _STATE) for x in term.operands)
+    is_threshold = bool(term.depends & _SHIFTED) and sides == 1
+    return not term.depends & _MIXED and (is_threshold if kind == KINK else kind != SINGULAR)
 
 
 def _union(terms: Sequence[_Term]) -> int:
@@ -319,5 +345,4 @@ def decisions(
     # The derivatives of `x / abs(x)` cancel to noise beside the switch.
     divides = lambda x: any(u.name == "div" and u.operands[1] is x for u in reader.users[x])
     own = [decision(*x) for x in reader.found if not (x[1] == "abs" and divides(x[3]))]
-    steep = (decision(*x) for x in reader.steep)
-    return own, [d for d in steep if d.size <= FEW or not d.follows_state]
+    return own, [decision(*x) for x in reader.steep if _is_watched(*x[1:])]

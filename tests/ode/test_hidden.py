@@ -114,6 +114,12 @@ def test_only_an_output_on_a_moving_switch_has_no_derivative(jacobian):
     assert_allclose(found, expected, atol=1e-9)
 
 
+def test_an_output_may_move_with_a_switch_but_not_past_it():
+    end = lambda p: odeint(lambda y, t: 1.0 * (3 * t < p[0]), 0.0, jnp.stack([0, p[1]]))[-1]
+    slope = jax.vmap(lambda along: jax.jvp(end, (jnp.array([3.0, 1]),), (along,))[1])
+    assert_allclose(compiled(slope)(jnp.array([[3.0, 1], [1, 0]])), [1, np.nan])
+
+
 def test_a_gradient_needs_no_two_evaluations_to_agree(float32):
     """Each call adds its terms in another order. So many steps are replayed from checkpoints."""
     rng = np.random.default_rng(0)
@@ -135,6 +141,41 @@ def test_a_late_seed_and_a_deep_trough_keep_their_digits(float32):
     seeded = lambda y, t: y * (1 - y) + 1e-15 * ((t > 30) & (t < 31)) / (1 - np.exp(-1))
     assert odeint(seeded, 0.0, [0, 30 + 15 * np.log(10)])[-1] == pytest.approx(0.5, rel=1e-3)
     assert odeint(lambda y, t: 100 * (t - 1) * y, 1.0, [0, 2])[-1] == pytest.approx(1, rel=1e-2)
+
+
+def test_a_seed_among_many_elements_keeps_its_digits(float32):
+    seeded = lambda y, t: y * (1 - y) + jnp.where(t > 5, 1e-15, 0)
+    found = odeint(seeded, jnp.zeros(100), [0, 5 + 15 * np.log(10)])[-1]
+    assert_allclose(found, 0.5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("stiff", [{"mass": (1, 0)}, {"method": "stiff"}])
+def test_a_titration_stays_on_its_branch(float32, stiff):
+    """At the end point, the two roots for the acid's concentration are only 2e-7 apart."""
+
+    def acid(water):
+        rate = lambda y, t: (-0.01, -1e9 * (y[1] ** 2 - y[0] * y[1] - 1e-14 * water))
+        return odeint(rate, (0.1, 0.1), [0, 17], **stiff)[1][-1]
+
+    assert_allclose(compiled(jax.value_and_grad(acid))(1.0), 1e-14 / 0.07, rtol=1e-3)
+
+
+def test_many_small_bodies_do_not_pass_through_each_other(float32):
+    def rate(y, t):
+        apart = y[0][:, None] - y[0][None]
+        distance = jnp.sqrt((apart**2).sum(-1) + jnp.eye(8))[..., None]
+        return y[1], (1e4 * jnp.maximum(0, 0.1 - distance) * apart / distance).sum(1)
+
+    speeds = jnp.tile(jnp.array([[1.0, 0], [-1, 0]]), (4, 1))
+    places = -20 * speeds + jnp.repeat(jnp.arange(4.0), 2)[:, None] * jnp.array([0, 5])
+    assert_allclose(odeint(rate, (places, speeds), [0, 50])[1][-1], -speeds, atol=1e-3)
+
+
+def test_each_of_many_elements_meets_its_own_window(float32):
+    ramp = lambda x: 100 * jnp.clip(x, 0, 0.1)
+    rate = lambda y, t: (jnp.ones(50), ramp(y[0] - 50) - ramp(y[0] - 50.1))
+    found = odeint(rate, (jnp.linspace(0, 40, 50), jnp.zeros(50)), [0, 100])[1][-1]
+    assert_allclose(found, 1, rtol=5e-3)
 
 
 @pytest.mark.every_case

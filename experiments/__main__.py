@@ -64,7 +64,7 @@ BENCHMARKS = {
     ),
     "ensembles": Section(paragraphs=2),
     "switching": Section(paragraphs=3),
-    "quadrature": Section("The ratio"),
+    "quadrature": Section(ranges=(("The ratio", "least", "median", "most"),)),
     "hidden": Section(paragraphs=2),
     "accelerator": Section(),
     "first_answers": Section(paragraphs=None),

@@ -14,7 +14,6 @@ nav:
   - Capabilities:
       - Operators: operators.md
       - Solvers: solvers.md
-      - Failure: failure.md
       - Constraints: constraints.md
       - Training and scale: training.md
       - Games: games.md
@@ -22,18 +21,20 @@ nav:
       - ODEs: odes.md
       - Stiff systems and DAEs: stiff.md
       - Linear systems: linear.md
-      - Matrices: matrices.md
+      - Functions of a matrix: matrices.md
       - Integrals: integrals.md
       - Kinks: kinks.md
       - Black boxes: black-boxes.md
       - Sparse derivatives: sparse.md
       - Taylor mode: taylor.md
       - Reference backend: reference.md
-      - Testing: testing.md
+      - Checking derivatives: testing.md
       - Rounding errors: rounding.md
-  - When something goes wrong: troubleshooting.md
+  - Help:
+      - Failure and troubleshooting: failure.md
+      - Compile time and speed: performance.md
+      - Limits: limits.md
   - API: api.md
-  - Limits: limits.md
   - Figures: figures.md
   - Architecture: architecture.md
 
@@ -41,23 +42,3 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
-
-markdown_extensions:
-  - pymdownx.highlight:
-      use_pygments: false
-  - pymdownx.superfences
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            extensions: [docs/.site/examples.py]
-            docstring_section_style: list
-            heading_level: 3
-            members_order: source
-            separate_signature: true
-            show_root_heading: true
-            show_root_members_full_path: true
-            show_source: false

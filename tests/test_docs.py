@@ -3,6 +3,8 @@
 import doctest
 import inspect
 import re
+from enum import Enum
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,19 @@ API = (ROOT / "docs" / "api.md").read_text()
 PAGES = [
     p for p in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]) if "pycon" in p.read_text()
 ]
-RENDERED = set(re.findall(r"^::: (\S+)$", API, re.MULTILINE))
-# These hold JAX's functions and a table of slopes, which the page lists by name.
+# The name and the arguments, if any are shown, in the code that starts each entry of the API page.
+ENTRIES = [
+    entry
+    for head in re.findall(r"^- (`.*?`):", API, re.MULTILINE | re.DOTALL)
+    for entry in re.findall(r"`([\w.]+)(?:\((.*?)\))?`", head)
+]
+# These hold JAX's functions and a table of slopes, without docstrings of their own.
 ELEMENTARY = ("fdiff.math", "fdiff.reference.math")
+# These repeat names, which a section of the page lists without their arguments.
+LISTED = {
+    **dict.fromkeys(ELEMENTARY, "Elementary functions"),
+    "fdiff.reference": "Reference backend",
+}
 
 
 def public(module):
@@ -39,13 +51,36 @@ def test_every_public_name_has_a_docstring():
     assert bare == []
 
 
-def test_the_api_page_has_every_public_name():
-    def is_covered(home, name, value):
-        if home in ELEMENTARY:
-            return f"`{name}`" in API
-        return f"{home}.{name}" in RENDERED or (home in RENDERED and not inspect.ismodule(value))
+def test_the_api_page_has_an_entry_for_each_public_name_and_no_other():
+    names = [
+        f"{home}.{name}"
+        for home, name, value in public(fdiff)
+        if home not in LISTED and not inspect.ismodule(value)
+    ]
+    assert sorted(f"fdiff.{name}" for name, _ in ENTRIES) == sorted(names)
 
-    assert [entry[:2] for entry in public(fdiff) if not is_covered(*entry)] == []
+
+def test_the_api_page_lists_the_repeated_names():
+    for module, heading in LISTED.items():
+        section = API.partition(f"## {heading}\n")[2].partition("\n## ")[0]
+        names = {n for home, n, v in public(fdiff) if home == module and not inspect.ismodule(v)}
+        assert set(re.findall(r"`(\w+)`", section)) == names
+
+
+def test_the_api_page_shows_the_true_signatures():
+    for name, arguments in ENTRIES:
+        value = attrgetter(name)(fdiff)
+        if not arguments:
+            assert issubclass(value, Exception | Enum), name
+            continue
+        true = list(inspect.signature(value).parameters.values())
+        shown = eval(f"lambda {arguments.removesuffix(', ...')}: None")
+        shown = list(inspect.signature(shown).parameters.values())
+        assert shown == [p.replace(annotation=p.empty) for p in true[: len(shown)]], name
+        # An ellipsis stands for further keywords, all of them optional.
+        rest = true[len(shown) :]
+        assert bool(rest) == arguments.endswith("..."), name
+        assert all(p.kind == p.VAR_KEYWORD or p.default is not p.empty for p in rest), name
 
 
 @pytest.mark.parametrize("listing", ["README.md", "mkdocs.yml"])

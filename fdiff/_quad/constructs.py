@@ -84,7 +84,8 @@ class Integral(_Quadrature):
         task, along = args[0], tangents[0].sample.consts
         if all(d is None for d in along):
             return outcome, none
-        task = replace(task, live=task.live & (outcome.status == Status.CONVERGED))
+        if not _is_subsumed(task):
+            task = replace(task, live=task.live & (outcome.status == Status.CONVERGED))
         # A pass may change a closure's leaves, so those that move become arguments.
         sample = task.sample
         values, given, frame = perturbed(sample.consts, along)
@@ -100,14 +101,15 @@ class Change(_Quadrature):
     transposed: bool = False
 
     def run(self, task: Task, values: list[Any], along: Any) -> Any:
-        outcome, scale = self._integrated(task, values, along, [])
-        size = task.sample.result.values.size
-        found = scale * self.sibling(Accepted, raises=False)(outcome)[size:]
+        whole, scale = self._extended(task, values, along, [])
+        outcome, size = self.sibling(Integral)(whole), task.sample.result.values.size
+        accepted = self.sibling(Accepted, raises=False, subsumed=_is_subsumed(whole))
+        found = scale * accepted(outcome)[size:]
         return unpack(found, values) if self.transposed else found
 
-    def _integrated(
+    def _extended(
         self, task: Task, values: list[Any], along: Any, sites: list[str]
-    ) -> tuple[Outcome, Array]:
+    ) -> tuple[Task, Array]:
         """The integrand comes along, so that the panels follow it where its derivative is blind.
 
         The lines of the decisions that it guards are added to `sites`.
@@ -137,8 +139,7 @@ class Change(_Quadrature):
             hashed = lambda *point: decided(code, (*point, values), (False, False, True), sites)
             decide = lax.stop_gradient(pruned(hashed, *point))
         guard: Any = {"decide": decide if sites else None, "guarded": task.atol.size}
-        task = replace(task, sample=both, atol=atol, empty=jnp.bool(False), **guard)
-        return self.sibling(Integral)(task), scale
+        return replace(task, sample=both, atol=atol, empty=jnp.bool(False), **guard), scale
 
     def result(self, task: Task, values: list[Any], along: Any) -> Any:
         like = lambda x: ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
@@ -152,7 +153,7 @@ class Change(_Quadrature):
 
     def error(self, args: tuple, outs: Any) -> Exception | None:
         (task, values, along), sites = args, list[str]()
-        outcome = self._integrated(task, values, along, sites)[0]
+        outcome = self.sibling(Integral)(self._extended(task, values, along, sites)[0])
         if not outcome.status:
             return None
         if outcome.status == TORN:
@@ -168,21 +169,32 @@ class Change(_Quadrature):
 class Accepted(_Quadrature):
     """An outcome's value. After a failure it is NaN, and so are its derivatives."""
 
+    subsumed: bool = False
+
     def run(self, outcome: Outcome) -> Array:
         return jnp.where(outcome.status == Status.CONVERGED, outcome.value, jnp.nan)
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[Array, Array | None]:
         value, change = self(*args), tangents[0].value
-        if change is None:
-            return value, None
+        if change is None or self.subsumed:
+            return value, change
         failed = args[0].status != Status.CONVERGED
-        return value, change * (1 + 0 * jnp.where(failed, value, 0))
+        return value, change * (1 + 0 * lax.stop_gradient(jnp.where(failed, value, 0)))
 
     def failed(self, args: tuple, outs: Array) -> Any:
         return args[0].status != Status.CONVERGED
 
     def error(self, args: tuple, outs: Array) -> Exception:
         return self.explained("the integral", args[0])
+
+
+def _is_subsumed(task: Task) -> bool:
+    """Whether it is a derivative whose failure the next derivative's integral would meet too.
+
+    That one holds this integrand, though not this guard. It then need not read this one's status,
+    and a program that wants only the higher derivative compiles only that.
+    """
+    return bool(task.guarded) and task.decide is None
 
 
 def typical(task: Task, number: int) -> tuple:

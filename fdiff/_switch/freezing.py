@@ -36,7 +36,8 @@ class Reading(NamedTuple):
     def of_sign(cls, level: Array, given: Array) -> "Reading":
         """For the three cells -1, 0 and 1."""
         lower, upper = jnp.where(given < 0, -jnp.inf, 0), jnp.where(given > 0, jnp.inf, 0)
-        return cls(level, jnp.sign(level), lower.astype(level.dtype), upper.astype(level.dtype))
+        cell = jnp.sign(lax.stop_gradient(level))
+        return cls(level, cell, lower.astype(level.dtype), upper.astype(level.dtype))
 
     @classmethod
     def joined(cls, parts: Sequence["Reading"], dtype: Any) -> "Reading":
@@ -128,7 +129,7 @@ class _Freezer(Tracking):
             lower = cell + {"floor": 0, "ceil": -1, "round": -0.5}[kind]
             reading = Reading(level, out, lower, lower + 1)
         elif kind in ("trunc", "rem"):
-            whole = jnp.round((a - out) / b) if kind == "rem" else out
+            whole = jnp.round(lax.stop_gradient((a - out) / b)) if kind == "rem" else out
             reading = Reading(level, whole, cell - (cell <= 0), cell + (cell >= 0))
         else:
             reading = Reading.of_sign(level, cell)

@@ -64,13 +64,14 @@ def ensemble(_, lanes):
             [10 * (y[1] - y[0]), y[0] * (p - y[2]) - y[1], y[0] * y[1] - 8 / 3 * y[2]]
         )
         lane = lambda p: solve(partial(rate, p), jnp.array([1.0, 0, 0]), tol)[0]
-        return jax.vmap(in_forward_mode(lane) if solve is forward else lane)(rho).sum()
+        return jax.vmap(in_forward_mode(lane) if solve in forward else lane)(rho).sum()
 
-    forward = partial(by_diffrax, diffrax.ForwardMode())
+    forward = partial(by_fdiff), partial(by_diffrax, diffrax.ForwardMode())
     solvers = {
         "fdiff": by_fdiff,
+        "fdiff, forward": forward[0],
         "diffrax, reverse": partial(by_diffrax, diffrax.RecursiveCheckpointAdjoint()),
-        "diffrax, forward": forward,
+        "diffrax, forward": forward[1],
     }
     rho = np.random.default_rng(0).uniform(22, 34, lanes)
     return solvers, loss, (rho,), reference(loss, rho)

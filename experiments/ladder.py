@@ -61,7 +61,7 @@ def _rows(problem, accuracy, counted, loosest):
             row | {"compiled memory, MB": compiled.memory_analysis().temp_size_in_bytes / 1e6}
         )
     times = race(chosen, seconds=2)
-    best = min((s for name, s in times.items() if name != "fdiff"), default=np.nan)
+    best = min((s for name, s in times.items() if "fdiff" not in name), default=np.nan)
     seconds = lambda row: times.get(row["library"], np.nan)
     return [
         row | {"call, s": seconds(row), "over the best peer": seconds(row) / best} for row in rows

@@ -10,6 +10,10 @@ nothing. diffrax solves the twenty pieces in a `scan`, so that their ends are di
 
 *Ball*: the height after 100 bounces, in the restitution at 0.99. diffrax runs a `scan` of 100
 solves, each until an event that Newton's method locates.
+
+The last table has the first answer of a second derivative in float32, each in a new process,
+through an integral with a kink and through a DAE of two states with a jump. Its unit is
+optimistix's first answer for the small minimum of the first benchmark.
 """
 
 from functools import partial
@@ -21,7 +25,7 @@ import numpy as np
 import optimistix
 
 import fdiff
-from experiments.harness import race, report, timed
+from experiments.harness import in_fresh_process, race, report, timed
 
 jax.config.update("jax_enable_x64", True)
 
@@ -120,9 +124,35 @@ def rows(ours, theirs, exactly, x):
     return list(found.values())
 
 
+def payoff(strike):
+    return fdiff.quad(lambda x: jnp.maximum(x - strike, 0) * jnp.exp(-x), 0, 50)
+
+
+def charging(d):
+    f = lambda y, t: (y[1] - y[0], y[1] - jnp.where(t < d, 1.0, 0))
+    return fdiff.odeint(f, (0.0, 0.0), [0, 2], mass=(1, 0))[0][-1]
+
+
+def second_derivative(name):
+    """Both are `exp(-1)` at 1."""
+    jax.config.update("jax_enable_x64", False)
+    one = jax.block_until_ready(jnp.ones(()))
+    seconds, found = timed(lambda: jax.jit(fdiff.D(globals()[name], order=2))(one))
+    np.testing.assert_allclose(found, np.exp(-1), rtol=1e-4)
+    return seconds
+
+
+def second_derivatives():
+    unit = in_fresh_process("experiments.small_solves", "first_answer", "argmin", "optimistix")
+    first = partial(in_fresh_process, "experiments.switching", "second_derivative")
+    times = {"integral": first("payoff"), "DAE": first("charging")}
+    return [{"job": job, "seconds": s, "ratio": s / unit} for job, s in times.items()]
+
+
 if __name__ == "__main__":
     tables = {
         "Dosing": rows(dosing, dosing_by_diffrax, dosing_exactly, 0.5),
         "Ball": rows(ball, ball_by_diffrax, ball_exactly, RESTITUTION),
+        "Second derivatives, first answer": second_derivatives(),
     }
     report("switching", __doc__, tables)

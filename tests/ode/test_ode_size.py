@@ -30,13 +30,19 @@ def payoff(strike):
     return quad(lambda x: jnp.maximum(x - strike, 0) * jnp.exp(-x), 0, 50)
 
 
+def charging(d):
+    rate = lambda y, t: (y[1] - y[0], y[1] - jnp.where(t < d, 1.0, 0))
+    return odeint(rate, (0.0, 0.0), [0, 2], mass=(1, 0))[0][-1]
+
+
 # Name -> the function, and the most equations and kernels.
 PROGRAMS = {
     "predator and prey": (jax.grad(prey), 2307, 266),
     "network": (jax.grad(network), 1683, 234),
     "dosing": (jax.grad(dosing), 6910, 510),
     "smooth integral": (jax.grad(bell), 3050, 298),
-    "integral with a kink": (D(payoff, order=2), 15627, 1092),
+    "integral with a kink": (D(payoff, order=2), 7210, 615),
+    "DAE with a jump": (D(charging, order=2), 36490, 1465),
 }
 
 

@@ -1,11 +1,11 @@
 """The adjoint equation, integrated backwards with steps and error control of its own.
 
 With `λ` the cotangent of the state and `μ` that of the parameters, `-(λ, μ)' = λ ∂rate/∂(y, p)`.
-Each output's cotangent is added to `λ` at its time. A step stays within one step of the solution,
-where that is a polynomial.
+Each output's cotangent is added to `λ` at its time. Each adjoint step stays within one forward
+step, where the dense output is a single polynomial.
 
-With a mass, `λ` weighs the equations, and the state's cotangent is `λ` times the mass. Whatever is
-added to that is then shared out again between `λ` and `μ`, as the algebraic equations demand.
+With a mass, `λ` multiplies the equations, and the state's cotangent is `λ` times the mass. After an
+addition to that cotangent, `λ` and `μ` are made consistent with the algebraic equations again.
 """
 
 from collections.abc import Callable
@@ -33,11 +33,11 @@ from fdiff._tracing.trees import perturbed
 
 
 class _Place(NamedTuple):
-    """The time is `mark - behind`: a stiff transient after a mark may be too brief for one float.
+    """The adjoint's state at time `mark - behind`: one float may not resolve a stiff transient.
 
-    `output` is the last one whose cotangent has not been added. The place is `fresh` until a step
-    has been tried from the end of this one of the solution's. While it is `raw`, `z` begins with
-    the state's cotangent in place of `λ`.
+    `output` indexes the last output whose cotangent has not been added. The place is `fresh` until
+    the first attempt within the current forward step. While it is `raw`, `z` begins with the
+    state's cotangent in place of `λ`.
     """
 
     z: Array
@@ -79,7 +79,7 @@ def pull_back(
     atol, weights = _tolerances(problem, chosen, cotangent / scale)
 
     def sizes(peak: Array) -> Array:
-        # Each parameter has units of its own, but one lost in the rounding of the rest is noise.
+        # Each parameter has its own scale, but a gradient below the others' rounding is noise.
         each, solution = peak[y0.size : zeros.size], peak[zeros.size :]
         noise = 100 * jnp.finfo(y0.dtype).eps * jnp.minimum((each / weights).max(initial=0), 1)
         own = peak[: y0.size] if (a := system.algebraic) is None else ~a * peak[: y0.size]
@@ -95,9 +95,10 @@ def pull_back(
 
 
 def _tolerances(problem: Problem, chosen: list[Any], cotangent: Array) -> tuple[Array, Array]:
-    """The first `atol` of `λ`, `μ` and the solution; and the unit of each element of `μ`.
+    """The first `atol` of `λ`, `μ` and the solution; and the scale of each element of `μ`.
 
-    By default, each is such that its product with the state or the parameter has one size.
+    By default, a cotangent's `atol` is inversely proportional to the size of its state or
+    parameter. A parameter above 1 counts as 1.
     """
     own, dtype = first_atol(problem), cotangent.dtype
     sizes = pack([jnp.abs(x) * (1 + 1j if jnp.iscomplexobj(x) else 1) for x in chosen], dtype)
@@ -158,7 +159,7 @@ class _Sweep:
         return place, place.status == RUNNING
 
     def _entered(self, place: _Place, stride: Stride) -> _Place:
-        """Undo the crossing at this time, if there is one, then take in one output's cotangent."""
+        """Apply the transposed saltation of any crossing here, then add an output's cotangent."""
         z, y, system = self.for_state(place), stride.y, self.system
         changed = place.raw
         if (crossing := stride.crossing) is not None and stride.crossed is not None:
@@ -188,7 +189,7 @@ class _Sweep:
         if (algebraic := system.algebraic) is None:
             return overlaid(z, transposed(z[: y.size]))
 
-        # First `λ` for the other rows, and then for these, so that the constraints hold for it.
+        # Find `λ` for the differential equations, then for the algebraic ones, so it is consistent.
         def share(cotangent: Array, _: None) -> tuple[Array, tuple]:
             weights = transposed(cotangent)
             both = jnp.stack([jnp.where(algebraic, 0, weights), jnp.where(algebraic, weights, 0)])
@@ -224,7 +225,7 @@ class _Sweep:
         )
 
     def _solution(self, place: _Place, stride: Stride, u: Any) -> tuple[Array, Array, Array]:
-        """The state at `u` before the place, the time there, and the velocity."""
+        """The forward state, the time and the velocity, at a time `u` before the place."""
         arc, length = stride.arc, stride.arc.t1 - stride.arc.t0
         since = jnp.maximum((place.mark - arc.t0) - (place.behind + u), 0)
         theta, t = jnp.where(since > 0, since / length, 0), jnp.minimum(arc.t0 + since, arc.t1)
@@ -250,7 +251,7 @@ class _Sweep:
             y, t, _ = self._solution(place, stride, h / 2)
             return system.pencil(y, t, stride.mode).transposed(problem.atol)
 
-        # The weights of the algebraic equations matter only through the rest.
+        # The algebraic equations' multipliers matter only through the rest, so skip their errors.
         longer = lambda flags: jnp.pad(flags, (0, place.z.size - system.size))
         return Equation(
             partial(self._rate, place, stride),

@@ -20,14 +20,16 @@ from fdiff._ode.pencil import Instant, Pencil
 from fdiff._ode.problem import is_small
 from fdiff._tracing.trees import is_inexact, push
 
-# Refinement ends when a correction is this share of the solution, after at most so many rounds. If
-# the last is still above the third number, the matrix is singular to within rounding.
+# Iterative refinement ends at a relative correction of `_REFINED`, or after `_ROUNDS` rounds. If
+# the last correction is still above `_CONTRACTED`, the matrix is numerically singular.
 _REFINED, _ROUNDS, _CONTRACTED = 1e-3, 8, 0.01
-# Newton's method comes down an exponential by one e-fold a step, and floats hold 700 of them.
+# On an exponential, Newton's method gains one e-fold a step and float64 spans 700 of them, hence
+# `_NEWTON_STEPS`. `_HALVINGS` is enough to take the damping factor below float64's epsilon.
 _NEWTON_STEPS, _HALVINGS = 800, 60
-# A guess at which the matrix is singular, as zero is for a square, is moved this far, so often.
+# A guess with a singular Jacobian, such as 0 for `y ** 2`, is moved by about `_NUDGE * (|y| + 1)`,
+# with `_NUDGES` retries.
 _NUDGE, _NUDGES = 0.1, 2
-# An algebraic equation holds if what is left is this many roundings of its terms.
+# An algebraic equation holds if its residual is within this many epsilons of its terms' size.
 _ROUNDINGS = 4
 
 
@@ -74,7 +76,7 @@ class Divided(_Local):
             size = _size(change, unit)
             return rounds + 1, x + change, jnp.where(size == 0, 0, size / _size(x + change, unit))
 
-        # An iteration gains only a few digits in each round.
+        # An iterative solver gains only a few digits in each round.
         enough = _REFINED if exact else jnp.finfo(y.dtype).eps ** 0.7
         going = lambda state: (state[0] < _ROUNDS) & (state[2] > enough)
         start = jnp.int32(0), jnp.zeros_like(b), jnp.ones((), b.dtype)
@@ -146,13 +148,13 @@ def _miss(instant: Instant, guess: Array, y: Array) -> Array:
 
 
 def _newton_step(instant: Instant, guess: Array, search: _Search) -> _Search:
-    """Damped until the next correction by the same matrix is smaller (Deuflhard's test)."""
+    """One Newton step, damped until the simplified correction is smaller (Deuflhard's test)."""
     y, unit = search.y, instant.tolerance(search.y)
     pencil, eps = instant.pinned(y), jnp.finfo(y.dtype).eps
     solve = _solver(pencil, unit)
 
     def damp(state: tuple) -> tuple:
-        """The first round finds the step."""
+        """Round 0 computes the Newton step. Later rounds try it whole, then halve it."""
         rounds, share, step, _ = state
         share = jnp.where(rounds == 1, 1, share / 2)
         correction = solve(_miss(instant, guess, y - share * step))

@@ -49,7 +49,7 @@ class Integration(Construct):
 
     @property
     def differentiates(self) -> int:  # type: ignore[override]
-        # A derivative's own, and the speed or the Jacobian that its integration takes.
+        # Once for the derivative, and once more for a level's speed or the stiff Jacobian.
         return self.order + 2 + isinstance(self, Curvature)
 
     def is_nest(self, problem: Problem, *_: Any) -> bool:  # type: ignore[override]
@@ -58,7 +58,7 @@ class Integration(Construct):
         return plain and not isinstance(self, _Linear)
 
     def for_lanes(self, count: int) -> "Integration":
-        # The constructs that a linear map applies have its lanes too, and count them.
+        # A linear map leaves the counting of lanes to the constructs that it applies.
         lanes = 1 if isinstance(self, _Linear) else count
         return replace(self, settings=self.settings._replace(lanes=lanes))
 
@@ -87,7 +87,7 @@ class Integration(Construct):
         return dys + corners(system, ys, dts, along[2:], self.site)
 
     def solution_and_tangent(self, problem: Problem, along: Direction) -> tuple[Array, Array]:
-        """Both from one integration, for a direction that leaves `ts` alone."""
+        """Both from one integration, for a direction that does not perturb `ts`."""
         sizes = [jnp.abs(d).max(initial=0) for d in along if d is not None]
         scale = unit(jnp.array(sizes, problem.y0.dtype).max(), problem.atol.min(initial=1))
         dy0, _, *dq = jax.tree.map(lambda d: (d / scale).astype(d.dtype), along)
@@ -98,7 +98,7 @@ class Integration(Construct):
 
 @dataclass(frozen=True)
 class Flow(Integration):
-    """The solution and a `Report`. A failure spoils all rows, or if `lenient` those not reached."""
+    """The solution and a `Report`. A failure gives NaN; if `lenient`, only at unreached times."""
 
     lenient: bool = False
 
@@ -128,8 +128,8 @@ class Flow(Integration):
             return outs, (self._tangent_where_reached(problem, direction, ys), _still(report))
         dys = self.tangent(problem, direction, ys)
         if not problem.order:
-            # The derivative takes other steps, so it may get through where the value did not.
-            # The NaN is the value's own, so that `checked` can trace it back.
+            # The derivative takes its own steps, so it may succeed where the value failed. It takes
+            # its NaN from the value, so that `checked` can trace it back.
             dys *= 1 + 0 * jax.lax.stop_gradient(ys)
         return outs, (dys, _still(report))
 
@@ -173,7 +173,7 @@ class _Linear(Integration):
 
 @dataclass(frozen=True)
 class Tangent(_Linear):
-    """The solution's tangent, for a direction that leaves `ts` alone."""
+    """The solution's tangent, for a direction that does not perturb `ts`."""
 
     def run(self, problem: Problem, along: Direction) -> Array:
         return self.solution_and_tangent(problem, along)[1]
@@ -269,7 +269,7 @@ def _shapes(values: list[Any], wanted: tuple[bool, ...]) -> Direction:
 
 
 def _series(walker: Expansion, flow: Flow, problem: Problem) -> Any:
-    """Nested derivatives, as for any construct without a series; but too many are refused first."""
+    """Taylor mode by nested derivatives, as by default, but refusing too high an order first."""
     flow.require(problem.order + walker.order)
     staged = stage(flow, heads(problem))
     (eqn,), given = staged.program.jaxpr.eqns, leaves(problem)

@@ -1,4 +1,4 @@
-"""Outputs that lie on a switch in time: as the switch moves, they have a corner."""
+"""Outputs that lie exactly on a moving switch in time, where their one-sided derivatives differ."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +19,10 @@ _ROUNDINGS = 64
 
 @dataclass(frozen=True)
 class Undefined(Construct):
-    """Zero, but NaN where a level that is `on` its bound changes. It counts as linear.
+    """Zero, but NaN where a level that is `on` its bound is perturbed. It counts as linear.
 
-    The change is the sum of some `parts`. Reverse mode meets each part alone and cannot tell
-    whether they cancel, so it takes several to do so.
+    The perturbation is the sum of the `parts`. Reverse mode sees each part alone and cannot tell
+    whether they cancel, so if there are several it assumes that they do.
     """
 
     def run(self, on: Array, parts: Array) -> Array:
@@ -66,7 +66,7 @@ def corners(system: System, ys: Array, dts: Array | None, dq: list[Any], site: s
         on = jnp.append(on, modes.piece[0] != modes.piece[1]) if problem.jumps.size else on
         rates = lambda mode: jax.vmap(lambda t: system.rate(y, t, mode, q))(t + 4 * (times - t))
         (left, right), eps = jax.vmap(rates)(modes), jnp.finfo(t.dtype).eps
-        # At a kink, the gain changes its sign with the side on which it is taken.
+        # At a mere kink, the difference of the two branches changes sign across the switch.
         early, late = right - left
         jumps = abs(late) > 2 * abs(late - early) + eps**0.5 * (abs(left[1]) + abs(right[1]))
         return on & (t > problem.ts[0]), jnp.where(jumps, late, 0), before

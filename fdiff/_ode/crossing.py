@@ -15,21 +15,22 @@ from fdiff._tracing.packing import overlaid
 from fdiff._tracing.trees import is_inexact
 from fdiff.kinks._nearby import generic_slope
 
-# Levels that cross at once are one surface if their delays agree to this many epsilons.
+# Levels that cross together are one surface if their time shifts agree to this many epsilons.
 _SAME_DELAY = 64
-# A crossing is transversal if its speed is at least this share of what the samples show, and its
-# level would overshoot by this many times its own error.
+# A crossing is transversal if its level moves at `_SPEED_SHARE` or more of the speed that the
+# samples show, and would overshoot by about `_CLEARANCE` times its own error before turning back.
 _SPEED_SHARE, _CLEARANCE = 0.25, 100
-# One that is not does no harm if a delay of a whole step stays within this many tolerances.
+# Grazing is harmless if a delay of a whole step moves the state by at most this many tolerances.
+# `_departure` uses the same factor to tell whether a reset has left a level where it was.
 _HARMLESS = 100
-# The search ends within this many of the shortest steps past a switch.
+# The search for a switch ends within this many minimum steps past it.
 _SLIVER = 4
-# The switches that may set one another off through algebraic equations.
+# The most rounds of switches setting one another off through algebraic equations; they may cycle.
 _CASCADE = 20
 
 
 class Passage(NamedTuple):
-    """`y` is the state after the `crossing`. An event may start `slack` outside its cell."""
+    """`y` is the state after the `crossing`. An event's level may be `slack` outside its cell."""
 
     crossing: Crossing
     y: Array
@@ -39,10 +40,10 @@ class Passage(NamedTuple):
 
 
 class Approach(NamedTuple):
-    """A step that ends on a crossing, at the state `y`. `error` is the largest of a step so far.
+    """A step that ends on a crossing, at the state `y`. `error` is that of the `Course`.
 
-    The crossing is a `declared` jump, or was `found`. At the `outset` it is only a start on a
-    switch: no event fires, and only a switch in time moves.
+    The crossing is a `declared` jump, or was `found` by the search. At the `outset` the run has
+    only begun on a switch: no event fires, and only a switch in time has a saltation.
     """
 
     arc: Arc
@@ -56,9 +57,9 @@ class Approach(NamedTuple):
 
 
 def cross(system: System, linearised: System | None, watched: bool, way: Approach) -> Passage:
-    """`linearised` is the system whose derivative is being taken, if one is.
+    """Pass the crossing. `linearised` is the system being differentiated, if there is one.
 
-    It is `watched` if it has decisions that are not located.
+    `watched` says that it also has decisions that are not located.
     """
     problem, base, q = system.problem, system.base, system.problem.parameters
     (before, after, crossed, survey), mode, events = way.found, way.mode, system.events
@@ -73,7 +74,7 @@ def cross(system: System, linearised: System | None, watched: bool, way: Approac
         group, transversal, still = _motion(base, way, speeds, leads, swift)
 
     piece = jnp.where(way.declared, problem.piece_after(after.t), mode.piece)
-    # A level that only passes its bound within a declared jump's margin has a motion of its own.
+    # A level that only drifts over its bound within a declared jump's margin crosses separately.
     blur = jnp.where(way.declared, 4 * problem.margin(after.t) * jnp.abs(speeds), 0)
     proposed = Mode(piece, jnp.where(group, after.cell, mode.cells))
     new, level = _settled(base, after.t, (after.y, mode), (after.y, proposed), blur, survey.slack)
@@ -113,11 +114,14 @@ def _departure(
     speeds: Array,
     leaving: Array,
 ) -> tuple[Mode, Array, Array]:
-    """The mode and the slack to go on with, and if it chatters, from the levels' two speeds."""
+    """The next mode, the next slack, and whether the switch chatters.
+
+    `speeds` and `leaving` are the levels' rates of change before and after the crossing.
+    """
     (before, after, crossed, survey), old, fired = way.found, way.mode.cells, crossing.fired
     reach = jnp.abs(after.level) + jnp.abs(after.level - before.level)
-    # An event that leaves the state on its surface is on the side that it now heads for. If it has
-    # stopped the state, that is the side that it came from.
+    # If an event leaves the state on its surface, the level takes the side that it now heads for,
+    # or the side that it came from if it has stopped.
     heading = group & (jnp.abs(level) <= reach) & jnp.pad(fired, (0, old.size - fired.size))
     side = jnp.where((leaving * speeds <= 0) & (speeds != 0), old, -old)
     new = crossing.after._replace(cells=jnp.where(heading, side, crossing.after.cells))
@@ -155,10 +159,10 @@ def _landed(
 def _settled(
     base: System, t: Array, old: tuple, new: tuple, blur: Array | int, slack: Array
 ) -> tuple[Mode, Array]:
-    """The mode and the levels at the `new` `(y, mode)`, with cells for the levels that it moved.
+    """The mode and levels at the `new` `(y, mode)`, updating the cells of levels that changed.
 
-    The others keep theirs, for one that crosses at the same time gets its turn next. Both points
-    are read by the same code, so that a level that has not moved is the same to the last bit.
+    The others keep their cells, so one that crosses at the same time is handled next. Both points
+    are evaluated by the same code, so that an unchanged level is equal to the last bit.
     """
     if not base.levels:
         return new[1], new[1].cells
@@ -190,7 +194,10 @@ def _is_swift(way: Approach, speeds: Array) -> Array:
 def _motion(
     base: System, way: Approach, speeds: Array, leads: Array, swift: Array
 ) -> tuple[Array, Array, Array]:
-    """The levels that move with the leader; whether it is transversal, and whether it is still."""
+    """The levels that cross together with the leader, and two facts about the leader.
+
+    They are whether it crosses transversally, and whether no perturbation shifts its time.
+    """
     problem, (before, _, crossed, survey) = base.problem, way.found
     eps, q = jnp.finfo(speeds.dtype).eps, problem.parameters
 
@@ -201,7 +208,7 @@ def _motion(
             x.dtype
         )
 
-    # Two directions of no symmetry, and then one of the size of the state's error.
+    # Two generic directions, and a third with the size of the state's error.
     dy = probes(before.y, 0, way.error + eps * jnp.abs(before.y))
     moving = enumerate(zip(problem.p, problem.moving), 1)
     dq = [None, *(probes(x, i) if moves and is_inexact(x) else None for i, (x, moves) in moving)]
@@ -214,7 +221,7 @@ def _motion(
     error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t)
     clear = ~(stride**2 < _CLEARANCE * error * survey.bend) & (jnp.abs(speeds) > 0)
     transversal = (leads & clear & swift).any() | way.declared
-    # A level that jumps across its bound is carried along.
+    # A level that jumps across its bound is grouped with the leader.
     return (
         crossed & (leads | same.all(0) | ~swift),
         transversal,

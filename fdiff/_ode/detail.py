@@ -16,22 +16,23 @@ from fdiff._switch.steep import KINK, SINGULAR, SPENT, Steep, between
 from fdiff._tracing.closures import pruned
 from fdiff._tracing.scattered import scattered
 
-# A step over a feature is tried again up to this share of the way there, within these shares of
-# itself. While an argument is swift, steps grow by no more than the last, so as to skip no turn.
+# A step over a feature is retried up to `_APPROACH` of the way there, at a fraction of its size in
+# the range `_SHARES`. While an argument is `swift`, steps grow by at most `_GROWTH`, so as to skip
+# no turning point.
 _APPROACH, _SHARES, _GROWTH = 0.9, (0.1, 0.7), 2
-# At an output, the rate may differ from the step's slope by this many tolerances over the step.
+# At an output time, the defect of the dense output may be this many tolerances over the step.
 _DEFECT = 100
-# An argument is blurred if it moves by this many times `rtol` of its unit in the shortest step.
+# An argument is blurred if the minimum step moves it by this many times `rtol` of its scale.
 _BLUR = 100
 # An element rests on a threshold while it is within this many tolerances of it.
 _RESTING = 4
 
 
 class Sight(NamedTuple):
-    """Whether a step `hides` a feature that a shorter one would show, and the most it may `grow`.
+    """Whether a step `hides` a feature that a shorter one would show, and its largest `growth`.
 
-    A `peak` or a `step` is one that is too narrow for any. A feature is `blurred` if the rounding
-    of the time is a visible part of it.
+    `step` says that a feature is too narrow even for the minimum step, and `peak` that it is a
+    peak. A feature is `blurred` if rounding the time changes it noticeably.
     """
 
     hides: Array
@@ -42,20 +43,20 @@ class Sight(NamedTuple):
 
 
 def sight(system: System, arc: Arc, mode: Mode, equation: Equation) -> Sight:
-    """From the steep arguments at the step's two ends."""
+    """Look for a hidden feature, from the steep arguments at the step's two ends."""
     arc, h = arc.head(system.width), arc.t1 - arc.t0
     singular, kinks = system.marked(SINGULAR, KINK), system.marked(KINK)
     steep = pruned(lambda y, t: system.steep(y, t, mode), arc.y0, arc.t0)
     at = lambda y, t, dy: Steep(*jax.jvp(steep, (y, t), (dy, h)))
     first, last = map(at, (arc.y0, arc.y1), (arc.t0, arc.t1), arc.slopes())
     if (wide := system.marked(KINK, least=FEW + 1)).any():
-        # In a field, some elements rest on a threshold, and move only by the errors of the steps.
+        # In a discretised field, some elements rest on a threshold and move only by local errors.
         error = equation.atol[: system.width] + equation.rtol * jnp.abs(arc.y0)
         blur = jax.jvp(lambda y: steep(y, arc.t0), (arc.y0,), (error * scattered(error),))[1]
         rests = wide & (jnp.maximum(abs(first.value), abs(last.value)) < _RESTING * abs(blur))
         first = first._replace(value=jnp.where(rests, jnp.nan, first.value))
     gap, spent = between(first, last, jnp.ones_like(h), singular), ~(h > 2 * shortest(arc.t0))
-    # Closer to a zero of a denominator, a stage would land on it.
+    # Do not close in further on a zero of a denominator, or a stage would land on it.
     hides = gap.hides & ~(singular & is_brief(arc.t0, h))
     turn, zero = first.slope / (first.slope - last.slope), first.value / (first.value - last.value)
     share = _APPROACH * jnp.where((turn > 0) & (turn < 1), turn, jnp.abs(zero))
@@ -94,9 +95,9 @@ def _between_kinks(system: System, places: Array) -> Array:
 def first_missed(
     system: System, output: Array, arc: Arc, end: Array, mode: Mode, equation: Equation, step: Step
 ) -> tuple[Array, Array]:
-    """The first output before `end` at which the rate shows a pulse that the stages missed.
+    """The index of the first output before `end` whose defect shows a missed pulse, and true.
 
-    If there is none, the first output after that, and false. This serves for code that is opaque.
+    Otherwise the next output's index, and false. This works even where `f`'s code cannot be read.
     """
     ts, h, tolerance = system.problem.ts, arc.t1 - arc.t0, equation.tolerance(arc.y0, arc.y1)
     allowed = _DEFECT * (tolerance if step.spread is None else step.spread)

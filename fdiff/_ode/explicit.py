@@ -13,7 +13,7 @@ from fdiff._ode.steps import Equation, Method, Step, combined
 from fdiff._ode.tableaux import Tableau
 from fdiff._tracing.packing import overlaid
 
-# Hairer's weight for the rough estimate, by which the fine one is extrapolated to a higher order.
+# Hairer's weight for DOP853's low-order error estimate, which extrapolates the high-order one.
 _ROUGH_SHARE = 0.1
 
 
@@ -33,7 +33,7 @@ def explicit(tableau: Tableau) -> Method:
     table = lambda rows: np.array([np.pad(row, (0, count - len(row))) for row in rows], float)
     stages, unit = table(tableau.stages), np.eye(count)
     errors = table([tableau.error, *([tableau.rough] if tableau.rough else [])])
-    # The terms of the interpolant beyond its chord, and the powers of θ that multiply each.
+    # The terms of the dense output beyond its chord, and the powers of θ that multiply each.
     terms = [unit[0] - stages[last], 2 * stages[last] - unit[0] - unit[last], *table(tableau.dense)]
     factor, bend = Polynomial([1]), np.zeros((len(terms), count))
     for i, term in enumerate(terms):

@@ -55,8 +55,8 @@ _STIFF = (
     "it ran out of steps (max_steps={max_steps}), because the problem is stiff: stability, not "
     'accuracy, holds them near {h:.1e}.\nPass method="stiff".'
 )
-# A step is held by stability if it is this share of the most that the fastest mode allows. So many
-# products with the Jacobian find that mode.
+# A step is limited by stability if it reaches `_HELD` of the stability bound. The power method
+# finds the fastest mode in `_POWERS` iterations, and averages its growth over as many more.
 _HELD, _POWERS = 0.4, 20
 _ALGEBRAIC = "\nThe algebraic equations may lose their solution there, or cease to determine it."
 _COARSE_TIME = (

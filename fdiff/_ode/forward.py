@@ -16,8 +16,8 @@ from fdiff._ode.refinement import Tally, first_atol, refined, sizes_of
 from fdiff._ode.system import Lifted, system_of
 from fdiff._tracing.packing import overlaid
 
-# The solution is integrated again if a step's error was above this many times `rtol` of an
-# element's peak. A coarse pass overestimates a peak, so there may be this many.
+# The integration is repeated if a floor allowed a local error above `_SLACK` times `rtol` of the
+# element's peak. A coarse pass overestimates peaks, so there may be up to `_PASSES` passes.
 _SLACK, _PASSES = 4, 4
 
 

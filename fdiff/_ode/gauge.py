@@ -1,9 +1,9 @@
 """The default `atol`, which follows the size of each element of the state.
 
-It is a share of `rtol` times the element's peak so far, and falls as the element decays, so that a
-small value keeps its digits. No tolerance is below an element's own rounding. Two guesses save
-steps, and are checked afterwards: that an element which starts at zero will be driven above its
-*floor* by the others, and that one which has decayed to nothing will not come back.
+It is a fraction of `rtol` times the element's peak so far, and falls as the element decays, so that
+a small value keeps its digits. It is never below the element's rounding error. Two guesses save
+steps, and are checked afterwards: that the other elements will drive one that starts at zero above
+its *floor* (its initial `atol`), and that one which has decayed to nothing will not return.
 """
 
 from typing import Any, NamedTuple
@@ -18,32 +18,33 @@ from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.packing import pack
 from fdiff._tracing.scattered import scattered
 
-# The share of `rtol` times its size that an element near zero is allowed.
+# The `atol` of an element is this fraction of `rtol` times its peak.
 SHARE = 0.01
-# An element that has decayed is followed to this many times `rtol` of what is left of it.
+# As an element decays, its `atol` is capped at this many times `rtol` of its current size.
 _DECAYED = 10
-# At first, unless a threshold may lie there, down to an error of this share of its peak.
+# That cap falls no lower than this fraction of the peak. There is no such limit if a switch depends
+# on the state, since its threshold may lie lower, or after an element has `revived`.
 DEPTH = 1e-20
-# No floor is below this share of the guess. Following a front from underflow would never end.
+# No floor is below this fraction of the guess: resolving a front from underflow would never end.
 _RANGE = 1e-30
-# The noise is this many times the rounding of one step, which lets the next steps be longer.
+# The noise allowed for is this many times a step's rounding error, so that later steps can grow.
 _ROUNDINGS = 4
 
 
 def nothing(guess: Array) -> Array:
-    """The lowest floor."""
+    """The lowest floor allowed, given the first `guess` of it."""
     limits = jnp.finfo(guess.dtype)
     return jnp.maximum(_RANGE * guess, limits.tiny / limits.eps)
 
 
 def lowered(guess: Array, wanted: Array) -> Array:
-    """The floor nearest to what is `wanted`, where that is not zero."""
+    """The floor that is `wanted`, or the `guess` where that is zero, but at least `nothing`."""
     return jnp.maximum(jnp.where(wanted > 0, wanted, guess), nothing(guess))
 
 
 @jax.jit
 def first_floor(leaves: list[Array], rtol: Array) -> Array:
-    """For the packed state. A zero is guessed to grow as large as its leaf, or else the state."""
+    """The initial floors. A zero is assumed to grow as large as its leaf, or else the state."""
     parts = [jnp.abs(pack([x], rtol.dtype)) for x in leaves]
     most = lambda x, otherwise: jnp.where(x.any(), x.max(initial=0), otherwise)
     whole = most(sizes := jnp.concatenate(parts), 1)
@@ -52,10 +53,11 @@ def first_floor(leaves: list[Array], rtol: Array) -> Array:
 
 
 class Gauge(NamedTuple):
-    """While the floor is only `guessed`, it may rise for an element that cannot leave zero.
+    """The state of the default `atol`. A `guessed` floor may rise for an element stuck at zero.
 
-    An element has `sunk` once it is below the `depth`, and has `revived` if it comes up again. The
-    state is `seeded` once an element has come up from below its floor by growth of its own.
+    An element has `sunk` once its tolerance would be below `depth` times its peak, and `revived`
+    says that one has grown back. `seeded` says that one has risen from below its floor by its own
+    growth.
     """
 
     floor: Array
@@ -68,11 +70,11 @@ class Gauge(NamedTuple):
     seeded: Array
 
     def earned(self, rtol: Array) -> Array:
-        """The `atol` of the element's own size and rounding."""
+        """The `atol` that the element's peak and rounding error justify."""
         return jnp.maximum(self.noise, SHARE * rtol * self.peak)
 
     def atol(self, y: Array, rtol: Array, brief: Array) -> Array:
-        """A `brief` step is spared the decay: one that ends in finite time cannot be followed."""
+        """A `brief` step ignores decay, since extinction in finite time cannot be followed."""
         share, limits = _DECAYED * rtol, jnp.finfo(y.dtype)
         least = jnp.maximum(self.depth * self.peak, limits.tiny / limits.eps)
         decayed = share * jnp.abs(y) + least + self.noise
@@ -80,22 +82,22 @@ class Gauge(NamedTuple):
         return jnp.where(~brief & (self.floor < share * self.peak), usual.clip(max=decayed), usual)
 
     def raised(self, noise: Array, tolerance: Array) -> "Gauge":
-        """After a step whose rounding was `noise`, which counts where it nears the tolerance."""
+        """Record a step's rounding error `noise` where it exceeds half the tolerance."""
         counts = (2 * noise > tolerance) & (noise < jnp.inf)
         return self._replace(noise=jnp.maximum(self.noise, jnp.where(counts, noise, 0)))
 
     def freed(self, error: Array, brief: Array, guess: Array) -> "Gauge":
-        """After a step with this `error`. At a kink, none is small beside an element near zero."""
+        """Raise floors to a `brief` step's `error`, or no step could pass a kink near zero."""
         error = jnp.abs(error)
         held = self.guessed & brief & ((SHARE * self.peak <= error) | (error <= guess))
         floor = jnp.where(held & (error < jnp.inf), error, 0)
         return self._replace(floor=jnp.maximum(self.floor, floor))
 
     def emerging(self, arc: Any, accepted: Array, start: Array, rtol: Array) -> "Gauge":
-        """After a step along `arc`, which may lift an element to where it has digits.
+        """Set `seeded` if this step lifts an element clear of its floor by exponential growth.
 
-        A front arrives at a relative rate that falls as `1 / t` or faster, and soon outweighs its
-        early errors. A seed grows at a steady one, and its errors grow with it.
+        At an arriving front `y'/y` falls as `1 / t` or faster, and early errors are soon
+        outweighed. For a growing seed it is steady, and the errors grow with the value.
         """
         level, (first, last) = SHARE * self.floor / rtol, arc.slopes()
         emerges = accepted & (self.peak < level) & (level <= jnp.abs(arc.y1)) & (first / arc.y0 > 0)
@@ -111,7 +113,7 @@ class Gauge(NamedTuple):
 
 
 def rounding(rate: Closure, y: Array, t: Array, *rest: Any) -> Array:
-    """The rounding of `rate(y, t, *rest)` to allow for. `t` counts as exact."""
+    """The rounding error to allow for in `rate(y, t, *rest)`, taking `t` as exact."""
     if not is_elementary(rate.program.jaxpr):  # It may have no forward mode.
         nudged = y + _ROUNDINGS * jnp.finfo(y.dtype).eps * y * scattered(y)
         here, there = lax.map(lambda y: rate(y, t, *rest), jnp.stack([y, nudged]))

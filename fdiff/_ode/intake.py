@@ -24,13 +24,14 @@ from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexact, promote, split
 
+# The default of `max_steps`. Memory grows at most with its logarithm, so it can be generous.
 _MAX_STEPS = 100_000
-# The share of their span by which rounding may move the times.
+# Times are refused if rounding to their dtype moves them by more than this fraction of their span.
 _ROUNDED_SHARE = 1e-3
 # Bits of the state's least precise leaf -> the default rtol.
 _RTOL = {64: 1e-8, 32: 1e-5, 16: 1e-2}
-# Order 8 was measured to pay from this `rtol` down. It does not with more outputs than this, each
-# of which ends a step of the adjoint, nor where `f` has kinks or switches.
+# DOP853 was measured to pay from `_HIGH_ORDER_RTOL` down, but not with more outputs than
+# `_HIGH_ORDER_OUTPUTS`, each of which ends a step of the adjoint, nor if `f` has kinks or switches.
 _HIGH_ORDER_RTOL, _HIGH_ORDER_OUTPUTS = 1e-10, 100
 
 
@@ -42,7 +43,7 @@ def settings(
     precision: str,
     **for_stiff: Any,
 ) -> Settings:
-    """Any of the options `for_stiff` that is given implies that method."""
+    """The checked options. Giving any of those in `for_stiff` implies the stiff method."""
     check(who, precision)
     if not isinstance(switches, str) or switches not in ("locate", "ignore"):
         raise ValueError(f'{who}: switches must be "locate" or "ignore", not {switches!r}')

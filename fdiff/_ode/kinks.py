@@ -24,9 +24,9 @@ from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import PROBING, REACH, Resolving
 from fdiff.kinks._tape import Counts, Node, added, arrays
 
-# The slopes of the state that are tried: its first, and one from where that did not fit.
+# Two slopes of the state are tried: the initial one, and one from where that did not fit.
 _ROUNDS = 2
-# Pieces fit if their slopes end up apart by no more than this many times `rtol`.
+# A choice of branches fits if the slopes it gives are off by at most this many times `rtol`.
 _SLACK = 10
 
 
@@ -37,7 +37,7 @@ def _own(problem: Problem, end: Any) -> Problem:
 
 
 def _visited(visit: Visitor, flow: Flow, args: tuple, outs: tuple) -> Counts:
-    """The rate at the start of each accepted step, unless that is on a crossing."""
+    """Count the rate's ties at the start of each accepted step, unless that is on a crossing."""
     nodes, report = args[0], outs[1]
     problem = _own(arrays(nodes), report.t.value)
     march = March(System(problem, flow.settings, 0))
@@ -68,7 +68,7 @@ def _visited(visit: Visitor, flow: Flow, args: tuple, outs: tuple) -> Counts:
 
 
 def _probed(walker: Resolving, flow: Flow, problem: Any) -> Any:
-    """A tie that lasts is broken by one fixed slope of the state, if one fits the whole path."""
+    """Break a lasting tie by one fixed slope of the state, if one fits the whole trajectory."""
     if not walker.has_ties(problem.rate):
         return walker.opaque(flow, problem)
     held = jax.tree.map(frozen, problem)
@@ -92,7 +92,7 @@ def _probed(walker: Resolving, flow: Flow, problem: Any) -> Any:
     start = jnp.where(survey.known, 0, _ROUNDS), survey.size == 0, False, first, first
     _, fits, bent, guess, _ = lax.while_loop(going, again, start)
     walker.doubt(False, bent)
-    # Without a slope, the derivative is NaN if the state ever ties, and else as good as before.
+    # If no slope fits, the derivative is NaN if the state ever ties, and otherwise unaffected.
     guess = guess._replace(slope=jnp.where(fits, guess.slope, jnp.nan))
     return _resolved(walker, flow, problem, guess)
 
@@ -111,7 +111,7 @@ def _finite(x: Any) -> Any:
 
 
 def _curve(value: Any, slope: Any, bend: Any) -> Probe:
-    """The far value is not integrated, so it is made from the slopes, for all inputs alike."""
+    """A `Probe`. Its far value is not integrated, so it is extrapolated, alike for all inputs."""
     return Probe(value, slope, bend, value + REACH * (slope + REACH * bend))
 
 
@@ -130,16 +130,16 @@ class _Nearby(System):
         before, after = (self.base.rate(y[: self.width], t, mode, q) for mode in crossing[:2])
         times, slopes = self.jumps[:2]
         together = jnp.where(times == read(times, crossing.before.piece), slopes, 0)
-        # The shares of jumps that coincide are not known.
+        # The separate effects of jumps that coincide are not known.
         delay = jnp.where((together != 0).sum() > 1, jnp.nan, together.sum())
         return y.at[self.width : 2 * self.width].add(delay * (before - after))
 
 
 class _Survey:
-    """Integrates the state with its slope and bend, taking ties as the nearby point does.
+    """Integrates the state with its slope and bend, breaking ties as the nearby point does.
 
-    Pieces that give the same slopes along the irregular ray give the same derivatives. That is how
-    a fixed slope of the state is checked, which unlike the true one can be put in the rate.
+    Branches that give the same slopes along a generic ray give the same derivatives. That is the
+    test of a fixed slope of the state, which unlike the true one can be built into the rate.
     """
 
     def __init__(self, walker: Resolving, settings: Settings, probes: Any, end: Any) -> None:
@@ -198,7 +198,10 @@ class _Survey:
         return jnp.stack(out.filled()[1:3])
 
     def _gap(self, guess: Probe, z: Any, t: Any) -> Any:
-        """How far from those the pieces of `guess` are. What is NaN with them is loud anyway."""
+        """How far the rate's slope and bend on the branches of `guess` are from `_nearby`'s.
+
+        Where those branches are not finite the gap is 0, since that failure is loud anyway.
+        """
         rate, operands = self.probes.rate, self._operands(z, t)
         n = len(rate.consts)
 

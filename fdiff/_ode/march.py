@@ -22,31 +22,35 @@ from fdiff._switch.decisions import FEW
 from fdiff._tracing.packing import overlaid
 
 METHODS = {"tsit5": explicit(TSIT5), "dop853": explicit(DOP853), "stiff": STIFF}
-# Steps that end on a crossing do not count towards `max_steps`, and may be at least this many.
+# Steps that end on a crossing do not count towards `max_steps`. Their own limit is this, or
+# `max_steps` if that is larger.
 MAX_CROSSINGS = 1_000_000
-# A step that sees no error has learnt nothing, as before a pulse, and stays below this share of
-# the whole span.
+# An error norm below `_BLIND_EXCESS` says nothing about what lies ahead, such as a pulse, so the
+# step size may then not grow beyond `_BLIND_SHARE` of the span.
 _BLIND_EXCESS, _BLIND_SHARE = 1e-6, 1 / 32
-# With levels to follow, the first step is at most this share of the span, so that it is shorter
-# than their periods. A step whose samples may hide a crossing is tried again at this share.
+# With levels or steep arguments, the first step is at most `_FIRST_SHARE` of the span, to be
+# shorter than their periods. A step that may hide a crossing is cut to `_DOUBTFUL_SHARE` of itself.
 _FIRST_SHARE, _DOUBTFUL_SHARE = 1.1e-5, 0.45
 # The time scale of a state that is zero, as a share of the span.
 _UNKNOWN_SCALE = 1e-4
-# Crossings pile up if this many, beyond one for each level, each follow the last within this many
-# of the shortest steps.
+# Chattering is more than `_STREAK` crossings in a row, beyond one for each level, each within
+# `_INSTANT` minimum steps of the last.
 _STREAK, _INSTANT = 100, 8
-# The slope of an exponential is the first power of its value, and that of a parabola the root.
+# In exponential decay the slope goes as the value, and on a parabola as its square root. This
+# exponent lies halfway, and so tells them apart.
 _FADES = 0.75
-# The rounding of the rate is measured once in so many steps, and in each that is brief.
+# Measuring the rate's rounding error takes extra evaluations, so it is done only once in this many
+# steps, and in every brief step.
 _MEASURED = 32
 
 
 class Course(NamedTuple):
     """What a system with crossings remembers from step to step.
 
-    A step is `thawed` after one in which a frozen piece was not finite beyond its switch. `streak`
-    counts crossings at one instant. A crossing before the time `outset` is a start on a switch.
-    `longest` and `error` are the largest of any step, the second for the user's state.
+    After a step that was not finite, perhaps from a branch frozen beyond its switch, the next is
+    `thawed`. `streak` counts crossings at one instant. A crossing before the time `outset` only
+    means that the run began on a switch. `longest` is the longest step, and `error` the largest
+    local error of the user's state, scaled down as it decays.
     """
 
     slack: Array
@@ -62,7 +66,7 @@ class Course(NamedTuple):
 class Cursor(NamedTuple):
     """All that the next step depends on.
 
-    `slope` is the rate at `y`, where it can be reused, and `output` the first one still ahead.
+    `slope` is the rate at `y`, if it can be reused. `output` indexes the next output time.
     """
 
     t: Array
@@ -87,7 +91,7 @@ class Cursor(NamedTuple):
 
 
 class Stride(NamedTuple):
-    """A step that was tried. It holds up to the time `end`, and there `crossed` or did not."""
+    """An attempted step. It is valid up to the time `end`, where it may have `crossed`."""
 
     arc: Arc
     mode: Mode
@@ -152,9 +156,10 @@ class March:
         return Cursor(t, y, reused, h, mode, output, zero, zero, status, course, gauge)
 
     def _first_gauge(self, reach: Array) -> Gauge:
-        """An element that starts at zero is followed from nothing, since it may be a seed.
+        """An element that starts at zero gets the lowest floor, since it may grow exponentially.
 
-        Among many, that would mean every front. It is then guessed to grow to its first `reach`.
+        In a large state that would resolve the leading edge of every front, so there it is assumed
+        to grow to its `reach`, the initial slope times the span.
         """
         problem, floor, width = self.problem, self.problem.atol, self.system.width
         peak, yes = jnp.abs(problem.y0[:width]), jnp.bool(True)
@@ -222,10 +227,10 @@ class March:
     def _cut(
         self, at: Cursor, stride: Stride, equation: Equation, step: Step, excess: Array
     ) -> tuple[Stride, Found, Array]:
-        """The step up to its first crossing, with its excess."""
+        """The step cut back to its first crossing, what the search found, and the error norm."""
         arc, found = stride.arc, self._found(at, stride.arc, excess <= 1)
         past = found.after
-        # The state at a switch in time is that at its rounded time.
+        # For a switch in time, evaluate the dense output at the rounded time.
         timed = ~(found.crossed & self.system.base.follows_state).any()
         y = jnp.where(timed, arc.at(past.t), overlaid(arc.part_way(past.theta), past.y))
         found = found._replace(after=past._replace(y=y[: past.y.size]))
@@ -247,7 +252,7 @@ class March:
             failures += [(seen.peak, Status.STALLED)]
             failures += [(accepted & seen.step, MOVING_JUMP)] * self.is_guarded
         if at.course and found:
-            # A level that only touches its bound is in doubt at every scale.
+            # A level that touches its bound is doubtful at any step size, so retries have a floor.
             survey, least = found.survey, jnp.finfo(h.dtype).eps ** 0.5 * at.course.longest
             doubted = survey.doubtful & (taken > jnp.maximum(least, 4 * shortest(at.t)))
             failures += [(lost := accepted & ~doubted & survey.lost, Status.CHATTERING)]
@@ -258,14 +263,14 @@ class March:
     def _gauged(
         self, at: Cursor, mode: Mode, h: Array, equation: Equation, step: Step, seen: Sight | None
     ) -> Gauge:
-        """A derivative has the noise that the solution ended with, and measures nothing."""
+        """The gauge after this step. A derivative reuses the noise measured for the solution."""
         gauge, width = at.gauge, self.system.width
         assert gauge is not None
         brief, own = is_brief(at.t, h), at.y[:width]
         gauge = gauge.freed(step.error[:width], brief, self.problem.atol)
         if self.problem.gauge:
             return gauge
-        # To excuse the rounding in a pulse that the time cannot resolve would give a wrong area.
+        # Allowing for rounding in a pulse that the time cannot resolve would give a wrong area.
         sharp = ~seen.blurred if seen else True
         due = sharp & (brief | (at.steps % _MEASURED == _MEASURED - 1))
         point = own, at.t, mode, self.problem.parameters
@@ -351,8 +356,8 @@ class March:
             (passage.chatters | (streak > _STREAK + system.levels), Status.CHATTERING),
             (course.crossings > max(self.settings.max_steps, MAX_CROSSINGS), Status.MAX_STEPS),
         )
-        # A step that a jump cut short says little about the next one; and one that a crossing cut
-        # short was long enough.
+        # A step cut short by a declared jump is no reason to shrink the next, and one cut in its
+        # first half by a located crossing is no reason to grow it.
         h = jnp.where(declared, jnp.maximum(after.h, at.h), after.h)
         h = jnp.where(located & ~outset & (found.after.theta < 0.5), jnp.minimum(h, at.h), h)
         after = after._replace(
@@ -379,7 +384,7 @@ class March:
 
 
 def _fading(arc: Arc, size: int) -> Array:
-    """Where an element decays exponentially, its slope and its error shrink with it; else 1."""
+    """The factor by which each element, and so its error, has decayed exponentially; else 1."""
     arc = arc.head(size)
     first, last = arc.slopes()
     ratio, slowing = arc.y1 / arc.y0, last / first

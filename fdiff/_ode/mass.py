@@ -1,4 +1,4 @@
-"""A user's mass, checked and brought to one form: rows of size 1, and algebraic rows of zeros."""
+"""A user's mass matrix, checked and normalised: rows of unit size, and algebraic rows of zeros."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from fdiff._ode.layout import Layout
 from fdiff._tracing.packing import pack, unpack
 from fdiff._tracing.trees import is_array, is_concrete
 
-# Up to this many states, rows that depend on others are looked for. That takes cubic time.
+# Linearly dependent rows are looked for only up to this many states, as that takes cubic time.
 ELIMINATED = 500
 # An entry is zero if it is within this many roundings of the terms that made it.
 _ROUNDINGS = 16
@@ -36,7 +36,7 @@ class Mass(NamedTuple):
 
 
 def mass_of(who: str, mass: Any, layout: Layout, dtype: Any) -> Mass:
-    # What is known now stays known under `jit`, so that its zeros are part of the structure.
+    # A concrete mass stays concrete under `jit`, so that its zeros count in the sparsity pattern.
     with jax.core.eval_context() if is_concrete(mass) else nullcontext():
         found = _checked(who, mass, layout, dtype)
         assert found.algebraic is not None
@@ -94,7 +94,7 @@ def _by_rows(product: Callable[[Array], Array], sizes: Array) -> Mass:
 
 
 def _sparse(mass: Any, dtype: Any) -> Mass:
-    """Of a BCOO, or one of SciPy's sparse matrices."""
+    """The `Mass` for a BCOO, or for one of SciPy's sparse matrices."""
     if hasattr(mass, "tocoo"):
         entries, (rows, columns) = mass.tocoo().data, mass.tocoo().coords
     else:
@@ -123,7 +123,7 @@ def _matrix(matrix: Array) -> Mass:
     shares = jnp.linalg.solve(jnp.where(rows, spare, scaled).T, scaled.T).T
     shares = jnp.where(rows & ~dependent[None], shares, 0)
     left = scaled - _times(shares, scaled)
-    # The algebraic rows are zero, and keep the derivative that would change that.
+    # The algebraic rows are zero in value, but keep any tangent that would raise the rank.
     charge = _product(jnp.where(rows, left - lax.stop_gradient(left), scaled))
     mix = _product(shares)
     mixed = lambda f: f / unit - mix(f / unit)
@@ -131,7 +131,7 @@ def _matrix(matrix: Array) -> Mass:
 
 
 def _product(matrix: Array) -> Callable[[Array], Array]:
-    """As a sum, which can be part of a CPU kernel; for a known sparse matrix, over its entries."""
+    """`matrix @ y` as a sum that fits in a CPU kernel; over the nonzeros, if known and sparse."""
     if is_concrete(matrix) and len(matrix) > 32 and 4 * np.count_nonzero(matrix) < matrix.size:
         rows, columns = (i.astype(np.int32) for i in np.nonzero(matrix))
         entries = np.asarray(matrix)[rows, columns]
@@ -141,7 +141,7 @@ def _product(matrix: Array) -> Callable[[Array], Array]:
 
 @jax.jit
 def _dependent_rows(matrix: Array) -> tuple[Array, Array]:
-    """Which rows those before them make up, and the columns of the others' pivots."""
+    """Masks of the rows that depend linearly on earlier ones, and of the pivot columns."""
     index, noise = jnp.arange(len(matrix)), _ROUNDINGS * jnp.finfo(matrix.dtype).eps
 
     def eliminate(state: tuple, i: Array) -> tuple[tuple, Array]:

@@ -14,17 +14,17 @@ from fdiff._linalg.operator import Operator
 from fdiff._ode.gauge import Gauge, lowered
 from fdiff._tracing.closures import Closure
 
-# Statuses beside those of `Status`. They never reach a user's `info`.
+# Internal statuses, in addition to those of `Status`. They never reach a user's `info`.
 RUNNING, MOVING_JUMP, GRAZING = -1, -2, -3
 
 
 class Settings(NamedTuple):
     """The options that shape the compiled code, and what was found in `f`.
 
-    `roundoff` is the epsilon of any rounding inside `f`, and `continuous` says which of its
-    comparisons are only kinks. Each event has one of the `directions`. If the problem `halts`, its
-    one event ends it, and the state's last two elements then become the time and 1. The stiff
-    method keeps its matrices in this `form`. So many `lanes` run side by side. If the problem is
+    `roundoff` is the epsilon of any rounding inside `f`, and `continuous` says which comparisons in
+    it are only kinks. `directions` has an entry for each event. If the problem `halts`, its one
+    event ends it and sets the last two elements of the state to the time and 1. `form` is the
+    structure of the stiff method's matrices, and `lanes` the batch size. If the problem is
     `gauged`, its `atol` is only the floor of a `Gauge`.
     """
 
@@ -47,14 +47,14 @@ class Settings(NamedTuple):
 
 
 def is_small(form: Operator, size: int) -> bool:
-    """Whether the linear algebra of so many states calls no library."""
+    """Whether a system of this size has its linear algebra written out, with no library call."""
     return isinstance(form, Dense) and size <= WRITTEN_OUT
 
 
 class Report(NamedTuple):
-    """`t` is the time reached, `y` the state there and `h` the next step's size.
+    """How a run ended: the time `t` reached, the state `y` there, and the next step size `h`.
 
-    `residual` is the largest error of a step, and `gauge` the last, if the problem has one.
+    `residual` is the largest local error, and `gauge` the final `Gauge`, if there is one.
     """
 
     status: Array
@@ -72,18 +72,18 @@ class Report(NamedTuple):
 class Problem:
     """`y' = rate(y, t, p)` for a real vector `y`, along increasing times.
 
-    With a mass, the left side is `charge(y', t, p)`, and zero in the `algebraic` rows. Then `y0`
-    meets those, unless `refusal` has the status that says why not. `precondition(y, t, gamma, r)`
-    roughly solves with the mass less `gamma` times the Jacobian.
+    With a mass, the left side is `charge(y', t, p)`, which is zero in the `algebraic` equations.
+    `y0` is then consistent, unless `refusal` has the status that says why not. `precondition(y, t,
+    gamma, r)` approximates `(mass - gamma * Jacobian)⁻¹ r`.
 
-    Where an element of `when(y, t, p)` crosses zero, the state becomes `then(y, t, p, fired)`.
-    `p` lists the values that some derivative has taken out of these closures, and `moving` says
-    which of those it perturbs.
+    At a zero crossing of an element of `when(y, t, p)`, the state becomes `then(y, t, p, fired)`.
+    `p` lists the closed-over values that differentiation has turned into arguments, and `moving`
+    says which of them are perturbed.
 
-    A derivative of a problem is a problem with one more entry in `lifts`. That doubles the `rows`
-    of `y0`, whose first is the user's state, and pairs the places in `parameters` of each perturbed
-    value and of its tangent. It must meet as many `events` as the solution did, if that is known,
-    and the solution's last `gauge` gives it the units of the state.
+    Differentiating a problem doubles the `rows` of `y0`, of which the first is the user's state,
+    and adds an entry to `lifts`: the indices in `parameters` of each perturbed value and its
+    tangent. The new problem must meet as many `events` as the solution did, if that is known, and
+    takes the scale of the state from the solution's final `gauge`.
     """
 
     rate: Closure
@@ -130,7 +130,7 @@ class Problem:
 
     @property
     def usual(self) -> Array | None:
-        """The default `atol` for each element's peak in the solution."""
+        """The default `atol`, from each element's peak in the solution; `None` without a gauge."""
         return self.gauge and lowered(self.atol, self.gauge.earned(self.rtol))
 
     @property
@@ -154,13 +154,13 @@ class Problem:
         return jnp.where(piece < self.jumps.size, read(self.jumps, piece), jnp.inf)
 
     def margin(self, jump: Array) -> Array:
-        """How far from a jump `rate` is surely on one side, given its own rounding of the time."""
+        """How far from a jump `rate` is surely on one side, however it rounds the time."""
         size = jnp.where(jump == 0, jnp.minimum(self.span, 1), jnp.abs(jump))
         size = jnp.where(jnp.isinf(size), 0, size)
         return lax.stop_gradient(4 * jnp.finfo(jump.dtype).eps * size)
 
     def inside(self, t: Array, piece: Array) -> Array:
-        """`t`, moved off the ends of its piece by a constant."""
+        """`t`, clipped to lie a `margin` inside its piece. Its derivative stays 1."""
         if not self.jumps.size:
             return t
         fixed, jumps = lax.stop_gradient((t, self.jumps))

@@ -18,13 +18,14 @@ from fdiff._loop.buffers import repeat
 from fdiff._ode.gauge import SHARE
 from fdiff._ode.problem import Problem, Report
 
+# One pass measures the sizes. It may be too coarse to get them right, so two more are allowed.
 _PASSES = 3
 # A step's error may be this many times `rtol` of a derivative's size before a pass is repeated.
 _SLACK = 100
-# But no more than this share of that size: under a coarse `rtol` the slack would leave no digit.
+# It may never exceed this fraction of that size, or a coarse `rtol` would leave no correct digit.
 _WORST_SHARE = 0.01
-# Rounding noise never meets a relative tolerance, so a further pass is given up after this many
-# steps beyond four times the last one's. The last pass then stands: it met the stated tolerance.
+# Rounding noise never meets a relative tolerance, so a repeat is abandoned after four times the
+# previous pass's steps plus this many. The previous result stands: it met the stated tolerance.
 _SPARE_STEPS = 4096
 
 
@@ -53,7 +54,7 @@ def refined(
 ) -> tuple[Any, Report]:
     """The result and report of `integrate(atol, budget)`, which have the shapes of `like`.
 
-    `sizes(peak)` is what each element's error is to be small against, or zero to leave it be.
+    `sizes(peak)` gives the scale for each element's relative error, or zero to keep its `atol`.
     """
 
     slack = jnp.clip(_WORST_SHARE / rtol, 1, _SLACK)
@@ -75,7 +76,7 @@ def refined(
 
 
 def first_atol(problem: Problem) -> Array:
-    """For all rows. By default, that of a tangent is the state's, times its relative size."""
+    """The first `atol` of all rows. By default a tangent's is the state's, scaled to its size."""
     if (atol := problem.usual) is None:
         return jnp.tile(problem.atol, problem.rows)
     q = problem.parameters
@@ -95,10 +96,10 @@ def within_range(atol: Array) -> Array:
 
 
 def sizes_of(problem: Problem, peak: Array, solution: Array, dual: bool = False) -> Array:
-    """What the error of each element of a derivative is to be small against: its row's `peak`.
+    """The scale for the relative error of each element of a derivative: its row's `peak`.
 
     By default, rows are measured in the units of the state, or if `dual` in their inverses. An
-    element that rests at zero in the `solution` has no known unit, and is measured alone.
+    element that stays zero in the `solution` has no known unit, and uses its own peak.
     """
     if problem.usual is None:
         return row_peaks(peak, problem.rows)

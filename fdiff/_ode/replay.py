@@ -1,11 +1,11 @@
 """The steps of a solution from last to first, in bounded memory.
 
-The latest steps are held in a ring. Earlier ones are computed again from a stack of checkpoints,
+The latest steps are held in a ring buffer. Earlier ones are recomputed from a stack of checkpoints,
 each of which doubles the distance from the start or halves the distance to go. Integrating the
-state backwards would need neither, and is unstable.
+state backwards would need neither, but is unstable.
 
-Steps that are computed again need not be the same ones: on some devices `f` is not repeatable to
-the last bit. So runs are joined by their times, in the middle of a step, where no crossing is.
+Recomputed steps may differ from the original ones: on some devices `f` is not repeatable to the
+last bit. So runs of steps are joined by time, in the middle of a step, where no crossing is.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,13 @@ from fdiff._ode.problem import Report, Settings
 from fdiff._ode.refinement import Tally
 from fdiff._tracing.closures import stage
 
-# The rings of all lanes together hold about this many numbers, within these numbers of steps. A
-# larger ring takes longer to clear than explicit steps take to repeat; stiff steps cost far more.
+# The rings of all lanes together hold about `_RING_ELEMENTS` numbers, each with a length in the
+# range `_RING_STEPS`. A larger ring takes longer to clear than explicit steps take to recompute;
+# stiff steps cost far more.
 _RING_ELEMENTS, _RING_STEPS = {"explicit": 2**19, "stiff": 2**24}, (16, 512)
-# Checkpoints are this many steps closer than a ring holds, for the overlap and a step more or less.
+# The ring holds this many extra steps: runs overlap, and a recomputed one may differ by a step.
 _SPARE = 3
+# The largest int32. No step count reaches it, so it stands for "no further checkpoint".
 _NEVER = 2**31 - 1
 
 
@@ -41,11 +43,11 @@ def backwards(
     state: Any,
     needed: Array,
 ) -> tuple[Any, Report, Tally]:
-    """Fold `sweep` over runs of steps, the last run first. The rest is about the forward pass.
+    """Fold `sweep` over runs of steps, last run first. Also the forward `Report` and `Tally`.
 
-    `sweep(state, stride, count, until)` takes `stride(count - 1)` down to the time `until`, in
-    `stride(0)`; it returns the state, and whether to go on. Nothing is integrated unless it is
-    `needed`. The `budget` of steps is at most `limit`.
+    `sweep(state, stride, count, until)` goes back from `stride(count - 1)` to the time `until`,
+    which lies in `stride(0)`. It returns the state, and whether to go on. Nothing is integrated
+    unless it is `needed`. `limit` is a static bound on the step `budget`.
     """
     first, y = march.start(), march.problem.y0
     advance = stage(march.advance, first, atol, budget)
@@ -60,14 +62,14 @@ def backwards(
         return (after, tally.after(after.y, error, accepted)), ring
 
     def leg(carry: tuple, buffers: tuple, live: Array) -> tuple[tuple, tuple]:
-        """Go on from the top checkpoint, to a new one or to the time `mark` that was swept to.
+        """Integrate from the top checkpoint to a new one, or to the time `mark` and then sweep.
 
-        That is about `end` steps from the start.
+        The backward sweep has so far come down to `mark`, about `end` steps from the start.
         """
         (top, (end, mark), _, tally, state), (stack, ring) = carry, buffers
         origin = read(stack, top)
         stop = jnp.where(top < depth - 1, _next_checkpoint(origin.accepted, end, run), _NEVER)
-        # Steps that end on several crossings at once have no middle.
+        # Simultaneous crossings give steps of zero length, which only their count tells apart.
         short = lambda at: at.running & ((at.t < mark) | (at.t == mark) & (at.accepted < end))
         going = lambda state: live & short(state[0]) & (state[0].accepted < stop)
         (at, tally), ring = repeat(going, step, (origin, tally), ring)
@@ -104,7 +106,7 @@ def _ring_length(settings: Settings, size: int) -> int:
 
 
 def _next_checkpoint(start: Array, end: Array, run: int) -> Array:
-    """A whole number of runs on, unless the ring can hold all the steps to the `end`."""
+    """The next checkpoint, a whole number of runs on; none if the ring reaches the `end`."""
     behind, ahead = start // run, (end - start - _SPARE) // run + 1
     stop = start + jnp.maximum(jnp.minimum(behind, ahead // 2), 1) * run
     return jnp.where(ahead > 1, stop, _NEVER)

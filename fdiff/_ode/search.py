@@ -1,4 +1,4 @@
-"""Where along a step a level first leaves its cell."""
+"""Locating the first zero crossing in a step, on its dense output."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,10 @@ from fdiff._ode.steps import Arc
 from fdiff._ode.system import Mode, System
 from fdiff._switch.freezing import Reading
 
-# The levels are sampled at the ends of this many parts of each step.
+# The levels are sampled at the ends of this many parts of a step. `_closer` gives as many points.
 PARTS = 8
-# A step may always grow by this factor, and by more while the levels' bend over one part would
-# stay below this share of their size. A step that outgrew an oscillation could take it for a line.
+# A step may grow by `_LEAST_GROWTH`, or by more while each level's second difference would stay
+# below `_BEND_SHARE` of its distance from its bound. A longer step could alias an oscillation.
 _LEAST_GROWTH, _BEND_SHARE = 1.3, 0.25
 
 
@@ -32,11 +32,12 @@ class Point(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What the samples say.
+    """What the first samples of a step say.
 
     `doubtful`: they may hide a crossing. `lost`: a level fell back before it got clear of the event
-    that has just fired. `undefined`: an event is NaN. `slack` is what remains of that given.
-    `rise` and `bend` are the levels' differences over the part with the crossing.
+    that has just fired. `undefined`: an event is NaN. `growth` limits the next step. `slack` is
+    kept for levels not yet inside their cells. `rise` and `bend` are first and second differences
+    of the levels at the crossing.
     """
 
     doubtful: Array
@@ -65,7 +66,7 @@ def differ(a: Array, b: Array) -> Array:
 
 
 def search(system: System, arc: Arc, mode: Mode, slack: Array, wanted: Array) -> Found:
-    """Sample the step, and if it is `wanted` narrow the first crossing down to rounding.
+    """Sample the step and, if `wanted`, narrow the bracket of its first crossing to rounding.
 
     A level may start outside its cell by its `slack`, until it has been seen inside.
     """
@@ -78,7 +79,7 @@ def search(system: System, arc: Arc, mode: Mode, slack: Array, wanted: Array) ->
         room = jnp.minimum(seen.level - seen.lower, seen.upper - seen.level)
         return Point(theta, t, y, seen.level, seen.cell, room), seen
 
-    # One loop does both jobs, so that the levels are compiled once and round alike each time.
+    # One loop samples and refines, so that the levels are compiled once and always round alike.
     def narrow(state: tuple, _: None, live: Array) -> tuple[tuple, None]:
         rounds, _, thetas, found = state
         points, seen = at_each(look, thetas, reading)
@@ -133,7 +134,7 @@ def _surveyed(
 
 
 def _closer(found: Found, seen: Reading, resolution: Array) -> Array:
-    """Samples on both sides of the secant's estimate, whose error goes as the gap's square."""
+    """The next samples, on both sides of the secant estimate, whose error is of order gap²."""
     before, after = found.before, found.after
     rise, gap = after.level - before.level, after.theta - before.theta
     shares = (jnp.where(rise > 0, seen.upper[0], seen.lower[0]) - before.level) / rise

@@ -1,4 +1,4 @@
-"""Problems made from problems: the steps by which a derivative becomes an integration."""
+"""The transformations of a `Problem` that turn a derivative into an integration."""
 
 from dataclasses import replace
 from typing import Any
@@ -37,7 +37,7 @@ def opened(problem: Problem, tangent: Problem) -> tuple[Problem, Direction]:
 
 
 def at_fixed_times(problem: Problem, settings: Settings, direction: Direction) -> Direction:
-    """A direction that leaves `ts` alone, with the same effect at fixed `ts[1:]`."""
+    """The direction with its shift of `ts[0]` turned into one of `y0`, and `ts` unperturbed."""
     dy0, dts, djumps, *dp = direction
     if dts is not None:
         delay = -dts[0] * _first_slope(problem, settings)

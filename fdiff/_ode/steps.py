@@ -1,4 +1,4 @@
-"""What a method is given and what it returns, and the choice of the next step's size."""
+"""The interface of a stepping method, its dense output, and the step-size controller."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -10,21 +10,21 @@ from jax import Array, lax
 from fdiff._errors import Status
 from fdiff._ode.pencil import Pencil
 
-# A step is brief if it is no longer than this many of the shortest.
+# A step is *brief* if it is at most this many times the `shortest`: the time barely resolves it.
 _BRIEF = 100
 
 
 class Equation(NamedTuple):
     """`charge(z') = rate(z, u)`, where `u` is the time since the start of the step, at `t`.
 
-    The first `size` elements of `z` form `rows` blocks, each with the matrices of `pencil()` as its
-    own. Any elements after them are integrals, which `rate` need not be given. `roundoff` is the
-    epsilon of any rounding inside `rate` that is coarser than `z`. A third argument of `rate`, like
-    `z`, has shares by which to nudge any other state that it reads.
+    The first `size` elements of `z` form `rows` blocks, which share the mass and Jacobian in
+    `pencil()`. Any further elements are quadratures, which `rate` need not be given. `roundoff` is
+    the epsilon of any rounding inside `rate` that is coarser than `z`. An optional third argument
+    of `rate`, shaped like `z`, is a relative perturbation of any other state that it reads.
 
-    Some rows may be `algebraic`, and the errors of some elements `ignored`. A step that is not
-    `interpolated` need not give a `bend`. If it is `gauged`, `atol` may lie below any rounding.
-    If the first block is not linear, `own(y, u)` is its rate.
+    `algebraic` marks the constraints, and `ignored` the elements left out of the error norm. Dense
+    output is needed only if the step is `interpolated`. If it is `gauged`, `atol` may lie below the
+    rounding error. If the first block is nonlinear, `own(y, u)` is its rate.
     """
 
     rate: Callable[..., Array]
@@ -46,7 +46,7 @@ class Equation(NamedTuple):
         return self.atol + self.rtol * jnp.maximum(abs(start), abs(end))
 
     def excess(self, error: Array, start: Array, end: Array) -> Array:
-        """The largest error as a multiple of its tolerance; infinite if anything is not finite."""
+        """The error norm: the largest ratio of error to tolerance, or inf if any is not finite."""
         ratios = jnp.abs(error) / self.tolerance(start, end)
         return jnp.where(jnp.isfinite(ratios + end), ratios, jnp.inf).max(initial=0)
 
@@ -54,8 +54,8 @@ class Equation(NamedTuple):
 class Step(NamedTuple):
     """`slope` is the rate at `end`, if the method has it for free. `Arc` explains `bend`.
 
-    In a stiff step, errors within the tolerance can move the rate by `spread` over its length,
-    and rounding has moved the end by about `noise`.
+    Only the stiff method gives `spread`, the defect that errors within the tolerance can cause over
+    the step, and `noise`, an estimate of the rounding error in `end`.
     """
 
     end: Array
@@ -67,9 +67,10 @@ class Step(NamedTuple):
 
 
 class Method(NamedTuple):
-    """`step(equation, z, h, slope)` takes the rate at `z`, or `None`.
+    """`step(equation, z, h, slope)` takes one step; `slope` is the rate at `z`, or `None`.
 
-    Its error estimate shrinks as `h ** order`. An explicit one has a finite `stability`.
+    The error estimate shrinks as `h ** order`. `stability` is the length of the stability interval
+    on the negative real axis, which is finite for an explicit method.
     """
 
     step: Callable[[Equation, Array, Array, Array | None], Step]
@@ -77,13 +78,13 @@ class Method(NamedTuple):
     stability: float
 
     def growth(self, excess: Array) -> Array:
-        """By how much to multiply the size of a step that had this `excess`."""
+        """The step-size controller: the factor on `h` after a step with this error norm."""
         factor = 0.9 * excess ** (-1 / self.order)
         return jnp.clip(factor, 0.2, jnp.where(excess <= 1, 10, 0.8).astype(factor.dtype))
 
 
 class Arc(NamedTuple):
-    """The solution over one step: its chord, plus `θ(1 - θ)` times the polynomial `bend` in `θ`."""
+    """A step's dense output: its chord, plus `θ(1 - θ)` times the polynomial `bend` in `θ`."""
 
     t0: Array
     t1: Array
@@ -95,11 +96,11 @@ class Arc(NamedTuple):
         return self.part_way(jnp.where(t > self.t0, (t - self.t0) / (self.t1 - self.t0), 0))
 
     def head(self, size: int) -> "Arc":
-        """That of the first elements."""
+        """The dense output of the first `size` elements."""
         return self._replace(y0=self.y0[:size], y1=self.y1[:size], bend=self.bend[:, :size])
 
     def slopes(self) -> tuple[Array, Array]:
-        """Those in `θ` at its two ends."""
+        """The derivatives with respect to `θ` at the two ends."""
         chord = self.y1 - self.y0
         return chord + self.bend[0], chord - self.bend.sum(0)
 
@@ -130,7 +131,7 @@ def combined(weights: Any, rows: Array) -> Array:
 
 
 def shortest(t: Array) -> Array:
-    """The smallest step from `t` that rounding leaves a step."""
+    """The smallest step from `t` that is not lost to rounding."""
     limits = jnp.finfo(t.dtype)
     return lax.max(2 * limits.eps * jnp.abs(t), limits.tiny / limits.eps)
 
@@ -140,7 +141,7 @@ def is_brief(t: Array, h: Array) -> Array:
 
 
 def stopped(excess: Array, stuck: Array, spent: Array) -> list[tuple[Array, Status]]:
-    """The failures of a step that is `stuck` at the shortest size, or has `spent` the budget."""
+    """The failures when a step is `stuck` at the minimum size, or the step budget is `spent`."""
     return [
         (stuck & jnp.isinf(excess), Status.NON_FINITE),
         (stuck, Status.STALLED),

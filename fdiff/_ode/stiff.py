@@ -17,22 +17,23 @@ from fdiff._tracing.scattered import scattered
 
 _NODES = (np.polynomial.legendre.legroots([0, 0, 0, 0, -1, 1]).real + 1) / 2
 _NODES[-1] = 1
-# Where the defect is taken, and the weights that make each an estimate of the largest error.
+# The θ at which the defect is sampled, and weights that scale each to the largest error.
 _PROBES, _PROBE_WEIGHTS = np.array([0, 0.43]), (0.3, 1.3)
+# Newton's iteration stops here. What it leaves counts as error, so the step shrinks if need be.
 _MAX_ITERATIONS = 12
-# The range of the share of the tolerance at which the iteration stops. If it is cut short, this
-# many times its last change counts as error.
+# Newton's iteration has converged at a fraction of the tolerance in the range `_SETTLED`. If it
+# runs out of iterations, `_FURTHER` times its last correction counts as error.
 _SETTLED, _FURTHER = (0.003, 0.03), 10
-# The roundings by which the state, the time and the terms of an algebraic equation may be off.
+# The epsilons by which the state, the time and the terms of an algebraic equation may be off.
 _ROUNDINGS = 8
-# Among many elements, the samples of some fall short by this factor.
+# Among many elements, the sampled rounding error of some is too small by this factor by chance.
 _BY_CHANCE = 10
-# A rounding below this is worth measuring only with algebraic equations or the default `atol`.
+# Rounding below this is worth measuring only with algebraic equations or the default `atol`.
 _NEGLIGIBLE = 1e-12
-# What the algebraic equations miss at the start is the last step's error, which met another
-# tolerance. This share of it does not count again; the rest stops a start that is far off.
+# The algebraic residual at the start is the previous step's error, which met another tolerance.
+# This fraction of it is not counted again; the remainder rejects a start that is far off.
 _FORGIVEN = 0.999
-# A step that leaps to another solution counts as so many tolerances off, which about halves it.
+# The error norm given to a step that jumps to another solution branch. It about halves the step.
 _LEAP = 32
 
 # From the increments at the nodes to the polynomial's values, or slopes, at other points.
@@ -45,7 +46,7 @@ _BEND = np.linalg.inv(_INNER * (1 - _INNER) * _INNER ** np.arange(4))
 
 
 def _modes() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Diagonalise the collocation equations. The real mode is first; one of each pair is kept."""
+    """Diagonalise the collocation matrix: its real eigenvalue, then one of each complex pair."""
     shifts, vectors = np.linalg.eig(_slopes_at(_NODES))
     kept = np.argsort(shifts.imag)[2:]
     return shifts[kept], np.linalg.inv(vectors)[kept], vectors[:, kept] * [1, 2, 2]
@@ -60,7 +61,7 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
     shifts = jnp.asarray(_SHIFTS[:, None], jnp.result_type(np.complex64, z))
 
     def solve(right: Array) -> tuple[Array, Array | int]:
-        """One right-hand side for each shift. An iteration leaves an error too."""
+        """Solve one right-hand side for each shift. Also the error of an iterative solver."""
         blocks, left = inverse(right[:, :size].reshape(3, equation.rows, width))
         x = jnp.concatenate([blocks.reshape(3, size), right[:, size:] / shifts], 1)
         return x, 0 if left is None else left * equation.tolerance(z, z)
@@ -78,7 +79,7 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
         return change, _counted(equation, jnp.abs(change).max(0) + left)
 
     increments, unsettled, cut_short = _iterate(equation, z, correction)
-    # An iteration that was cut short converges slowly, so it has further to go than it last went.
+    # An iteration that ran out converges slowly, so its error exceeds its last correction.
     unsettled *= jnp.where(cut_short, _FURTHER, 1).astype(z.dtype)
     end, sampled = z + increments[-1], _probed(equation, pencil, defects, z, h, increments)
     error, noise = _error(equation, solve, z, end, *sampled, unsettled)
@@ -95,10 +96,10 @@ def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
 def _leaps(
     rate: Callable, inverse: Callable, start: Array, end: Array, h: Array, unit: Array
 ) -> Array:
-    """Whether a stiff or algebraic row of the step's matrix has the other sign at its end.
+    """Whether a stiff or algebraic row of the iteration matrix changes sign over the step.
 
-    The matrix is then singular in between. Where two solutions of such a row almost meet, the step
-    has gone straight on from one to the other, and its defect shows nothing.
+    The matrix is then singular in between. Where two solution branches of such a row almost meet,
+    the step has gone straight from one to the other, and its defect shows nothing.
     """
     probe = unit * scattered(unit)
     right = jnp.zeros((3, 1, unit.size), jnp.result_type(np.complex64, unit)) + probe
@@ -121,14 +122,15 @@ def _error(
     rounding: Array,
     unsettled: Array,
 ) -> tuple[Array, Array]:
-    """The defects as the stiff modes damp them, or what the iteration left, less the rounding.
+    """The local error estimate less its rounding error, and that rounding error.
 
-    With that comes the rounding.
+    The estimate is the defect filtered by the iteration matrix, or Newton's error if that is
+    larger.
     """
     if equation.algebraic is not None:
         inherited = jnp.where(equation.algebraic, probed[0], 0)
         probed -= combined(_FORGIVEN * (1 - _values_at(_PROBES).sum(1))[:, None], inherited[None])
-    # The shifts are of about one size, so each can damp something else.
+    # The three shifts are similar in size, so one solve filters both defects and the rounding.
     damped, left = solve(jnp.concatenate([probed.astype(rounding.dtype), rounding[None]]))
     *errors, noise = jnp.abs(damped)
     worst = equation.excess(_counted(equation, noise), start, end)
@@ -144,10 +146,10 @@ def _eps(equation: Equation) -> float:
 def _probed(
     equation: Equation, pencil: Pencil, defects: Callable, z: Array, h: Array, increments: Array
 ) -> tuple[Array, Array]:
-    """The defects at the probes, and two samples of what rounding adds, as one complex number.
+    """The defects at the probes, and two samples of their rounding error as one complex array.
 
-    In a stiff or algebraic row the error from rounding does not shrink with the step, and it can
-    exceed the tolerance of an element near zero. So it is measured, and not counted.
+    In a stiff or algebraic row the rounding error does not shrink with the step, and it can exceed
+    the tolerance of an element near zero. So it is measured, and left out of the estimate.
     """
     eps = _ROUNDINGS * _eps(equation)
     sampled = equation.gauged or equation.algebraic is not None or eps > _NEGLIGIBLE
@@ -165,7 +167,7 @@ def _probed(
     up, down = (jnp.stack([found[i] - found[0], found[i + 2] - found[0]]) for i in (2, 3))
     moved = jnp.where(jnp.isfinite(up + down), jnp.where(abs(up) < abs(down), up, -down), 0)
     if equation.algebraic is not None:
-        # The rounding of a long sum is more than that of its terms shows.
+        # A long sum has more rounding error than perturbing its terms shows.
         terms = jax.vmap(pencil.sizes)(z.reshape(equation.rows, -1))[1].ravel()
         moved += jnp.where(equation.algebraic, eps * h * terms * signs[2], 0)[None]
     return found[:2], lax.complex(*moved)
@@ -174,7 +176,7 @@ def _probed(
 def _iterate(equation: Equation, z: Array, correction: Callable) -> tuple[Array, ...]:
     """Simplified Newton: the increments at the nodes, their last change, and if it gave up."""
     enough = jnp.clip(10 * _eps(equation) / equation.rtol, *_SETTLED)
-    # A change takes one iteration to reach each further order of derivative, and the integrals.
+    # A correction takes one iteration to reach each higher derivative, and the quadratures.
     patience = equation.rows.bit_length() + 2
 
     def iterate(carry: tuple) -> tuple:

@@ -1,8 +1,8 @@
 """A `Problem` as a hybrid system: smooth in each *mode*, with a reset at each *crossing* of modes.
 
 Declared jumps, located switches and events are all crossings. The derivative of such a system is
-another with the same crossings, whose reset adds the effect of their motion (the saltation). So
-one rule, applied again and again, gives every order.
+another with the same crossings, whose reset adds the saltation: the effect of the shift in the
+crossing's time. So one rule, applied repeatedly, gives every order.
 """
 
 from dataclasses import replace
@@ -25,28 +25,29 @@ from fdiff._switch.freezing import Frozen, Reading
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.trees import push
 
-# After a crossing, an element within this many tolerances of its consistent value stays as it is.
-# Mending the step's own error could carry a level back across its switch.
+# After a crossing, an element within this many tolerances of its consistent value is left alone.
+# Correcting the step's own error could carry a level back across its switch.
 _CLOSE_ENOUGH = 2
 
 
 class Mode(NamedTuple):
-    """How many declared jumps lie behind, and the cell of each level; the events' come first."""
+    """The number of declared jumps passed, and the cell of each level, the events' first."""
 
     piece: Array
     cells: Array
 
     def thawed(self, where: Any = True) -> "Mode":
-        """The mode in which the code takes its own decisions."""
+        """This mode with its cells set to NaN, so that the code takes its own branches."""
         return self._replace(cells=jnp.where(where, jnp.nan, self.cells))
 
 
 class Crossing(NamedTuple):
-    """A change of mode, at a point just past the switch.
+    """A change of mode, taken at a point just past the switch.
 
-    The point just short of it is `short` away in the user's state, and `early` in time. A switch in
-    time lies between two floats, and so is taken `late`. The level that sets the time is the
-    `leader`; one past the last stands for a declared jump. Its motion counts only if it `moves`.
+    `short` and `early` are the offsets in the user's state and in time to a point just before it. A
+    switch in time falls between two floats, and `late` is the overshoot. `leader` indexes the level
+    that sets the time, with one past the last for a declared jump. The shift of that time enters
+    derivatives only if it `moves`.
     """
 
     before: Mode
@@ -62,8 +63,8 @@ class Crossing(NamedTuple):
 class System:
     """The user's own equation. Methods take `q`, a list like the problem's `parameters`.
 
-    The kinks that follow the state are located only if the derivative's `order` needs them, or if
-    there are algebraic equations: however short the step, those need the right side's Jacobian.
+    State-dependent kinks are located only if the derivative's `order` needs them, or if there are
+    algebraic equations, which need the Jacobian of the correct side however short the step is.
     """
 
     def __init__(self, problem: Problem, settings: Settings, order: int) -> None:
@@ -77,13 +78,13 @@ class System:
 
     @cached_property
     def follows_state(self) -> np.ndarray:
-        """For each level, whether it may depend on the state. Those of the events are taken to."""
+        """For each level, whether it may depend on the state. Those of events are assumed to."""
         own = [np.full(d.shape, d.follows_state).ravel() for d in self.field.decisions]
         return np.concatenate([np.ones(self.levels - self.field.size, bool), *own])
 
     @property
     def algebraic(self) -> Array | None:
-        """Which rows of the whole system are."""
+        """Which equations of the whole system, tangents included, are algebraic."""
         own = self.problem.algebraic
         return None if own is None else jnp.concatenate([own] * self.rows)
 
@@ -110,7 +111,7 @@ class System:
         return y if f is None else f(y, self.problem.sign, q[1 : 1 + len(f.parameters[2])])
 
     def instant(self, t: Array, mode: Mode, q: list[Any]) -> Instant:
-        """Of the user's own equation."""
+        """The user's own equation at a fixed time and mode, as a function of the state."""
         problem, base, y = self.problem, self.base, self.problem.atol
         rough = problem.precondition
         span = jnp.where(jnp.isfinite(problem.span), problem.span, 1)
@@ -126,15 +127,15 @@ class System:
         )
 
     def pencil(self, y: Array, t: Array, mode: Mode) -> Pencil:
-        """The matrices of the user's own equation, which every row has on the diagonal."""
+        """The user's mass and Jacobian, which are the diagonal blocks of the whole system's."""
         return self.instant(t, mode, self.problem.parameters).pencil(y[: self.width])
 
     def divided(self, y: Array, t: Array, mode: Mode, q: list[Any], b: Array) -> Array:
-        """The solution with the pinned matrix: the mass, with the constraints in its empty rows."""
+        """Solve with the mass matrix, its zero rows replaced by the linearised constraints."""
         return Divided()(self.instant(t, mode, q), y, b)
 
     def velocity(self, y: Array, t: Array, mode: Mode, q: list[Any]) -> Array:
-        """`y'`. The algebraic equations give their share of it through their change in time."""
+        """`y'`. Algebraic equations determine their part of it once differentiated in time."""
         if self.problem.charge is None:
             return self.rate(y, t, mode, q)
         rate, change = jax.jvp(lambda t: self.rate(y, t, mode, q), (t,), (jnp.ones_like(t),))
@@ -145,7 +146,7 @@ class System:
     def reset(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
         then, algebraic = self.problem.then, self.problem.algebraic is not None
         if not self.follows_state.all():
-            # In float32 that sliver would be a good part of a short pulse at a late time.
+            # Make up for the overshoot: in float32 it can be much of a short pulse at a late time.
             gain = self._gain(y, t, crossing, q)
             y = y + crossing.late * jnp.where(jnp.isfinite(gain), gain, 0)
         if then is not None:
@@ -160,7 +161,7 @@ class System:
         return new * jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(y.dtype)
 
     def _gain(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
-        """By how much the state moves faster after the crossing, but for its algebraic part."""
+        """The jump in `y'` at the crossing, leaving out the jump in the algebraic equations."""
         gain = self.rate(y, t, crossing.after, q)
         gain -= self.rate(*self._short(y, t, crossing), crossing.before, q)
         if (algebraic := self.problem.algebraic) is not None:
@@ -187,25 +188,25 @@ class System:
         return [d for f in (self.base.when, self.base.field) if f for d in f.steep]
 
     def marked(self, *kinds: str, least: int = 0) -> np.ndarray:
-        """Which of their elements are of these kinds, in an array of at `least` some size."""
+        """A mask of the steep arguments of these kinds, in arrays of at `least` that size."""
         chosen = [d.kind in kinds and d.size >= least for d in self.arguments]
         return np.repeat(chosen, [d.size for d in self.arguments]) > 0
 
     def steep(self, y: Array, t: Array, mode: Mode) -> Array:
-        """Those arguments, for the user's state `y`."""
+        """The values of the steep arguments, for the user's state `y`."""
         base, p, t = self.base, self.problem.p, self.problem.inside(t, mode.piece)
         own = self.levels - base.field.size
         events = [base.when.arguments(y, t, p, mode.cells[self.events : own])] if base.when else []
         return jnp.concatenate([*events, base.field.arguments(y, t, p, mode.cells[own:])])
 
     def level_change(self, y: Array, t: Array, mode: Mode, q: list[Any], along: tuple) -> Array:
-        """How the levels, and last the time since the next jump, change `along` `(dy, dt, dq)`."""
+        """The tangent `along` `(dy, dt, dq)` of the levels, then of `t` minus the next jump."""
 
         def levels(y: Array, t: Array, q: list[Any]) -> Array:
             found = self.base.reading(y, t, mode, q).level
             if not (jumps := q[0]).size:
                 return found
-            # Between jumps that coincide there is no room to see the rate, and so their shares.
+            # The rate cannot be sampled between coinciding jumps, so their effects are unknown.
             close = jnp.diff(jumps) <= 2 * self.problem.margin(jumps[1:])
             crowded = read(jnp.pad(close, (0, 1)) | jnp.pad(close, (1, 0)), mode.piece)
             return jnp.append(found, t - read(jumps, mode.piece) * jnp.where(crowded, jnp.nan, 1))
@@ -226,7 +227,7 @@ class System:
     def saltation(
         self, y: Array, t: Array, crossing: Crossing, q: list[Any], dy: Array, dq: list[Any]
     ) -> tuple[Array, Array]:
-        """The state and its tangent after a crossing, which the tangent delays."""
+        """The state and its tangent after a crossing, including the shift in its time."""
         near, then, slope = self.approach(y, t, crossing, q)
         point = near[: self.width], then, crossing.before, q
         speed = read(self.speeds(*point, slope[: self.width]), crossing.leader)
@@ -237,7 +238,7 @@ class System:
     def delayed(
         self, y: Array, t: Array, crossing: Crossing, q: list[Any], slope: Array, along: tuple
     ) -> tuple[Array, Array]:
-        """`saltation`, given the velocity on the approach, and `(dy, delay, dq)`."""
+        """`saltation`, given the incoming velocity `slope` and `along = (dy, delay, dq)`."""
         dy, delay, dq = along
         reset = lambda y, t, q: self.reset(y, t, crossing, q)
         y, dy = push(reset, (y, t, q), (dy + delay * slope, delay, dq))
@@ -252,7 +253,7 @@ class System:
         return self.staged(y, t, mode, self.problem.parameters)
 
     def heading(self, y: Array, t: Array, mode: Mode) -> Array:
-        """The velocity at those."""
+        """`y'` at the problem's own parameters."""
         if self.problem.charge is None:
             return self.slope(y, t, mode)
         return self.velocity(y, t, mode, self.problem.parameters)
@@ -309,9 +310,9 @@ def _shared(f: Closure) -> Closure:
 
 
 def past_the_start(change: Array, at_start: Array) -> Array:
-    """The rate of a derivative, which for the first instant may be infinite, as of `y ** 0.7` at 0.
+    """A tangent's rate, set to zero if it is not finite at the start, as for `y ** 0.7` at 0.
 
-    An instant adds nothing, and if the singularity cannot be integrated the steps still fail.
+    One instant adds nothing to the integral, and a non-integrable singularity still fails.
     """
     return jnp.where(at_start & ~jnp.isfinite(change), 0, change)
 
@@ -331,6 +332,6 @@ def natural_system(problem: Problem, settings: Settings) -> System:
 
 
 def natural_slope(problem: Problem, settings: Settings, y: Array, t: Array, piece: Array) -> Array:
-    """Its velocity."""
+    """`y'` with no decision frozen."""
     system = natural_system(problem, settings)
     return system.velocity(y, t, system.natural(piece), problem.parameters)

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 
 class Tableau(NamedTuple):
-    """Zeros at the end of a row are left out.
+    """A Butcher tableau. Zeros at the end of a row are left out.
 
     Stage `last` is at the end of the step, so its weights give the result. Any stages after it
-    serve only the interpolant: Hermite's cubic, plus each combination in `dense` times the next
+    serve only the dense output: Hermite's cubic, plus each combination in `dense` times the next
     longer product of the factors `θ(1 - θ)θ(1 - θ)`, `θ`, `1 - θ`, `θ`, ...
 
     The `error` estimate shrinks as `h ** order`; if there is a `rough` one of lower order too, it
-    is their combination that does. A step times a rate of decay is stable up to `stability`.
+    is their combination that does. The method is stable for real `hλ` from `-stability` to 0.
     """
 
     order: int

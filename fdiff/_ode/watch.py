@@ -1,4 +1,4 @@
-"""The guard of a derivative's integration against jumps that move and cannot be located."""
+"""Detects jumps in the rate that cannot be located and move with what is being differentiated."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from fdiff._switch.guard import decided, may_decide, tear
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.trees import push
 
-# A nudge of this many epsilons moves nearly every rounded value to another.
+# A perturbation of this many epsilons changes nearly every rounded value.
 _ROUNDINGS = 4
 
 
@@ -40,8 +40,8 @@ def watch_for(system: System) -> Watch | None:
     def observe(y: Array, t: Array, mode: Mode) -> Array:
         if system.rows == 1:
             return rate(y, t, mode, q)
-        # A jump may have no height, as at a zero parameter, and yet grow in the direction that is
-        # being differentiated now. That counts in each row that an earlier level can move.
+        # A jump of zero height, as at a zero parameter, may still grow in the direction now being
+        # differentiated. So check that tangent too, in each row that a lower derivative can move.
         dq = [_generic(x) if moves else None for x, moves in zip(q, moving)]
         value, change = push(lambda y, q: rate(y, t, mode, q), (y, q), (_generic(y), dq))
         return jnp.concatenate([value, change[: y.size - system.width]])
@@ -59,7 +59,7 @@ def _generic(like: Array) -> Array:
 
 
 def _graininess(observe: Callable, y: Array, t: Array, roundoff: float, width: int) -> Array:
-    """For each element, how far its row can move by a few roundings inside the rate."""
+    """For each element, the most that a few rounding errors inside the rate change its row."""
     nudge = _ROUNDINGS * roundoff * y * jnp.sin(1 + jnp.arange(y.size, dtype=y.dtype))
     rate, up, down = lax.map(lambda y: observe(y, t), jnp.stack([y, y + nudge, y - nudge]))
     # A real jump close by lies on one side only.
@@ -68,7 +68,7 @@ def _graininess(observe: Callable, y: Array, t: Array, roundoff: float, width: i
 
 
 def is_torn(watch: Watch, system: System, arc: Arc, mode: Mode, reach: Array, go: Array) -> Array:
-    """Whether the step passed over a moving jump before its share `reach`."""
+    """Whether the step passed over a moving jump within the first fraction `reach` of it."""
     problem, settings, size = system.problem, system.settings, watch.decide.parameters[0].size
     decide, observe = (lambda y, t, f=f: f(y, t, mode) for f in watch[:2])
     rows = watch.observe.result.size // max(problem.atol.size, 1)

@@ -19,16 +19,17 @@ from fdiff._quad.panels import Panel, Task, panels
 
 # The status of a derivative that has met a moving jump. It never reaches a user's `info`.
 TORN = -1
-# An integral that cancels is measured against this share of the sizes of its parts.
+# If an integral cancels, `rtol` applies to this fraction of the sum of its panels' magnitudes.
 _CANCELLED = 0.01
-# After this many steps, an element lost in this many roundings of the largest is taken for noise.
+# After `_PATIENCE` steps, errors below `_NOISE` epsilons of the largest element count as noise.
 _PATIENCE, _NOISE = 100, 100
-# If all the first samples are zero, the search for a peak goes on for this many steps. An end's
-# panel counts as this much wider, so that the search also reaches other scales.
+# If all the first samples are zero, the search for a peak goes on for `_BLIND_STEPS` steps. It
+# takes a panel at an end to be `_END_BIAS` times wider, so that it also reaches other scales.
 _BLIND_STEPS, _END_BIAS = 100, 2.0**10
-# A panel with a sample that is not finite is bisected, in case that is one point, this often.
+# A non-finite sample may be an isolated point, so about this many bisections try to avoid it.
 _RETRIES = 32
-# A series is extrapolated if its ratio is below this; the error is this many times the last change.
+# A series is extrapolated if its ratio is below `_LARGEST_RATIO`. The error estimate is at least
+# `_TAIL_SAFETY` times the last change in the extrapolated limit, over `1 - ratio`.
 _LARGEST_RATIO, _TAIL_SAFETY = 0.999, 4
 
 
@@ -44,7 +45,11 @@ class Outcome(NamedTuple):
 
 
 class _End(NamedTuple):
-    """The extrapolation at a side's 0: its panel's own value, and the last two differences."""
+    """The extrapolation at a side's 0, whose panel has this `value`.
+
+    `change` is the last term of the series, `tail` the estimated sum of the rest, and `shift` how
+    far the extrapolated limit last moved.
+    """
 
     value: Array
     change: Array
@@ -53,9 +58,10 @@ class _End(NamedTuple):
 
 
 class _State(NamedTuple):
-    """`totals` of the panels' `sums` lack their `rounding`. `best` had the least `excess`.
+    """`totals + rounding` is the compensated sum of the panels; `best` had the least `excess`.
 
-    `steps` is negative while the sides are opened, two at a time. For so many, it is `blind`.
+    `steps` is negative while the sides get their first panels, two at a time. The search for a peak
+    lasts `blind` steps. `broken` counts the panels that are not finite.
     """
 
     steps: Array
@@ -157,7 +163,7 @@ def _judged(task: Task, state: _State, new: Panel) -> _State:
     totals = state.totals + state.rounding
     excess = _ratio(totals[3], _tolerance(task, state))
     excess = jnp.where((state.broken > 0) | (state.steps < state.blind), jnp.inf, excess)
-    # The best is dropped if later sums disagree with it.
+    # The best result so far is dropped if later sums disagree with it beyond their errors.
     apart = _ratio(jnp.abs(totals[0] - state.best[0]), totals[2] + state.best[2]) > 1
     better = (excess <= state.excess) | apart & (state.broken == 0)
     excess, best = choose(better, (excess, totals), (state.excess, state.best))

@@ -35,7 +35,7 @@ _MOVING_END = (
     "very value. Forward mode does not."
 )
 
-# A place on a side that has no symmetry.
+# A generic value of `u`, unlikely to be a special point of the integrand.
 _PLACE = 0.707
 
 
@@ -47,7 +47,7 @@ class Settings(NamedTuple):
 @dataclass(frozen=True)
 class _Quadrature(Construct):
     settings: Settings
-    # A derivative's own, and the speed of a switch.
+    # Once for the derivative, and once more for the speed of a switching function.
     differentiates = 2
 
     def sibling(self, kind: type, **fields: Any) -> Any:
@@ -86,7 +86,7 @@ class Integral(_Quadrature):
             return outcome, none
         if not _is_subsumed(task):
             task = replace(task, live=task.live & (outcome.status == Status.CONVERGED))
-        # A pass may change a closure's leaves, so those that move become arguments.
+        # A jaxpr pass may change a closure's leaves, so the perturbed ones become arguments.
         sample = task.sample
         values, given, frame = perturbed(sample.consts, along)
         given_as = lambda u, side, values: Closure(sample.program, frame.fill(values))(u, side)
@@ -110,9 +110,10 @@ class Change(_Quadrature):
     def _extended(
         self, task: Task, values: list[Any], along: Any, sites: list[str]
     ) -> tuple[Task, Array]:
-        """The integrand comes along, so that the panels follow it where its derivative is blind.
+        """The task of the integrand and its derivative together, and the derivative's scale.
 
-        The lines of the decisions that it guards are added to `sites`.
+        The integrand makes the panels resolve features that its derivative does not show. The
+        source lines of the guarded decisions are added to `sites`.
         """
         dtype = task.rtol.dtype
         largest = lax.stop_gradient(jnp.abs(pack(jax.tree.leaves(along), dtype)).max(initial=0))
@@ -189,16 +190,16 @@ class Accepted(_Quadrature):
 
 
 def _is_subsumed(task: Task) -> bool:
-    """Whether it is a derivative whose failure the next derivative's integral would meet too.
+    """Whether this is a derivative's integral whose failure the next derivative would share.
 
-    That one holds this integrand, though not this guard. It then need not read this one's status,
-    and a program that wants only the higher derivative compiles only that.
+    The next one includes this integrand, but not its guard against jumps. Without a guard it need
+    not read this status, so a program that wants only the higher derivative compiles only that.
     """
     return bool(task.guarded) and task.decide is None
 
 
 def typical(task: Task, number: int) -> tuple:
-    """The arguments of a sample at which what holds on a whole side is seen."""
+    """The arguments of `sample` at a generic point, which shows what holds on a whole side."""
     u, side = jnp.full((), _PLACE, task.rtol.dtype), jnp.int32(number)
     if task.search is None:
         return u, side

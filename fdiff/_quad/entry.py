@@ -29,8 +29,9 @@ from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_array, is_concrete, is_inexact
 
+# The default of `max_steps`. Storage for that many panels is allocated in advance.
 _MAX_STEPS = 1000
-# Bits -> the default rtol. Where rounding keeps it out of reach, it may relax by this factor.
+# Bits -> the default rtol. Where it cannot be met, `_RELAXED` times it is accepted.
 _RTOL, _RELAXED = {64: 1e-8, 32: 1e-5}, 100
 
 
@@ -105,14 +106,17 @@ def quad(
 def _between(
     integral: Callable, f: Closure, marks: Callable[[], Array], a: Array, b: Array
 ) -> Outcome:
-    """`marks()` has the limits and then the points. It is called where they are used."""
+    """The integral from `a` to `b`. `marks()` gives the limits and then the points.
+
+    It is a function so that the edges are computed inside the integrand's closure; see `sampler`.
+    """
     endless = [not is_concrete(x) or bool(np.isinf(x)) for x in (a, b)]
     rising = not endless[0] and is_concrete(b) and bool(np.asarray(a) <= np.asarray(b))
     fixed = lax.stop_gradient(marks())
     unknown, backwards = jnp.isnan(fixed[:2]).any(), fixed[1] < fixed[0]
     void = unknown | jnp.isinf(fixed[0]) & (fixed[0] == fixed[1])
     lower, upper = jnp.where(void, 0, fixed[:2].min()), jnp.where(void, 0, fixed[:2].max())
-    # Marks are chosen by index, and the last index stands for a place that is not special.
+    # Marks are chosen by index. The extra last index stands for a generic point in the range.
     spare, other = inner_point(lower, upper), len(fixed)
     chosen = lambda index: read(jnp.append(marks(), spare), index)
     low, high = (jnp.where(void, other, jnp.where(b, 1, 0)) for b in (backwards, ~backwards))
@@ -122,7 +126,7 @@ def _between(
         points = points[jnp.where(inside, fixed[2:], spare).argsort()]
 
     def outwards(way: tuple[Any, Array]) -> Outcome:
-        """From a finite place up, or down."""
+        """The integral from a finite start, upwards or downwards; `way` is (heading, end)."""
         heading, end = jnp.asarray(way[0], fixed.dtype), way[1]
         start = jnp.where(jnp.isinf(lower), jnp.where(jnp.isinf(upper), other, high), low)
         order = jnp.append(jnp.stack([start, end]), jnp.where(heading > 0, points, points[::-1]))

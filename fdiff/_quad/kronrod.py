@@ -8,9 +8,9 @@ from jax import Array
 from numpy.polynomial import legendre
 
 _GAUSS_POINTS = 10
-# QUADPACK's: the difference of the two rules is Gauss's error, and Kronrod's falls faster.
+# QUADPACK's constants. The two rules differ by Gauss's error, and Kronrod's error falls faster.
 _SAFETY, _POWER = 200, 1.5
-# How many epsilons of a panel's magnitude the difference of the rules may be, from rounding alone.
+# Rounding alone may make the rules differ by this many epsilons of the panel's integral of |f|.
 _ROUNDINGS = 8
 
 
@@ -52,7 +52,7 @@ class Sums(NamedTuple):
 
 
 def sums(samples: Array, grain: Array, width: Array, roundoff: float) -> Sums:
-    """`samples` has axes for panels, nodes and elements. Rounding moves a node by its `grain`."""
+    """`samples` has axes for panels, nodes and elements. `grain` is a node's rounding error."""
     eps = max(float(jnp.finfo(samples.dtype).eps), roundoff)
     ends, samples, grain = (samples[:, 0], samples[:, -1]), samples[:, 1:-1], grain[:, 1:-1]
     weighted = lambda weights, x: width[:, None] * (weights.astype(x.dtype)[:, None] * x).sum(1)

@@ -15,9 +15,9 @@ from fdiff._tracing.closures import Closure
 
 
 class Sample(NamedTuple):
-    """The integrand's `values` at a node, which stands for `x` and is rounded by `grain`.
+    """The integrand's `values` at a node, its `x`, and its rounding error `grain` in `u`.
 
-    It is `remote` on a side that leads to infinity.
+    `remote` says that the side reaches to infinity.
     """
 
     values: Array
@@ -31,10 +31,10 @@ class Sample(NamedTuple):
 class Task:
     """The integral of `sample(u, side)`. Unless it is `live`, it and its derivatives are zero.
 
-    If it is `empty`, only its value is. Where the tolerance cannot be met, `slack` times it does.
-    `spot(u, side)` has any steep arguments, some `singular`. In a derivative, the first `guarded`
-    elements must not jump where the hash `decide(u, side)` changes. With a `search` for switches,
-    each `side` is a pair of its number and a `Segment`.
+    If it is `empty`, only its value is zero. If the tolerance cannot be met, `slack` times it is
+    accepted. `spot(u, side)` gives any steep arguments, and `singular` marks those of that kind. In
+    a derivative, the first `guarded` elements must not jump where the hash `decide(u, side)`
+    changes. With a `search` for switches, each `side` is a pair of its number and a `Segment`.
     """
 
     sample: Closure
@@ -52,7 +52,7 @@ class Task:
 
 
 class Panel(NamedTuple):
-    """Unless it is `plain`, its start is no place to extrapolate to."""
+    """A subinterval of a side. Extrapolation towards its start is valid only if it is `plain`."""
 
     side: Array
     start: Array
@@ -64,14 +64,14 @@ class Panel(NamedTuple):
     # Whether it holds a moving jump, and a peak too narrow for the precision.
     torn: Array
     blurred: Array
-    # Rows for the value, its size, the error, and the part of that which bisection can remove.
+    # Rows for the value, its magnitude, the error, and the part of it that bisection can remove.
     sums: Array
 
 
 def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Array) -> Panel:
-    """Those with these sides, starts and widths. The integral so far has this `size`.
+    """The panels with these sides, starts and widths. The integral so far has this `size`.
 
-    They lie `beyond` where it was seen to fade if they are the halves of a finite panel.
+    `beyond` says that they are the halves of a finite panel, whose tail has been seen to decay.
     """
     sides, starts, widths = places
     nodes = starts[:, None] + widths[:, None] * NODES.astype(widths.dtype)
@@ -103,10 +103,10 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
 
 
 def _faded(values: Array, nodes: Array, size: Array, beyond: Array, rtol: Array) -> Array:
-    """Far out, an integrand overflows or underflows. If it has faded by then that is 0, else NaN.
+    """Replace a tail that overflows or underflows by 0 if it has decayed by then, else by NaN.
 
-    The samples come in from infinity. The integral so far has this `size`,
-    and if the samples lie `beyond` where it was seen to fade, none of them need be finite.
+    The samples come in from infinity, and the integral so far has this `size`. If they lie `beyond`
+    where the integrand was seen to decay, none of them need be finite.
     """
     count, index = len(values), jnp.arange(len(values))[:, None]
     known = jnp.isfinite(values) & (values != 0)

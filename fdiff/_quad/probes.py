@@ -13,21 +13,21 @@ from fdiff._quad.kronrod import interpolated
 from fdiff._switch.guard import tear
 from fdiff._switch.steep import Gap, Steep, between
 
-# The first spot is at the least normal number to this power, whose square is a normal one too.
+# The least `u` probed is the smallest normal number to this power, so that `u ** 2` is normal.
 _NEAREST = 0.47
-# A bracket is halved at most this many times more than the precision has bits, which allows for
-# halving the exponent first where its ends differ by more than the second factor.
+# A bracket is bisected once for each bit of precision, plus `_SPARE_ROUNDS` times to allow for
+# bisecting geometrically while the ratio of its ends is above `_LOPSIDED`.
 _SPARE_ROUNDS, _LOPSIDED = 16, 4
-# A feature's mass may be this many times its height at a probe times the bracket.
+# A feature's area is estimated as this many times its height at a probe times the bracket's width.
 _SAFETY = 4
-# The power of the distance from an end that an argument follows may change by this much.
+# Near an end, a denominator follows one power law if its exponent changes by at most this much.
 _SAME_POWER = 0.3
 
 
 class Spot(NamedTuple):
     """The steep arguments at `u`, with slopes in the direction of rising `u`.
 
-    It stands for `x`, at the `offset` from its side's finite edge.
+    `x` is the corresponding point, and `offset` its distance from the side's finite edge.
     """
 
     u: Array
@@ -39,8 +39,8 @@ class Spot(NamedTuple):
 class Detail(NamedTuple):
     """The `error` that features between the nodes add, and if one is too narrow to be seen.
 
-    It is `plain` unless the integrand changes its ways between the first two nodes. A `step` or a
-    `peak` is one that the precision cannot resolve.
+    A panel is `plain` unless a feature or a change of power law lies between its first two nodes.
+    `step` says that the precision cannot resolve a feature, and `peak` that it is a peak.
     """
 
     error: Array
@@ -60,7 +60,7 @@ class _Probe(NamedTuple):
 
 
 def _gaps(spots: Spot, singular: Any) -> Gap:
-    """Between neighbours along the last axis of their places."""
+    """The `Gap` between each two neighbouring spots, along the last axis of `spots.x`."""
     low, high = (jax.tree.map(lambda x, s=s: x[..., s, :], spots.steep) for s in np.s_[:-1, 1:])
     return between(low, high, jnp.abs(jnp.diff(spots.x))[..., None], singular)
 
@@ -68,7 +68,7 @@ def _gaps(spots: Spot, singular: Any) -> Gap:
 def detail(
     spot: Callable, sample: Callable, sides: Array, nodes: Array, values: Array, singular: Any
 ) -> Detail:
-    """Each feature between a panel's `nodes` is closed in on, and compared with the interpolant.
+    """Bisect towards each feature between the `nodes`, comparing `f` with the interpolant.
 
     `values` are the integrand's at those nodes, and `sample(u, side)` gives it anywhere.
     """
@@ -118,7 +118,7 @@ def _keeps_its_power(spots: Spot, singular: Any) -> Array:
 
 
 def is_torn(decide: Any, observe: Callable, harmless: Array, nodes: Array, side: Array) -> Array:
-    """The node, if any, after which the hash `decide` first changes and `observe` jumps."""
+    """A mask of the node after which the hash `decide` first changes, if `observe` jumps too."""
     hashes = lax.map(lambda u: decide(u, side), nodes)
     changes = hashes[1:] != hashes[:-1]
     (low, first), high = read((nodes, hashes), i := changes.argmax()), read(nodes, i + 1)

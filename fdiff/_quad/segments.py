@@ -27,21 +27,22 @@ from fdiff._switch.guard import mixed
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact
 
-# On an infinite range, switches are sought up to this many times its scale, from a first step of
-# this share of it. If there are more than so many, what lies beyond them must be negligible.
+# On an infinite range, switches are sought up to `_HORIZON` times its scale, from a first step of
+# at most `_FIRST_SHARE` of it. After `_ENDLESS_SWITCHES` of them, the rest must be negligible.
 _HORIZON, _FIRST_SHARE, _ENDLESS_SWITCHES = 1e12, 1e-3, 1000
-# That is judged by the segments before, each counting for this share of the next.
+# The rest is estimated by a moving sum of the segments' magnitudes, with this forgetting factor.
 _MEMORY = 0.9
+# Bounds the work where switches accumulate in a finite range; the integral then fails.
 MAX_SWITCHES = 100_000
 _SEARCH = Settings("quad", "tsit5", MAX_SWITCHES)
-# Each doubles the order to which a switch's place is differentiated, here to 7.
+# Each Newton step doubles the number of exact Taylor terms of a switch's position: to order 7.
 _NEWTON_STEPS = 3
-# Places this many epsilons apart are one.
+# Positions within this many epsilons of each other coincide.
 _ROUNDINGS = 64
 
 
 class _Levels(System):
-    """Only follows the integrand's levels."""
+    """A system with a constant state, whose steps only locate the integrand's switches."""
 
     def reset(self, y: Array, t: Array, crossing: Crossing, q: list[Any]) -> Array:
         return y
@@ -51,7 +52,7 @@ class _Levels(System):
 
 
 class _Edge(NamedTuple):
-    """At `x`, the switch of the `leader` among `cells`; or if that is negative, this `mark`."""
+    """The switch at `x` of level `leader`; or if that is negative, the limit or point `mark`."""
 
     x: Array
     cells: Array
@@ -60,14 +61,14 @@ class _Edge(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """Its two `edges`, which are at the `ends`. The cells of the second hold between them."""
+    """The range between two `edges`, located at `ends`. The second edge's cells hold in it."""
 
     edges: _Edge
     ends: Array
 
 
 class Search(NamedTuple):
-    """The way along which to look for switches. `marks` has its start, its end and the points."""
+    """The range in which to look for switches. `marks` has its start, its end and the points."""
 
     problem: Problem
     marks: Array
@@ -94,7 +95,7 @@ def frozen_along(f: Closure, heading: Array | None) -> Frozen:
 
 
 def at_place(method: Callable, x: Array, segment: Segment | None = None) -> Any:
-    """A method of such a `Frozen`, within the segment."""
+    """Call a method of a `frozen_along` function at `x`, with the segment's decisions."""
     cells = jnp.zeros(0, x.dtype) if segment is None else segment.edges.cells[1]
     return method(jnp.zeros(1, x.dtype), x, [], cells)
 
@@ -126,7 +127,7 @@ class _Progress(NamedTuple):
     at: Cursor
     number: Array
     going: Array
-    # The sizes of the segments, of which earlier ones count for less and less.
+    # The moving sum of the segments' magnitudes; see `_MEMORY`.
     recent: Array
     outcome: Outcome
 
@@ -134,7 +135,7 @@ class _Progress(NamedTuple):
 def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
     """`integrate` gives the integral of a smooth function."""
     search, zero, zeros = task.search, jnp.int32(0), jnp.zeros_like(task.atol)
-    # Switches that coincide are one only if they move together with everything in the closure.
+    # Coinciding switches count as one only if they move together under every closed-over value.
     everything = jax.tree.map(lambda x: x if is_inexact(x) else None, search.problem)
     system = _Levels(opened(search.problem, everything)[0], _SEARCH, 0)
     system.field.steep = [argument for argument in system.field.steep if argument.feeds]
@@ -147,7 +148,7 @@ def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
     def step(state: _Progress, _: None, live: Array) -> tuple[_Progress, None]:
         at, segment, last, lost = _next(search, march, code, state, live)
         ends, total = segment.ends, state.outcome
-        # Between switches that coincide, only a singularity has no share.
+        # A segment between coinciding switches is skipped only if the integrand is singular there.
         narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
         value = lambda x: at_place(code, x, segment)[0]
         with_slope = lambda x: jnp.stack(jax.jvp(value, (x,), (jnp.ones_like(x),)))
@@ -175,7 +176,7 @@ def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
 def _next(
     search: Search, march: March, code: Frozen, state: _Progress, live: Array
 ) -> tuple[Cursor, Segment, Array, Array]:
-    """The cursor past the next segment; that; if it is the last; and if its end is `lost`."""
+    """The new cursor, the next segment, whether it is the last, and whether the search failed."""
 
     def step(carry: tuple) -> tuple[Cursor, Array]:
         at, stride, _, _ = march.advance(carry[0], search.problem.atol, _SEARCH.max_steps)
@@ -189,7 +190,7 @@ def _next(
     last = (leader < 0) | lost
     is_switch, mark = ~last & (leader < code.size), jnp.where(last, 1, mode.piece + 2)
     edge = _Edge(at.t, mode.cells, jnp.where(is_switch, leader, -1), mark)
-    # The search ends just past a switch, where a singularity would be felt.
+    # The search stops just past a switch. Step back onto it, since `f` may be singular there.
     seen, speed = _level(code, edge, edge.x)
     steps = (seen.level - jnp.stack([seen.lower, seen.upper])) / speed.level
     size = jnp.abs(edge.x) + jnp.minimum(search.problem.span, reach(search.marks[0]))

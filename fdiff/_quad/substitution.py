@@ -1,8 +1,9 @@
-"""A user's integral as one over fixed sides, so that moving limits are ordinary parameters.
+"""A change of variables to fixed intervals, so that moving limits are ordinary parameters.
 
-Each piece between two edges has two sides. On a finite one, `x` goes from an edge to the middle as
-`u ** 2`, which makes `x ** 0.5` and `x ** -0.5` smooth. On an infinite one it goes from the finite
-edge as `u ** 2` and comes in from infinity as `u ** -2`.
+The limits and points are *edges*. The piece between two is split into two *sides*, each with `u` in
+(0, 1]. In a finite piece, `x` goes from an edge to the middle as `u ** 2`, which makes `x ** 0.5`
+and `x ** -0.5` smooth. In an infinite piece, it leaves the finite edge as `u ** 2` and comes in
+from infinity as `u ** -2`.
 """
 
 from collections.abc import Callable
@@ -17,12 +18,12 @@ from fdiff._quad.probes import Spot
 from fdiff._switch.steep import Steep
 from fdiff._tracing.closures import Closure, pruned
 
-# A node's rounding is allowed for in a piece that is no farther than this many widths from zero.
-# In a narrower piece that would add more noise than it removes.
+# `dx/du` is corrected for the rounding of `x` if the edge is within this many side lengths of zero.
+# In a narrower piece the correction would add more noise than it removes.
 _NEAR_ORIGIN = 32
-# Where a range is split for want of a point: not in the middle, which is often singular.
+# Where to split a range that has no point given: off the middle, which is often singular.
 _SPLIT = 0.382
-# This many roundings from an edge, a difference from it has some digits.
+# Steep arguments are read this many ulps or more from an edge, so that `x - edge` has digits.
 _CLEAR = 16
 
 
@@ -42,7 +43,7 @@ def _segment(side: Any) -> tuple:
 
 
 class _Side(NamedTuple):
-    """It leads from the finite `origin` in the direction `heading`, or comes in if `remote`."""
+    """A side runs from the finite `origin` along `heading`, or in from infinity if `remote`."""
 
     origin: Array
     heading: Array
@@ -64,7 +65,7 @@ class _Side(NamedTuple):
         return cls(origin, jnp.where(is_right != remote, -1, 1).astype(own.dtype), scale, remote)
 
     def at(self, u: Array, margin: int = 1) -> tuple[Array, Array]:
-        """`x` and its offset. It keeps a `margin` of roundings from the edge, if there is room."""
+        """`x` and its offset from the origin. `x` keeps `margin` ulps away, if there is room."""
         limits, offset = jnp.finfo(u.dtype), self.scale * jnp.where(self.remote, 1 / u**2, u**2)
         ulp = jnp.maximum(limits.eps * jnp.abs(self.origin), limits.tiny)
         short = jnp.minimum(margin * ulp, jnp.abs(self.scale)) - jnp.abs(offset)
@@ -76,11 +77,11 @@ class _Side(NamedTuple):
 def sampler(f: Callable, edges: Callable, *like: Any) -> Closure:
     """`(u, side) -> Sample`, for arguments `like` these.
 
-    `edges(i)` are those of a piece, which are not both infinite. With switches, it and `f` take the
-    side's segment too.
+    `edges(i)` gives the two edges of piece `i`, at most one infinite. With switches, it and `f`
+    also take the side's segment.
 
-    The edges are computed inside the closure. Where one is a value that `f` closes over, the two
-    are then one parameter; at a singularity, their separate derivatives would diverge.
+    The edges are computed inside the closure, so an edge that `f` also closes over is a single
+    parameter. At a singularity, the two separate derivatives would diverge.
     """
     limits = jnp.finfo(like[0].dtype)
 
@@ -88,8 +89,8 @@ def sampler(f: Callable, edges: Callable, *like: Any) -> Closure:
         side = _Side.of(edges, index)
         x, offset = side.at(u)
         (origin, _, scale, remote), place, way = lax.stop_gradient((side, x, offset))
-        # The slope is that at the point to which `x` was rounded, or an end's singularity would
-        # turn that rounding into noise.
+        # Take `dx/du` at the point to which `x` was rounded, or a singularity at the edge would
+        # amplify that rounding into noise.
         allowed = ~remote & (jnp.abs(origin) < _NEAR_ORIGIN * scale) & (way > 0)
         moved = jnp.where(allowed, jnp.sqrt(jnp.abs(place - origin) / way), 1)
         grain = jnp.maximum(limits.eps * jnp.abs(place), limits.tiny) / jnp.abs(2 * way / u)

@@ -1,1 +1,1 @@
-"""Where an integrand or a rate jumps, kinks or changes too fast to be sampled, from its code."""
+"""Reads a function's code to find where it jumps, has a kink, or changes too fast to sample."""

@@ -30,7 +30,7 @@ COMPARISONS |= {"lt_to": operator.lt, "le_to": operator.le}
 _WHOLE = {"sign", "floor", "ceil", "round"}
 _JUMPS = {*COMPARISONS, *_WHOLE, "rem"}
 _KINKS = {"max", "min", "abs", "relu"}
-# What the proof of continuity can evaluate, and through how many operations it looks.
+# The operations that the proof of continuity can evaluate.
 _ARITHMETIC: dict[str, Callable] = COMPARISONS | {
     "add": operator.add,
     "sub": operator.sub,
@@ -41,27 +41,28 @@ _ARITHMETIC: dict[str, Callable] = COMPARISONS | {
     "tanh": np.tanh,
 }
 _COPIES = {"convert_element_type", "broadcast_in_dim", "copy"}
+# The proof expands expressions as trees, at a cost exponential in their depth, so that is capped.
 _DEPTH = 8
-# What a value depends on. The state may reach it beside a constant that is added, or through a
-# matrix product.
+# Bits for what a value depends on. `_SHIFTED`: the state with an offset added or compared.
+# `_MIXED`: the state through a matrix product. `_OPAQUE`: an operation that is not `_ELEMENTARY`.
 _TIME, _STATE, _SHIFTED, _MIXED, _OPAQUE = 1, 2, 4, 8, 16
-# A slope is sure to pass through these, cheaply. What follows any other operation is opaque.
+# Operations that surely have a cheap forward derivative. The result of any other is opaque.
 _STRUCTURAL = """broadcast_in_dim concatenate cond cumsum custom_jvp_call dot_general dynamic_slice
     dynamic_update_slice gather iota jit pad polynomial reduce_and reduce_max reduce_min reduce_or
     reduce_prod reduce_sum reshape rev scan scatter scatter-add slice split squeeze stack
     stop_gradient tile transpose unstack"""
 _SPECIAL = {"igamma", "igammac", "nextafter", "polygamma", "regularized_incomplete_beta", "zeta"}
 _ELEMENTARY = ELEMENTWISE - _SPECIAL | set(_STRUCTURAL.split())
-# An operation on more elements than this that follow the state may be part of a network or of a
-# discretised field, where something happens to some element in every step.
+# An operation on more state-dependent elements than this may be part of a neural network or a
+# discretised field, where some element switches in every step.
 FEW = 32
 
-# The calls around an equation, and then itself: one jaxpr may be called from many places.
+# Identifies an equation together with the calls around it, as one jaxpr may have many callers.
 Path = tuple[int, ...]
 
 
 class Decision(NamedTuple):
-    """Or a steep argument. `shape` has an axis for each `scan` around it, and then its own.
+    """A decision or a steep argument. `shape` starts with an axis for each enclosing `scan`.
 
     It `feeds` a level if a jump, or the result of an event's function, depends on it.
     """
@@ -79,7 +80,7 @@ class Decision(NamedTuple):
 
     @property
     def is_needless(self) -> bool:
-        """Whether a first derivative can step over it. A kink may hide a brief crossing."""
+        """Whether first derivatives can skip it. A kink that `feeds` may hide a crossing."""
         return self.is_kink and self.follows_state and not (self.feeds and self.size <= FEW)
 
 
@@ -128,7 +129,7 @@ def _tournament(eqn: Any) -> Closure | None:
 
 
 class Tracking(Walker):
-    """A walker that knows its `path`, and enters the searches that are traced as one operation."""
+    """A walker that knows its `path`, and expands `searchsorted` and extrema into comparisons."""
 
     def __init__(self, searches: dict[int, Closure | None]) -> None:
         super().__init__()
@@ -156,7 +157,7 @@ class _Term:
     name: str = ""
     operands: Sequence["_Term"] = ()
     number: float | None = None
-    # Whether it depends on them only through whole numbers, as an entry of a table does.
+    # Whether it is piecewise constant: it varies only through whole numbers, like a table's entry.
     stepped: bool = True
 
 
@@ -253,10 +254,10 @@ def _is_offset(term: _Term) -> bool:
 
 
 def _is_watched(kind: str, shape: tuple[int, ...], term: _Term) -> bool:
-    """Whether to watch a steep argument. Among many that follow the state, only some can be.
+    """Whether to watch a steep argument. In large state-dependent arrays, only some can be.
 
-    A network's are left to error control, and so are quotients and kinks between two states: a flux
-    limiter has thousands. That leaves exponentials and thresholds, such as a contact force.
+    Those of a neural network are left to error control, and so are quotients and kinks between two
+    states: a flux limiter has thousands. That leaves exponentials, and thresholds such as contact.
     """
     if math.prod(shape) <= FEW or not term.depends & _STATE:
         return True
@@ -277,7 +278,7 @@ def _upstream(terms: Sequence[_Term]) -> set[_Term]:
 
 
 def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = None) -> Hashable:
-    """A number, or a form that equal expressions share, given that the two sides of `tie` are."""
+    """A number or a canonical form for the term, taking the two sides of `tie` to be equal."""
     if term.number is not None:
         return term.number
     if tie and _reduced(term, _DEPTH) == tie[0]:
@@ -328,7 +329,7 @@ def decisions(
 ) -> tuple[list[Decision], list[Decision]]:
     """The decisions of `f(y, t, p)` that depend on `y` or `t`, and its steep arguments that do.
 
-    It takes the `continuity` of `f`, and whether its result `is_level`.
+    `continuous` is the `continuity` of `f`, and `is_level` says that `f` is an event's function.
     """
     reader = _read(f, searches)
     comparisons = [term for _, kind, _, term in reader.found if kind in COMPARISONS]

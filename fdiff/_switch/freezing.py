@@ -46,9 +46,9 @@ class Reading(NamedTuple):
 
 
 class Frozen:
-    """`f(y, t, p)` with its jumps frozen, its kinks in time, and with `kinks` the others too.
+    """`f(y, t, p)` with its decisions frozen; most state-dependent kinks only if `kinks`.
 
-    `steep` lists the arguments to watch. The result of an event's function `is_level`.
+    `steep` lists the steep arguments to watch. `is_level` says that `f` is an event's function.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Frozen:
     def __call__(
         self, y: Array, t: Array, p: list[Any], cells: Array, thaws: bool = True
     ) -> tuple[Array, Reading]:
-        """If it `thaws`, a decision whose cell is NaN is taken as the code has it."""
+        """`f` in these cells, and its levels. If it `thaws`, a NaN cell is left unfrozen."""
         if not self.decisions:
             return self.f(y, t, p[: len(self.f.parameters[2])]), Reading.joined([], y.dtype)
         out, read = self._run(y, t, p, cells, thaws, [])
@@ -74,7 +74,7 @@ class Frozen:
         return np.repeat([d.kind in kinds for d in self.steep], [d.size for d in self.steep]) > 0
 
     def arguments(self, y: Array, t: Array, p: list[Any], cells: Array) -> Array:
-        """The steep ones. They are NaN in a branch that is not taken."""
+        """The values of the steep arguments. They are NaN in a branch that is not taken."""
         read = self._run(y, t, p, cells, True, self.steep)[1] if self.steep else []
         return Reading.joined(read[len(self.decisions) :], y.dtype).level
 

@@ -22,7 +22,7 @@ from fdiff._solve.solve import Solve
 from fdiff._tracing.closures import Closure, pruned, stage
 from fdiff._tracing.trees import PyTree, is_inexact
 
-# These jump where an operand changes its sign, or where it does so through infinity.
+# These jump where an operand changes sign, whether through zero or through infinity.
 _OF_SIGNS = "atan", "atan2", "bitcast_convert_type"
 # Primitive -> the discrete part of what it does, from its operands and its outputs.
 _OUTCOMES: dict[str, Callable] = {
@@ -34,8 +34,9 @@ _OUTCOMES: dict[str, Callable] = {
 # On complex numbers these have a cut along the real axis.
 _CUT = {"log", "log1p", "pow", "sqrt", "rsqrt"}
 _ROOTS = {"pow", "rsqrt", "sqrt"}
+# Caps the bisection in `tear`, with room to spare: the gap at a kink closes in about ten rounds.
 _HALVINGS = 40
-# Construct -> the discrete part of its outputs, which changes where they may have a kink.
+# Construct -> the discrete part of its outputs, which changes wherever they may have a kink.
 OFFERED: dict[type, Callable] = {Solve: lambda found: found.side}
 # Construct -> `(args, outs) ->` its closures' values at typical points, in place of its `witness`.
 SAMPLED: dict[type, Callable] = {
@@ -53,9 +54,10 @@ UNLOCATED = (
 
 
 class _Moving(NamedTuple):
-    """`signs` hashes those that it has lost, to squares or else, if it is `folded`, to `abs`.
+    """A perturbed value. `signs` hashes the signs that it has lost to squares or to `abs`.
 
-    The root of a square is folded too, and a quotient with a folded value may be a sign.
+    It is `folded` after `abs` or the root of a square. Dividing by such a value may give a sign
+    function, as in `x / abs(x)`.
     """
 
     array: Any
@@ -122,7 +124,7 @@ class _Decisions(Walker):
     def loop(
         self, eqn: JaxprEqn, loop: While, while_loop: Callable = lax.while_loop
     ) -> list[Value]:
-        """The number of steps is a decision too, if a floating value ends the loop."""
+        """The iteration count is a decision too, if a floating value ends the loop."""
         if not any(map(_outcomes, equations(loop.cond))):
             return super().loop(eqn, loop, while_loop)
 
@@ -165,7 +167,7 @@ class _Decisions(Walker):
 
 
 def may_decide(jaxpr: Jaxpr) -> bool:
-    """A quick test, which passes all code that has a decision."""
+    """A cheap test that is true for all code with a decision, and for some without."""
     return any(_outcomes(e) or e.primitive.name in {"abs", *_ROOTS} for e in equations(jaxpr))
 
 
@@ -194,7 +196,7 @@ def tear(
     eps = jnp.finfo(dtype).eps
 
     def narrow(carry: tuple) -> tuple:
-        """The first two rounds look at the ends, and the others bisect."""
+        """The first two rounds evaluate the ends, and the others bisect."""
         count, _, thetas, values, smooth, theta, at = carry
         side = jnp.where(count < 2, count, decide(*at) != first)
         value = observe(*at)

@@ -1,12 +1,13 @@
-"""Detail between samples, found through the arguments of steep operations.
+"""Narrow features between samples, found through the arguments of steep operations.
 
 A narrow feature of a function is nearly always a wide one of some value inside it: the argument of
 `exp` in a Gaussian, or the denominator of a Lorentzian, is a parabola. So two samples of such an
 argument and of its slope show whether a feature lies between them.
 
-A *saturating* operation does all that it does while its argument is within a few units of zero. A
-*singular* one has no unit of its own, and is steep where its argument is near its least size. The
-level of a kink that is not located counts as singular too: kinks can make a pulse of their own.
+A *saturating* operation, such as `tanh`, makes its transition within a few units of zero. A
+*singular* one, such as division, has no scale of its own, and is steep where its argument is
+nearest to zero. The level of a kink that is not located counts as singular too, since kinks can
+form a pulse.
 """
 
 from typing import Any, NamedTuple
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-# A `pow` is saturating in the logarithm of its result: always if its exponent varies, and as a
-# `POWER` only if that is high.
+# A `pow` is the `exp` of its result's logarithm. That is watched as `SATURATING` if the exponent
+# varies, and as `POWER` if the base varies and the exponent is high.
 SATURATING, POWER, SINGULAR, KINK = KINDS = "saturating", "power", "singular", "kink"
 _SATURATES = {"atan", "cosh", "erf", "erfc", "exp", "exp2", "expm1", "logistic", "sinh", "tanh"}
 # Primitive -> the operand that it divides by, or takes a root or a logarithm of.
@@ -24,7 +25,8 @@ _SINGULAR = {"cbrt": 0, "div": 1, "log": 0, "log1p": 0, "log2": 0, "rsqrt": 0, "
 _HIGH_POWER = 8
 # Samples resolve an argument that moves by no more than this many units between them.
 _RESOLVED = 1.5
-# A saturating operation is active within the first distance of zero, and spent beyond the second.
+# A saturating operation makes its transition within `_ACTIVE` of zero. Beyond `SPENT` nothing is
+# left of it: exp(-80) is 2e-35.
 _ACTIVE, SPENT = 4, 80
 
 
@@ -45,7 +47,7 @@ def steep_operands(eqn: Any) -> list[tuple[str, int]]:
 
 
 def argument(kind: str, eqn: Any, values: list[Any]) -> Array:
-    """That argument, as a real number."""
+    """The steep argument of this `kind` in the equation, as a real number."""
     name = eqn.primitive.name
     if kind == KINK:
         return values[0] - sum(values[1:])
@@ -60,7 +62,7 @@ def argument(kind: str, eqn: Any, values: list[Any]) -> Array:
 
 
 class Steep(NamedTuple):
-    """The arguments at a point, and their slopes along the way."""
+    """The steep arguments at a point, and their derivatives in the direction of travel."""
 
     value: Array
     slope: Array
@@ -79,7 +81,7 @@ class Gap(NamedTuple):
 
 
 def between(first: Steep, last: Steep, distance: Array, singular: Any) -> Gap:
-    """The slopes are along the way from `first` to `last`."""
+    """The `Gap` between two samples, whose slopes are in the direction from `first` to `last`."""
     side, other, sets_out, arrives = map(jnp.sign, (first.value, last.value, first[1], last[1]))
     least, rise = jnp.minimum(abs(first.value), abs(last.value)), last.value - first.value
     swing = jnp.maximum(abs(first.slope), abs(last.slope)) * distance

@@ -27,6 +27,10 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, typed) and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+def is_real(leaf: Any) -> bool:
+    return is_inexact(leaf) and not jnp.issubdtype(jnp.result_type(leaf), jnp.complexfloating)
+
+
 def is_concrete(tree: PyTree) -> bool:
     """Whether no leaf is being traced."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from fdiff._tracing.trees import is_inexact
+from fdiff._tracing.trees import is_inexact, is_real
 from fdiff.kinks import _matrices as matrices
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._extrema import winners
@@ -57,7 +57,7 @@ def guarded(step: Step) -> Mask:
 
 
 def _held(step: Step, x: Node, bound: Node, loses: Callable) -> Mask:
-    if x.moves is None or bound.moves is not None or not programs.is_real(x.value):
+    if x.moves is None or bound.moves is not None or not is_real(x.value):
         return None
     gap, size = jnp.abs(x.value - bound.value), jnp.abs(bound.value)
     reach = jnp.where(

@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.walker import bind
-from fdiff._tracing.trees import is_inexact
+from fdiff._tracing.trees import is_inexact, is_real
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import flaw, graft
 from fdiff.kinks._nearby import Nearby, Probe, difference
@@ -82,7 +82,7 @@ def larger(walker: Nearby, sense: int, a: Probe, b: Probe, policy: Any) -> Probe
 
 
 def _binary(sense: int, walker: Nearby, eqn: JaxprEqn, a: Probe, b: Probe) -> list[Probe]:
-    if not programs.is_real(a.value):
+    if not is_real(a.value):
         return walker.default(eqn, [a, b])
     if len(walker.stack) > 1 and programs.library_name(walker.stack[-2]) == "clip":
         a, b = b, a  # JAX puts the bound first.
@@ -139,7 +139,7 @@ def _weights(policy: Any, tied: Any, best: Any) -> Any:
 
 
 def _reduction(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
-    if not programs.is_real(p.value) or not jnp.size(p.value):
+    if not is_real(p.value) or not jnp.size(p.value):
         return walker.default(eqn, [p])
     (value,) = bind(eqn, [frozen(p.value)])
     p = Probe(*(_flattened(jnp.asarray(x), eqn.params["axes"]) for x in p))
@@ -157,7 +157,7 @@ def _reduction(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Prob
 def _position(sense: int, walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     """`argmax` and `argmin`, whose values jump."""
     (index,) = settled(bind, eqn, [p.value])
-    if walker.policy.where != "limit" or not programs.is_real(p.value):
+    if walker.policy.where != "limit" or not is_real(p.value):
         return [Probe(index)]
     x = Probe(*(_flattened(x, eqn.params["axes"]) for x in keys(p)))
     nearby = _winner(walker, sense, x)(True)[..., 0].astype(index.dtype)
@@ -259,7 +259,7 @@ def winners(eqn: JaxprEqn, operands: Sequence[Any], pool: Any) -> tuple[Any, Any
 def _pooled(walker: Nearby, eqn: JaxprEqn, *probes: Probe) -> list[Probe]:
     """Any other selection by size."""
     floats = [p for p in probes if is_inexact(p.value)]
-    if not programs.is_real(floats[0].value) or not any(jnp.size(p.value) for p in floats):
+    if not is_real(floats[0].value) or not any(jnp.size(p.value) for p in floats):
         return walker.default(eqn, list(probes))
     operands = [frozen(p.value) for p in probes]
     exact, policy = bind(eqn, operands), walker.policy.max

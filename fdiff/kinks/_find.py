@@ -14,7 +14,7 @@ from fdiff._matrix.local import Local
 from fdiff._tracing.closures import Closure, closures_in, pruned, struct
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site, equation_site
-from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, promote, split
+from fdiff._tracing.trees import Frame, PyTree, is_concrete, is_inexact, is_real, promote, split
 from fdiff.kinks import _flow as flow
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._conditions import CONDITIONS, guarded
@@ -204,7 +204,7 @@ class _Finding(Sweep):
             return self._construct(step)
         if name in _OPAQUE:
             return _unexamined(step, name)
-        applies = name == "abs" or name in INSTEAD or all(map(programs.is_real, moving))
+        applies = name == "abs" or name in INSTEAD or all(map(is_real, moving))
         if name not in CONDITIONS or not applies:
             return {}
         operation, test = CONDITIONS[name]

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from fdiff._compile.flaw import Flaw
 from fdiff._jaxpr.construct import is_construct
 from fdiff._jaxpr.walker import ELEMENTWISE, bind
-from fdiff._tracing.trees import is_inexact, split
+from fdiff._tracing.trees import is_inexact, is_real, split
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._markers import Graft
 from fdiff.kinks._programs import frozen
@@ -76,7 +76,7 @@ def _reads(eqn: JaxprEqn, xs: Sequence[Any], y: Any) -> list[Mask]:
     if name == "select_n":
         which = xs[0].astype(jnp.int32) if hasattr(xs[0], "astype") else int(xs[0])
         return [True, *(spelled(which == i, y) for i in range(len(xs) - 1))]
-    if name in ("max", "min", "clamp") and programs.is_real(y):
+    if name in ("max", "min", "clamp") and is_real(y):
         return [(frozen(x) == frozen(y)) | jnp.isnan(frozen(y)) for x in xs]
     return [True] * len(xs)
 

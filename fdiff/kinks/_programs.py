@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -71,10 +70,6 @@ def is_smooth_call(eqn: JaxprEqn) -> bool:
 def is_atomic(eqn: JaxprEqn) -> bool:
     """Whether the ties inside this call say nothing about the function that it computes."""
     return is_smooth_call(eqn) or library_name(eqn) in ("hypot", "det")
-
-
-def is_real(x: Any) -> bool:
-    return is_inexact(x) and not jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
 
 
 def is_for_value(eqn: JaxprEqn) -> bool:

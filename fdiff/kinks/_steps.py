@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from fdiff._jaxpr.walker import bind
+from fdiff._tracing.trees import is_real
 from fdiff.kinks import _programs as programs
 from fdiff.kinks._extrema import differ, keys, larger
 from fdiff.kinks._markers import flaw, graft
@@ -26,7 +27,7 @@ def _slope(policy: Any, x: Any) -> Any:
 
 
 def _abs(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
-    if not programs.is_real(p.value):
+    if not is_real(p.value):
         return [norm(walker, jnp.abs, p)]
     x = frozen(p.value)
     if walker.policy.abs == "limit":
@@ -69,13 +70,13 @@ def _root(walker: Nearby, p: Probe, root: Callable = jnp.sqrt) -> Probe:
 
 
 def _sqrt(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
-    return [_root(walker, p)] if programs.is_real(p.value) else walker.default(eqn, [p])
+    return [_root(walker, p)] if is_real(p.value) else walker.default(eqn, [p])
 
 
 def _pow(walker: Nearby, eqn: JaxprEqn, base: Probe, exponent: Probe) -> list[Probe]:
     power = eqn.invars[1]
     is_half = isinstance(power, Literal) and not np.ndim(power.val) and power.val == 0.5
-    if is_half and programs.is_real(base.value):
+    if is_half and is_real(base.value):
         return [_root(walker, base, lambda x: bind(eqn, [x, exponent.value])[0])]
     if not (base.moves and exponent.moves):
         return walker.default(eqn, [base, exponent])
@@ -100,7 +101,7 @@ def _side(walker: Nearby, tied: Any, a: Probe, b: Probe, signed: bool = True) ->
 
 
 def _is_decided_here(walker: Nearby, p: Probe) -> bool:
-    return walker.policy.where == "limit" and programs.is_real(p.value)
+    return walker.policy.where == "limit" and is_real(p.value)
 
 
 def _compare(walker: Nearby, eqn: JaxprEqn, a: Probe, b: Probe) -> list[Probe]:
@@ -115,7 +116,7 @@ def _compare(walker: Nearby, eqn: JaxprEqn, a: Probe, b: Probe) -> list[Probe]:
 
 def _step(walker: Nearby, eqn: JaxprEqn, p: Probe) -> list[Probe]:
     """`sign`, rounding, and conversion to an integer: step off the edge, then apply it."""
-    if not programs.is_real(p.value):
+    if not is_real(p.value):
         return walker.default(eqn, [p])
     x, (exact,) = frozen(p.value), settled(bind, eqn, [p.value])
     if not _is_decided_here(walker, p):

@@ -26,7 +26,7 @@ from fdiff._loop.loop import Loop
 from fdiff._taylor import taylor
 from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, is_closure, stage, struct
-from fdiff._tracing.trees import is_concrete, is_inexact, split
+from fdiff._tracing.trees import is_concrete, is_inexact, is_real, split
 
 # The error of these is told from their result. Any other operation, such as a factorisation, is
 # also taken to be exact for operands that are a rounding away.
@@ -141,11 +141,11 @@ class _Whole(_Inside):
     def typed(self, x: Any) -> Any:
         """A number that was given its dtype was rounded, unless it is as short as 0.5 or 100."""
         size = lambda x: jnp.where(_is_short(x), 0, half_ulps(1, x))
-        return self.shake(x, size, keys=(x,)) if _is_real(x) else x
+        return self.shake(x, size, keys=(x,)) if is_real(x) else x
 
     def literal(self, literal: Literal) -> Any:
         x = literal.val
-        if not _is_real(x) or np.ndim(x):
+        if not is_real(x) or np.ndim(x):
             return x
         with jax.ensure_compile_time_eval():
             exact = _is_short(np.asarray(x, struct(literal.aval).dtype))
@@ -162,7 +162,7 @@ class _Whole(_Inside):
             return by_platform(eqn, eqn.params["branches"], run)
         if not any(is_inexact(out.aval) for out in eqn.outvars):
             return bind(eqn, lax.stop_gradient(values))
-        if name in ELEMENTWISE and all(_is_real(x.aval) for x in (*eqn.invars, *eqn.outvars)):
+        if name in ELEMENTWISE and all(is_real(x.aval) for x in (*eqn.invars, *eqn.outvars)):
             return [self._elementwise(eqn, values)]
         if name == "convert_element_type" and jnp.result_type(values[0]).kind in "iu":
             size = lambda y: half_ulps(1, y) * (abs(y) >= 2 / float(jnp.finfo(y.dtype).eps))
@@ -231,10 +231,6 @@ class _Whole(_Inside):
         nearby = lambda x: x if is_closure(x) else self.shake(x, partial(_backward_error, False))
         args = jax.tree.map(nearby, call.in_tree.unflatten(values), is_leaf=is_closure)
         return super().construct(eqn, call, jax.tree.leaves(args))
-
-
-def _is_real(x: Any) -> bool:
-    return is_inexact(x) and not jnp.issubdtype(jnp.result_type(x), jnp.complexfloating)
 
 
 def _is_short(x: Any) -> Any:

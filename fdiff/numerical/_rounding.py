@@ -16,13 +16,11 @@ from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import Frame, is_concrete, is_inexact, split
 from fdiff.numerical._draws import draws
+from fdiff.numerical._jumps import MARGIN
 from fdiff.numerical._operators import Estimate
 
 # Each draw costs about one derivative. With fewer, their mean is too often small by chance.
 _DRAWS = 3
-# The estimate is so many times that mean. It balances how often the true error is covered against
-# how far it is overstated, as measured by `python -m experiments rounding_errors`.
-_MARGIN = 3
 # Lines are compared with each other, which takes a steadier mean.
 _DRAWS_OF_A_LINE = 12
 # A line with a smaller share is not listed.
@@ -145,7 +143,7 @@ def _compiled(who: str, f: Callable, count: int) -> Callable:
         rows, lines = draws(pruned(results, *floats), floats, narrowed, count, line)
         # Fused into their mean, the draws would take XLA's slow path for several indices.
         rows = list(map(lax.optimization_barrier, rows))
-        return [reduce(jnp.add, abs(row)) * (_MARGIN / count) for row in rows], split(lines)[1]
+        return [reduce(jnp.add, abs(row)) * (MARGIN / count) for row in rows], split(lines)[1]
 
     def compiled(args: tuple, kwargs: dict, line: Any) -> tuple[list[Array], Frame]:
         floats, frame = split((args, kwargs))

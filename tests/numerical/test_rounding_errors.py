@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from scipy import special
 
 import fdiff
 from experiments.rounding_errors import gradient, measured
@@ -192,6 +193,126 @@ def test_a_step_that_rounding_may_have_crossed():
     values, errors = rounding(lambda x: (jnp.floor(10 * x), jnp.round(10 * x)))(x)
     assert values[0][0] - np.floor(10 * np.float64(x[0])) == 1 <= errors[0][0]
     assert (np.array(errors) > 0).tolist() == [[True, False, False], [False, True, False]]
+
+
+def covered(f, x, exact):
+    """The estimate for `f(x)`, which must cover every element's error."""
+    value, error = map(np.float64, rounding(f)(x))
+    assert (abs(value - exact) <= error).all()
+    return error
+
+
+def counting(loop):
+    step = lambda h: lambda s: (s[0] + h, s[1] + 1)
+    return jax.vmap(lambda h: loop(lambda s: s[0] < 7, step(h), (0.0, 0))[1].astype(float))
+
+
+# Ten times the first is just under 7, and rounds to 7. The second is far from any edge.
+EDGE, TABLE = np.float32([0.7, 0.72]), np.float32(np.arange(9) ** 2)
+DECISIONS = {
+    "where": (lambda x: jnp.where((10 * x >= 7) & (x < 1), 5.0, 2.0), [2, 5]),
+    "a mask": (lambda x: 3.0 * ~(10 * x < 7), [0, 3]),
+    "a count": (lambda x: (10 * x[:, None] >= np.arange(9)).sum(1) / 2, [3.5, 4]),
+    "a slope": (jax.vmap(jax.grad(lambda x: jax.nn.relu(7 - 10 * x))), [-10, 0]),
+    "sign": (lambda x: jnp.sign(10 * x - 7), [-1, 1]),
+    "an index": (lambda x: jnp.asarray(TABLE)[(10 * x).astype(int)], [36, 49]),
+    "argmax": (jax.vmap(lambda x: 1.0 * jnp.argmax(jnp.array([10 * x, 7]))), [1, 0]),
+    "a remainder": (lambda x: 10 * x % 7, 10 * np.float64(EDGE) % 7),
+    "carried": (
+        lambda x: lax.scan(lambda c, _: (~c, 1.0 * c), 10 * x < 7, length=3)[1][-1],
+        [1, 0],
+    ),
+    "cond": (
+        lambda x: lax.map(lambda x: lax.cond(10 * x < 7, jnp.ceil, jnp.floor, x), x),
+        [1, 0],
+    ),
+    "a step too few": (lambda x: counting(lax.while_loop)(10 * x), [2, 1]),
+    "in fdiff's loop": (lambda x: counting(fdiff.while_loop)(10 * x), [2, 1]),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", DECISIONS)
+def test_a_decision_that_rounding_has_flipped(name):
+    f, exact = DECISIONS[name]
+    assert abs(f(jnp.asarray(EDGE))[0] - exact[0]) >= 0.5
+    flipped, safe = covered(f, EDGE, exact)
+    assert safe < 1e-5 and (flipped < 50 or name == "cond")
+
+
+def test_a_step_too_many():
+    h = np.nextafter(np.float32(7 / np.arange(20, 120)), np.float32(1))
+    exact = np.ceil(7 / np.float64(h))
+    assert (counting(lax.while_loop)(h) > exact).any()
+    value, error = rounding(counting(lax.while_loop))(h)
+    assert np.mean(abs(value - exact) <= error) >= 0.95 and error.max() < 10
+
+
+def test_decisions_that_make_no_difference():
+    def newton(p):
+        going = lambda s: (abs(s[0] ** 2 - p) > 1e-7) & (s[1] < 20)
+        return fdiff.while_loop(going, lambda s: ((s[0] + p / s[0]) / 2, s[1] + 1), (p, 0))[0]
+
+    p = np.float32(np.linspace(1.1, 2, 50))
+    assert covered(jax.vmap(newton), p, np.sqrt(np.float64(p))).max() < 1e-5
+    assert covered(jax.vmap(jax.grad(newton)), p, np.float64(p) ** -0.5 / 2).max() < 1e-3
+    squares = lambda x: ((x[:, None] - x) ** 2)[..., None].sum(-1)
+    inverse = lambda x: jnp.where(squares(x) > 0, lax.rsqrt(squares(x)), 0)
+    assert rounding(inverse)(p).error.max() < 1e-3
+
+
+def test_an_overflow_is_not_exact():
+    x = np.float32([3e19, 4e19])
+    covered(lambda x: x / jnp.linalg.norm(x), x, [0.6, 0.8])
+    covered(lambda x: x * lax.rsqrt(x @ x), x, [0.6, 0.8])
+    covered(lambda x: 1e38 / (1 + x * x), x, [1 / 9, 1 / 16])
+    covered(lambda x: jnp.exp(-(x * x) / 5e37), x, np.exp([-18, -32]))
+    covered(lambda x: jnp.where(jnp.linalg.norm(x) < 1e20, 1.0, 0.0), x, 1)
+    covered(lambda x: 1 / jnp.square(x).astype(float), np.float16(300), 1 / 9e4)
+    covered(lambda x: jnp.exp(jnp.log(x.prod()) / 4), np.full(4, 1e-20, np.float32), 1e-20)
+
+
+def test_a_mask_is_no_overflow():
+    x, mask = np.float32([1, 2, 3]), np.float32([0, 0, -np.inf])
+    weights = special.softmax(np.float64([1, 2, -np.inf]) / 0.7)
+    assert covered(lambda x: jax.nn.softmax((x / 3 * 3 + mask) / 0.7), x, weights).max() < 1e-5
+    logarithms = lambda p: jax.nn.softmax(2 * jnp.log(p / p.sum()))
+    assert covered(logarithms, np.float32([0, 1, 2]), [0, 0.2, 0.8]).max() < 1e-5
+    assert covered(lambda x: jnp.minimum(jnp.exp(100 * x), 2), x, 2).max() == 0
+
+
+def test_long_sums_of_like_terms():
+    x, n = np.float32(np.linspace(0.1, 1, 20)), 100_000
+    ids = np.arange(20 * n) % 20
+    assert_covers(rounding(lambda x: jax.ops.segment_sum(x[ids], ids, 20))(x), n * np.float64(x))
+    assert_covers(rounding(lambda x: jnp.bincount(ids, x[ids], length=20))(x), n * np.float64(x))
+    assert_covers(rounding(jnp.dot)(np.tile(x, (n, 1)).T, jnp.ones(n)), n * np.float64(x))
+    # A count in bfloat16 stops at 256.
+    covered(lambda x: x.at[ids].add(1), jnp.zeros(20, jnp.bfloat16), n)
+
+
+SHAPES, SHARES = np.float32(np.geomspace(1e-2, 1e4, 200)), np.float32(np.linspace(0.9, 0.999, 200))
+SPECIAL = {
+    "gammainc": (lax.igamma, special.gammainc, SHAPES, SHAPES),
+    "gammaincc": (lax.igammac, special.gammaincc, SHAPES, SHAPES + 1),
+    "betainc": (lambda x: lax.betainc(SHAPES, SHAPES, x), None, 0.5 + 0 * SHAPES),
+    "gammaln": (lax.lgamma, special.gammaln, 2 * SHARES),
+    "digamma": (lax.digamma, special.digamma, 1.5 * SHARES),
+    "polygamma": (lambda x: lax.polygamma(9.0, x), lambda x: special.polygamma(9, x), SHARES),
+    "erfc": (lax.erfc, special.erfc, 8 * SHARES),
+    "erfinv": (lax.erf_inv, special.erfinv, SHARES**0.01),
+    "sinh": (lax.sinh, np.sinh, 80 * SHARES),
+    "a high power": (lambda x: x**365, lambda x: x**365, SHARES),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", SPECIAL)
+def test_functions_that_lose_more_than_a_rounding(name):
+    f, exact, *xs = SPECIAL[name]
+    value, error = map(np.float64, rounding(f)(*xs))
+    true = abs(value - (exact(*map(np.float64, xs)) if exact else 0.5))
+    assert np.mean(true <= error) >= 0.95 and np.median(error / abs(value)) < 1e-3
 
 
 def test_it_composes():

@@ -404,11 +404,13 @@ def _overflow(name: str, y: Array, dy: Array, xs: list, dxs: list) -> Array:
 
 
 def _vanished(eqn: JaxprEqn, y: Array, dy: Array, xs: list, dxs: list) -> Array:
-    """An operand that overflowed may truly be as small as its bound."""
-    dxs = [jnp.zeros_like(x) if dx is None else dx for x, dx in zip(xs, dxs)]
-    over = [jnp.isinf(x) & (dx != 0) for x, dx in zip(xs, dxs)]
-    least = lambda o, x, dx: jnp.where(o, jnp.minimum(abs(dx), jnp.finfo(x.dtype).max), x)
-    return jnp.where(reduce(or_, over), bind(eqn, list(map(least, over, xs, dxs)))[0] - y, dy)
+    """A quotient by what has overflowed is bounded. The others' errors are unknown."""
+    bound: Any = jnp.nan
+    if eqn.primitive.name == "div" and dxs[1] is not None:
+        limits = jnp.finfo(y.dtype)
+        bound = jnp.where(abs(dxs[1]) >= limits.max, xs[0] * limits.tiny, jnp.nan)
+    over = [jnp.isinf(x) & (dx != 0) for x, dx in zip(xs, dxs) if dx is not None]
+    return jnp.where(reduce(or_, over), bound, dy)
 
 
 def _one_step(last: bool, y: Array, dy: Array, xs: list, dxs: list) -> Array:

@@ -19,8 +19,8 @@ from fdiff.numerical._draws import draws
 from fdiff.numerical._jumps import MARGIN
 from fdiff.numerical._operators import Estimate
 
-# Each draw costs about one derivative. With fewer, their mean is too often small by chance.
-_DRAWS = 3
+# Each draw costs about one derivative. A single one is too often small by chance.
+_DRAWS = 2
 # Lines are compared with each other, which takes a steadier mean.
 _DRAWS_OF_A_LINE = 12
 # A line with a smaller share is not listed.

@@ -6,6 +6,7 @@ with the directions along a first axis, and then that sum, the *bend*, unless it
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -19,6 +20,7 @@ from fdiff._taylor.from_rule import RuleReplacesFunction
 from fdiff._taylor.interpreter import Interpreter, Unfusing
 from fdiff._taylor.rules import MULTILINEAR
 from fdiff._taylor.series import Series, Value, as_series, degree, head, moves, terms
+from fdiff._tracing import compat
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.trees import is_inexact, push
 
@@ -50,6 +52,36 @@ def laplacians_of(f: Closure, xs: list[Any]) -> list[Array]:
     if turns == 1:
         return along(0)
     return [parts.sum(0) for parts in lax.map(jax.checkpoint(along), count * jnp.arange(turns))]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Guarded(Series):
+    """Where `where` chose a constant, even `sqrt` of 0 has no slope: the `marks` are 0, not NaN."""
+
+    marks: Array
+
+
+def _marks(x: Value) -> Array | None:
+    if not moves(x):
+        return None
+    return x.marks if isinstance(x, _Guarded) else jnp.full_like(x.head, jnp.nan)
+
+
+def _guarded(eqn: JaxprEqn, values: list[Value], outs: list[Value]) -> list[Value]:
+    """The results of a multilinear or elementwise operation, if a guard reaches them."""
+    name = eqn.primitive.name
+    guarded = all(isinstance(x, _Guarded) for x in filter(moves, values))
+    if not (guarded or (name == "select_n" and not all(map(moves, values[1:])))):
+        return outs
+    marks = tuple(map(_marks, values))
+    if name in MULTILINEAR:
+        reached = push(lambda *xs: bind(eqn, xs), tuple(map(head, values)), marks)[1]
+        return [_Guarded(y.head, y.tail, m) if moves(y) else y for y, m in zip(outs, reached)]
+    if not moves(y := outs[0]):
+        return outs
+    mark = jnp.zeros_like(y.head) + sum(m.real for m in marks if m is not None)
+    return [_Guarded(y.head, tuple(jnp.where(mark == 0, 0, c) for c in y.tail), mark)]
 
 
 class _Collapsed(Unfusing):
@@ -86,15 +118,18 @@ class _Collapsed(Unfusing):
         return super().loop(eqn, loop)
 
     def call(self, eqn: JaxprEqn, body: Any, values: list[Value]) -> list[Value]:
-        whole = _is_elementwise(eqn, values)
-        return self._elementwise(eqn, values) if whole else self.run(body, values)
+        # A slope of zero would not hide the NaN of a branch that `where` did not choose.
+        inside = equations(compat.opened(body)[0], enter=lambda eqn: not has_custom_rule(eqn))
+        if any(e.primitive.name == "select_n" for e in inside) or not _is_elementwise(eqn, values):
+            return self.run(body, values)
+        return _guarded(eqn, values, self._elementwise(eqn, values))
 
     def default(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if name in MULTILINEAR or (name == "div" and not moves(values[1])):
-            return self._multilinear(eqn, values)
+            return _guarded(eqn, values, self._multilinear(eqn, values))
         if _is_elementwise(eqn, values):
-            return self._elementwise(eqn, values)
+            return _guarded(eqn, values, self._elementwise(eqn, values))
         return self._each(lambda values: self._expanded(eqn, values), values)
 
     def _expanded(self, eqn: JaxprEqn, values: list[Value]) -> list[Value]:

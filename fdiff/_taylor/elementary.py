@@ -1,6 +1,7 @@
 """Recurrences for the elementary functions whose derivative is written with their own value.
 
-Each takes the function's value `y0` and the stack of its argument, and returns the result's stack.
+Each takes the order, the function's value `y0` and the stack of its argument, however short, and
+returns the result's stack. They are loops; `written` has their forms for low orders.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,8 @@ from fdiff._taylor.series import (
     fed_back,
     powers,
     product,
-    quotient,
     recurrence,
+    shifted,
     stack,
     with_coefficient,
 )
@@ -34,22 +35,22 @@ def _linear_flow(y0: Array, x: Array, slope: Callable, order: int) -> Array:
     return fed_back(y0, slope(y0), _rate(x), emit, jnp.arange(1, order + 1).astype(x.dtype))
 
 
-@partial(jax.jit, static_argnums=2)
-def exp(y0: Array, x: Array, order: int) -> Array:
+@partial(jax.jit, static_argnums=0)
+def exp(order: int, y0: Array, x: Array) -> Array:
     return _linear_flow(y0, x, lambda y: y, order)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 4))
-def oscillator(derivative: Callable, sign: int, y0: Array, x: Array, order: int) -> Array:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def oscillator(derivative: Callable, sign: int, order: int, y0: Array, x: Array) -> Array:
     """A function whose second derivative is `sign` times itself."""
     slope = lambda pair: jnp.stack([pair[1], sign * pair[0]])
     return _linear_flow(jnp.stack([y0, derivative(x[..., 0])]), x, slope, order)[0]
 
 
-@partial(jax.jit, static_argnums=0)
-def riccati(quadratic: tuple[int, int, int], y0: Array, x: Array) -> Array:
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def riccati(a: int, b: int, c: int, order: int, y0: Array, x: Array) -> Array:
     """A function with `dy/dx = w = a + b y + c y**2`."""
-    (a, b, c), rate = quadratic, _rate(x)
+    rate = _rate(shifted(x, 0, order + 1 - x.shape[-1]))
 
     def step(stacks: list[Array], k: Array) -> list[Array]:
         # The second stack is `t w`, so that both gain coefficient k in the same step.
@@ -59,30 +60,20 @@ def riccati(quadratic: tuple[int, int, int], y0: Array, x: Array) -> Array:
         w = with_coefficient(tw, k, newest)[..., 1:]
         return [convolved(rate, w, k - 1) / k.astype(x.dtype), newest]
 
-    return recurrence(step, [y0, jnp.zeros_like(y0)], x.shape[-1] - 1)[0]
+    return recurrence(step, [y0, jnp.zeros_like(y0)], order)[0]
 
 
-@partial(jax.jit, static_argnums=0)
-def radical(exponent: float, y0: Array, x: Array) -> Array:
+@partial(jax.jit, static_argnums=(0, 1))
+def radical(exponent: float, order: int, y0: Array, x: Array) -> Array:
     """A fractional power, from `x dy = exponent y dx`."""
+    x = shifted(x, 0, order + 1 - x.shape[-1])
 
     def step(ys: list[Array], k: Array) -> list[Array]:
         n = k.astype(x.dtype)
         weights = (exponent + 1) * powers(x).astype(x.dtype) - n
         return [convolved(weights * x, ys[0], k) / (n * x[..., 0])]
 
-    return recurrence(step, [y0], x.shape[-1] - 1)[0]
-
-
-def integer_power(x: Array, exponent: int) -> Array:
-    """By repeated squaring, which unlike a recurrence does not divide by `x`."""
-    one = stack(jnp.ones_like(x[..., 0]), x.shape[-1] - 1)
-    if exponent < 0:
-        return integer_power(quotient(1 / x[..., 0], one, x), -exponent)
-    if exponent < 2:
-        return x if exponent else one
-    even = integer_power(product(x, x), exponent // 2)
-    return product(even, x) if exponent % 2 else even
+    return recurrence(step, [y0], order)[0]
 
 
 @jax.jit

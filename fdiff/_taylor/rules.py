@@ -1,7 +1,6 @@
 """The series of JAX's primitives. One without an entry is expanded from its derivative rule."""
 
 from collections.abc import Callable
-from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -32,6 +31,7 @@ from fdiff._taylor.series import (
     stack,
     stored,
     terms,
+    unstack,
 )
 from fdiff._tracing.trees import push
 
@@ -46,28 +46,23 @@ _LINEAR = """
 """
 LINEAR = frozenset(_LINEAR.split())
 
-# Primitive -> its stack, from its value, the stack of its operand however short, and the order.
-_FLOWS: dict[str, Callable[[Array, Array, int], Array]] = {
-    "exp": elementary.exp,
-    "exp2": lambda y0, x, order: elementary.exp(y0, x * float(np.log(2)), order),
-    "expm1": lambda y0, x, order: elementary.exp(jnp.exp(x[..., 0]), x, order),
-    "sin": partial(elementary.oscillator, jnp.cos, -1),
-    "cos": partial(elementary.oscillator, lambda x: -jnp.sin(x), -1),
-    "sinh": partial(elementary.oscillator, jnp.cosh, 1),
-    "cosh": partial(elementary.oscillator, jnp.sinh, 1),
-}
-# Primitive -> its stack, from its value and the whole stack of its operand.
-_UNARY: dict[str, Callable[[Array, Array], Array]] = {
-    "tan": partial(elementary.riccati, (1, 0, 1)),
-    "tanh": partial(elementary.riccati, (1, 0, -1)),
-    "logistic": partial(elementary.riccati, (0, 1, -1)),
-    "sqrt": partial(elementary.radical, 1 / 2),
-    "rsqrt": partial(elementary.radical, -1 / 2),
-    "cbrt": partial(elementary.radical, 1 / 3),
+# Primitive -> the name of its recurrence in `written` and in `elementary`, and its parameters.
+_UNARY: dict[str, tuple] = {
+    **dict.fromkeys(["exp", "exp2", "expm1"], ("exp",)),
+    "sin": ("oscillator", jnp.cos, -1),
+    "cos": ("oscillator", lambda x: -jnp.sin(x), -1),
+    "sinh": ("oscillator", jnp.cosh, 1),
+    "cosh": ("oscillator", jnp.sinh, 1),
+    "tan": ("riccati", 1, 0, 1),
+    "tanh": ("riccati", 1, 0, -1),
+    "logistic": ("riccati", 0, 1, -1),
+    "sqrt": ("radical", 1 / 2),
+    "rsqrt": ("radical", -1 / 2),
+    "cbrt": ("radical", 1 / 3),
 }
 MULTILINEAR = {*LINEAR, "conv_general_dilated", "dot_general", "mul"}
 # The primitives whose rules take a tail that is shorter than the order.
-POLYNOMIAL = {*MULTILINEAR, *_FLOWS, *_UNARY, "div", "integer_pow", "jit", "pow", "square"}
+POLYNOMIAL = {*MULTILINEAR, *_UNARY, "div", "integer_pow", "jit", "pow", "square"}
 
 
 def _linear(walker: Expansion, eqn: JaxprEqn, *values: Value) -> list[Value]:
@@ -90,24 +85,38 @@ def _beside_value(eqn: JaxprEqn, values: tuple, rule: Callable) -> list[Value]:
     return [series(y0, found[1:] if isinstance(found, list) else found[..., 1:])]
 
 
+def _recurred(order: int, y0: Array, x: Series, recurrence: str, *parameters: Any) -> Any:
+    if order <= WRITTEN_OUT:
+        return getattr(written, recurrence)(*parameters, order, y0, terms(x))
+    return getattr(elementary, recurrence)(*parameters, order, y0, stack(x, degree(x)))
+
+
 def _unary(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
-    name, order = eqn.primitive.name, walker.order
-
-    def rule(y0: Array) -> Any:
-        if order <= WRITTEN_OUT:
-            return written.UNARY[name](order, y0, terms(x))
-        if name in _FLOWS:
-            return _FLOWS[name](y0, stack(x, degree(x)), order)
-        return _UNARY[name](y0, stack(x, order))
-
+    name = eqn.primitive.name
+    line = jax.tree.map(lambda c: c * float(np.log(2)), x) if name == "exp2" else x
+    start = lambda y0: jnp.exp(x.head) if name == "expm1" else y0
+    rule = lambda y0: _recurred(walker.order, start(y0), line, *_UNARY[name])
     return _beside_value(eqn, (x,), rule)
 
 
+def _times(order: int, a: Value, b: Value) -> Any:
+    if (order := min(degree(a) + degree(b), order)) > WRITTEN_OUT:
+        return product(stack(a, order), stack(b, order))
+    if a is b:
+        return written.square(order, terms(a))
+    return written.product(order, head(a) * head(b), terms(a), terms(b))
+
+
+def _over(order: int, y0: Array, a: Value, b: Value) -> Any:
+    if order <= WRITTEN_OUT:
+        return written.quotient(order, y0, terms(a), terms(b))
+    return quotient(y0, stack(a, order), stack(b, degree(b)))
+
+
 def _mul(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
-    order = min(degree(a) + degree(b), walker.order)
-    if order <= WRITTEN_OUT or not (moves(a) and moves(b)):
+    if min(degree(a) + degree(b), walker.order) <= WRITTEN_OUT or not (moves(a) and moves(b)):
         return _bilinear(walker, eqn, a, b)
-    return _beside_value(eqn, (a, b), lambda y0: product(stack(a, order), stack(b, order)))
+    return _beside_value(eqn, (a, b), lambda _: _times(walker.order, a, b))
 
 
 def _bilinear(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
@@ -132,19 +141,21 @@ def _dot(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
 
 
 def _div(walker: Expansion, eqn: JaxprEqn, a: Value, b: Value) -> list[Value]:
-    def rule(y0: Array) -> Any:
-        if walker.order <= WRITTEN_OUT:
-            return written.quotient(walker.order, y0, terms(a), terms(b))
-        return quotient(y0, stack(a, walker.order), stack(b, degree(b)))
-
+    rule = lambda y0: _over(walker.order, y0, a, b)
     return _beside_value(eqn, (a, b), rule) if moves(b) else _linear(walker, eqn, a, b)
 
 
 def _whole_power(x: Value, exponent: int, order: int) -> Any:
-    order = min(exponent * degree(x), order) if exponent > 0 else order
-    if order <= WRITTEN_OUT:
-        return written.integer_power(order, terms(x), exponent)
-    return elementary.integer_power(stack(x, order), exponent)
+    """By repeated squaring, which unlike a recurrence does not divide by `x`."""
+    one = jnp.ones_like(head(x))
+    if exponent < 0:
+        return _whole_power(unstack(_over(order, one / head(x), one, x)), -exponent, order)
+    if exponent == 0:
+        return [one, jnp.zeros_like(one)]
+    if exponent == 1:
+        return terms(x) if degree(x) <= WRITTEN_OUT else stack(x, degree(x))
+    even = _whole_power(unstack(_times(order, x, x)), exponent // 2, order)
+    return _times(order, unstack(even), x) if exponent % 2 else even
 
 
 def _integer_pow(walker: Expansion, eqn: JaxprEqn, x: Series) -> list[Value]:
@@ -157,9 +168,7 @@ def _pow(walker: Expansion, eqn: JaxprEqn, x: Value, exponent: Value) -> list[Va
             # As in JAX, a fixed base of 0 gives a constant.
             base = x if moves(x) else jnp.where(x == 0, 1, x)
             logarithm = walker.apply(lambda b, e: e * jnp.log(b), base, exponent)
-            if walker.order <= WRITTEN_OUT:
-                return written.UNARY["exp"](walker.order, y0, terms(logarithm))
-            return elementary.exp(y0, stack(logarithm, walker.order), walker.order)
+            return _recurred(walker.order, y0, logarithm, "exp")
         number = _real_literal(eqn.invars[1])
         if number is not None and number.is_integer():
             return _whole_power(x, int(number), walker.order)
@@ -189,7 +198,7 @@ def _flaw(walker: Expansion, flaw: Flaw, x: Value, *masks: Any) -> Value:
 CONSTRUCTS[Flaw] = _flaw
 PRIMITIVES: dict[str, Callable[..., list[Value]]] = {
     **dict.fromkeys(LINEAR, _linear),
-    **dict.fromkeys(written.UNARY, _unary),
+    **dict.fromkeys(_UNARY, _unary),
     "abs": _abs,
     "conv_general_dilated": _bilinear,
     "custom_linear_solve": linear_solves.custom,

@@ -6,7 +6,7 @@ do. Coefficient `k` of a result never reads a higher one, which may be infinite.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -81,7 +81,7 @@ def as_series(x: Value, order: int) -> Value:
 
 def stored(x: Series) -> Series:
     """`x`, whose coefficients XLA computes once, and does not fuse into each of their uses."""
-    return Series(x.head, jax.tree.map(lax.optimization_barrier, x.tail))
+    return replace(x, tail=jax.tree.map(lax.optimization_barrier, x.tail))
 
 
 def _long_tail(x: Value, order: int) -> Array:
@@ -96,8 +96,8 @@ def stack(x: Value, order: int) -> Array:
     return jnp.concatenate([jnp.asarray(head(x), tail.dtype)[..., None], tail], axis=-1)
 
 
-def unstack(x: Array) -> Value:
-    return series(x[..., 0], x[..., 1:])
+def unstack(x: Array | list[Any]) -> Value:
+    return series(x[0], x[1:]) if isinstance(x, list) else series(x[..., 0], x[..., 1:])
 
 
 def powers(x: Array) -> Array:

@@ -76,6 +76,34 @@ def test_it_is_the_trace_of_the_hessian(name):
     assert_close(laplacian(f)(X), jax.jit(trace(f) if "reverse" in name else forward)(X))
 
 
+def distances(x):
+    """Each point's to itself is the root of a constant 0."""
+    gaps = jnp.where(np.eye(3, dtype=bool), 0, x[:, None] - x)
+    return jnp.linalg.norm(gaps[..., None] * W[0, 0], axis=-1) ** 3
+
+
+# Each is beside its Laplacian at `X`, whose second element is negative.
+ROOTS = -(X[[0, 2]] ** -1.5).sum() / 4
+GUARDED = {
+    "outside": (lambda x: jnp.where(x > 0, jnp.sqrt(x), 0), ROOTS),
+    "inside": (jax.jit(lambda x: jnp.sqrt(jnp.where(x > 0, x, 0))), ROOTS),
+    "a norm": (distances, 12 * np.linalg.norm(W[0, 0]) ** 3 * abs(X[:, None] - X).sum()),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", GUARDED)
+def test_a_root_that_where_guards(name):
+    f, exact = GUARDED[name]
+    total = laplacian(lambda x: f(x).sum())
+    assert_close([total(X), jax.jit(total)(X), *jax.vmap(total)(np.array([X, X]))], exact)
+
+
+def test_a_guard_hides_no_slope_that_only_happens_to_be_zero():
+    square = lambda x: jnp.sqrt(jnp.where(x < 1, x**4, 0))
+    assert jnp.isnan(jax.jit(laplacian(square))(0.0))
+
+
 def test_closed_forms_in_float32_at_any_scale(float32):
     scales = np.float32([1e-6, 1, 1e6])
     inverse_square = laplacian(lambda x: 1 / (x @ x))

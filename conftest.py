@@ -40,7 +40,7 @@ def _release_executables():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--matrix", action="store_true", help="run all of the composition matrix")
+    parser.addoption("--matrix", action="store_true", help="run a cell of each pair of constructs")
     content = subprocess.getoutput("git log -1 --format=%t").partition("\n")[0]
     parser.addoption("--slice", default=content, help="the seed of a slice of it; by the commit")
     parser.addoption("--one-case", action="store_true", help="run one seeded case of each test")

@@ -153,7 +153,7 @@ class _Whole(_Inside):
         super().__init__(pool, line, lines)
         self.chains = Chains(_LONGEST_CHAIN, lax.optimization_barrier)
 
-    plain, settle = staticmethod(plain), staticmethod(boxed)
+    plain, settle = staticmethod(plain), staticmethod(boxed)  # type: ignore[assignment]
 
     def equation(self, eqn: JaxprEqn, values: list[Array]) -> list[Array]:
         outs, name = super().equation(eqn, values), eqn.primitive.name

@@ -146,6 +146,22 @@ def series_of_pair(g, a):
     return sum(fdiff.taylor(lambda x: g(x[1] - x[0]), 2)(x, dx))
 
 
+def laplacian_of_pair(g, a):
+    return fdiff.laplacian(lambda x: g(x[1] - x[0]))(jnp.array([a, 2 * a])) / 2
+
+
+def estimated(g, a):
+    """`g(a)`, unless its estimated error is infinite."""
+    value, error = fdiff.numerical.rounding(g)(a)
+    return value + 0 * error
+
+
+def estimated_pair(g, a):
+    """`g(a)`, unless its estimated error is a thousand times the cell's tolerance."""
+    value, error = fdiff.numerical.rounding(jax.vmap(g))(jnp.array([a, a / 2]))
+    return value[0] + error[0] / 1000
+
+
 def tied_anywhere(g, a):
     return fdiff.kinks.resolve(lambda z: g(hinged(z, jax.lax.stop_gradient(z))))(a)
 
@@ -267,4 +283,8 @@ CONSTRUCTS = {
         tied_anywhere,
     ),
     "taylor": alike(quadratic, lambda g, a: sum(fdiff.taylor(g, 2)(a, 0.5)), series_of_pair),
+    "laplacian": alike(
+        lambda g, a: differences(g, a)[2], lambda g, a: fdiff.laplacian(g)(a), laplacian_of_pair
+    ),
+    "rounding": alike(lambda g, a: g(a), estimated, estimated_pair),
 }

@@ -1,6 +1,6 @@
 """Each construct inside each other one, in each pair of modes, under `jit`, `vmap` and `scan`.
 
-A few cells run by default, others for each commit, and every cell with `--matrix`.
+A few cells run by default, others for each commit, and a covering design with `--matrix`.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from tests.safety.constructs import CONSTRUCTS, HINGE, differences, hinged, mp
 from tests.support import mode_mixes
 
 LANES = (1.0, 0.75)
+TRANSFORMS = ("jit", "vmap", "scan")
 SLICE = 2
 # A cell of two of these takes minutes to compile, and is in no slice.
 SLOW = {"odeint", "odeint_until", "events", "mass", "quad", "constraints"}
@@ -39,17 +40,33 @@ def cells_of(outer, inner):
     return [
         Cell(outer, inner, modes, transform, divmod((i + j) % 4, 2))
         for i, modes in enumerate(mode_mixes(2))
-        for j, transform in enumerate(("jit", "vmap", "scan"))
+        for j, transform in enumerate(TRANSFORMS)
     ]
 
 
+def covering():
+    """One cell of each pair. Along a row or a column, they take the twelve in turn."""
+    pairs = itertools.product(enumerate(CONSTRUCTS), repeat=2)
+    return [(cells := cells_of(a, b))[(i + j) % len(cells)] for (i, a), (j, b) in pairs]
+
+
 def pytest_generate_tests(metafunc):
-    pairs = itertools.product(CONSTRUCTS, repeat=2)
-    cells = [cell for pair in pairs for cell in cells_of(*pair)]
-    if not metafunc.config.getoption("matrix"):
-        quick = [cell for cell in cells if not {cell.outer, cell.inner} <= SLOW]
-        cells = random.Random(metafunc.config.getoption("slice")).sample(quick, SLICE)
-    metafunc.parametrize("cell", cells, ids=str)
+    if "cell" not in metafunc.fixturenames:
+        return
+    pairs = (pair for pair in itertools.product(CONSTRUCTS, repeat=2) if not set(pair) <= SLOW)
+    quick = [cell for pair in pairs for cell in cells_of(*pair)]
+    some = random.Random(metafunc.config.getoption("slice")).sample(quick, SLICE)
+    metafunc.parametrize(
+        "cell", covering() if metafunc.config.getoption("matrix") else some, ids=str
+    )
+
+
+def test_the_design_covers_every_pair_and_every_mix():
+    cells, every = covering(), lambda *factors: set(itertools.product(CONSTRUCTS, *factors))
+    assert {(c.outer, c.inner) for c in cells} == every(CONSTRUCTS)
+    for role in (0, 1):  # As the outer construct, and as the inner one.
+        assert {(c[role], c.modes, c.transform) for c in cells} == every(mode_mixes(2), TRANSFORMS)
+        assert {(c[role], c.forms[role], c.transform) for c in cells} == every((0, 1), TRANSFORMS)
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,9 @@ from jax import Array, lax
 
 from fdiff._compile import Construct
 from fdiff._errors import NotDifferentiableError
-from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads
-from fdiff._taylor.series import Series, moves
+from fdiff._taylor.expansion import CONSTRUCTS, Expansion, heads, leaves
+from fdiff._taylor.interpreter import Interpreter
+from fdiff._taylor.series import Series, as_series, moves, series, terms
 from fdiff._tracing.trees import PyTree, flatten, push
 
 # Eigenvalues or singular values are the same if they are within this many roundings of the largest.
@@ -51,23 +52,25 @@ class Need(NamedTuple):
 class Local(Construct):
     """`polynomial(need, change, parameters, factors)` at a `Point`, after some `steps`.
 
-    Each step adds an argument: `"jvp"` the list of the other arguments' tangents, and `"transpose"`
-    a cotangent. `irregular` says why there may be no derivative.
+    Each step adds an argument: `"jvp"` the list of the other arguments' tangents, `"transpose"`
+    a cotangent, and the order of a series their tails. `irregular` says why there may be no
+    derivative.
     """
 
     polynomial: Callable
     irregular: str = ""
     need: Need = Need()  # noqa: RUF009
-    steps: tuple[str, ...] = ()
+    steps: tuple[str | int, ...] = ()
 
     @property
     def differentiates(self) -> int:  # type: ignore[override]
-        return len(self.steps) + 2
+        return sum(step if isinstance(step, int) else 1 for step in self.steps) + 2
 
     def run(self, *args: Any) -> PyTree:
         f: Callable = self._at
         for step in self.steps:
-            f = partial(_pushed if step == "jvp" else _transposed, f)
+            rules: dict[Any, Callable] = {"jvp": _pushed, "transpose": _transposed}
+            f = partial(rules.get(step, partial(_expanded, step)), f)
         return f(*args)
 
     def _at(self, point: Point) -> Array:
@@ -80,9 +83,10 @@ class Local(Construct):
     def result(self, *args: Any) -> PyTree:
         if not self.steps:
             return super().result(*args)
-        if self.steps[-1] == "transpose":
+        if (step := self.steps[-1]) == "transpose":
             return args[-2]
-        return replace(self, need=Need(), steps=self.steps[:-1]).result(*args[:-1])
+        before = replace(self, need=Need(), steps=self.steps[:-1]).result(*args[:-1])
+        return [[y] * step for y in jax.tree.leaves(before)] if isinstance(step, int) else before
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
         matrix, parameters, *_ = tangents[0]
@@ -117,11 +121,21 @@ def _transposed(f: Callable, *args: Any) -> PyTree:
     return jax.vjp(partial(f, *fixed), linear)[1](cotangent)[0]
 
 
+def _expanded(order: int, f: Callable, *args: Any) -> list[list[Array]]:
+    *args, tails = args  # type: ignore[assignment]
+    xs, tree = jax.tree.flatten(tuple(args))
+    lines = tree.unflatten([x if tail is None else Series(x, tail) for x, tail in zip(xs, tails)])
+    return [terms(as_series(y, order))[1:] for y in leaves(Interpreter(order).apply(f, *lines))]
+
+
 def _series(walker: Expansion, local: Local, point: Point, *rest: Any) -> PyTree:
+    """It stays a `Local`, since a derivative of the coefficients needs one more degree."""
     need = local.need.more(walker.order * moves(point.matrix), list(map(moves, point.parameters)))
-    series = walker.apply(replace(local, need=need).run, point, *rest)
-    joined = lambda value, x: Series(value, x.tail) if moves(x) else value
-    return jax.tree.map(joined, local(*heads((point, *rest))), series)
+    args = heads((point, *rest))
+    given = [x.tail if moves(x) else None for x in leaves((point, *rest))]
+    tails = replace(local, need=need, steps=(*local.steps, walker.order))(*args, given)
+    ys, tree = jax.tree.flatten(local(*args))
+    return tree.unflatten(map(series, ys, tails))
 
 
 def resolution(values: Array) -> Array:

@@ -95,3 +95,29 @@ def test_a_rule_that_computes_its_own_value_acts_across_the_steps_of_a_loop():
     square.defjvp(lambda x, dx: (x[0] * x[0], 3 * x[0] * dx[0]))
     f = lambda x: fdiff.while_loop(lambda y: y < 10, square, x) ** 2
     assert_close(2 * taylor(f, 2)(2, 1)[2], D(D(f))(2))
+
+
+TURN = np.array([[0, -1], [1, 0]])
+OF_A_MATRIX = {
+    "polar": (
+        lambda s: fdiff.linalg.polar(np.eye(2) + s * TURN)[0][1, 0],
+        lambda s: s / jnp.sqrt(1 + s * s),
+    ),
+    "funm": (
+        lambda s: fdiff.linalg.funm(lambda x: jnp.log(s + x), s * np.eye(2))[0, 0],
+        lambda s: jnp.log(2 * s),
+    ),
+    "det": (lambda s: fdiff.linalg.det(s * np.eye(4)), lambda s: s**4),
+}
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("name", OF_A_MATRIX)
+def test_the_series_of_a_matrix_function_has_derivatives(name):
+    f, closed = OF_A_MATRIX[name]
+    third = jax.grad(jax.grad(jax.grad(closed)))
+    last = lambda s: 2 * fdiff.taylor(f, 2)(s, 1.0)[2]
+    found = jax.jit(jax.grad(last))(0.7), jax.jit(jax.jacfwd(fdiff.laplacian(f)))(0.7)
+    np.testing.assert_allclose(found, third(0.7), rtol=1e-9)
+    if name == "det":  # The others take long to compile.
+        np.testing.assert_allclose(fdiff.laplacian(fdiff.laplacian(f))(0.7), 24, rtol=1e-9)

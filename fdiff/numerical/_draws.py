@@ -243,7 +243,7 @@ class _Whole(_Inside):
         if name in _ADDITIONS:
             # The error of a sum is known, and in a long one it may have the same sign at each step.
             # The whole of it could cancel the noise beside it.
-            biased = lambda y, dy, xs, _: dy + jnp.where(xs[0], _lost(eqn, y, *xs[1:3]) / 2, 0)
+            biased = lambda y, dy, xs, _: dy + jnp.where(xs[0], _lost(eqn, y, *xs[1:3]) * 0.75, 0)
             y = ruled(self.pool, biased, y, self.counts(), *values, self.pool)
         size = partial(_sum_error if name in _ADDITIONS else _function_error, eqn)
         return self.shake(y, size, *values, keyed=True, infinite=partial(_overflow, name))
@@ -307,14 +307,17 @@ def _is_short(x: Any) -> Any:
 
 
 def _noise(pool: Array, keys: list[Any], salt: int) -> Array:
-    """Numbers of either sign and of magnitude 1/2 to 1: a hash of the keys, for each draw."""
+    """Numbers of either sign and of magnitude 1/2 to 2: a hash of the keys, for each draw.
+
+    In a narrower range, two errors of one size would too often cancel in every draw.
+    """
     bits: Any = np.uint32(salt * _MIX % 2**32)
     for word in (word for key in keys for word in _words(key)):
         bits = (bits ^ word) * np.uint32(_MIX)
     (seed,) = _words(pool[0].astype(np.float32))
     bits = (bits ^ (bits >> 15)) * (seed * np.uint32(_MIX) | 1)
-    sign_and_mantissa, half = np.uint32(0x807F_FFFF), np.float32(0.5).view(np.uint32)
-    return lax.bitcast_convert_type(bits & sign_and_mantissa | half, np.float32)
+    sign_and_digits, half = np.uint32(0x80FF_FFFF), np.float32(0.5).view(np.uint32)
+    return lax.bitcast_convert_type(bits & sign_and_digits | half, np.float32)
 
 
 def _words(x: Any) -> list[Array]:

@@ -23,7 +23,7 @@ from fdiff._tracing.trees import is_inexact
 
 # The estimate is so many times the mean size of the draws. It balances how often the true error is
 # covered against how far it is overstated, as measured by `python -m experiments rounding_errors`.
-MARGIN = 3.5
+MARGIN = 2.25
 _STEPS = {"ceil", "floor", "round", "sign"}
 # The integers that others return, such as pivots, make no difference to what they compute.
 _DECIDING = ELEMENTWISE | {"argmax", "argmin", "bitcast_convert_type", "sort", "top_k"}

@@ -253,9 +253,11 @@ def test_decisions_that_make_no_difference():
         going = lambda s: (abs(s[0] ** 2 - p) > 1e-7) & (s[1] < 20)
         return fdiff.while_loop(going, lambda s: ((s[0] + p / s[0]) / 2, s[1] + 1), (p, 0))[0]
 
-    p = np.float32(np.linspace(1.1, 2, 50))
-    assert covered(jax.vmap(newton), p, np.sqrt(np.float64(p))).max() < 1e-5
-    assert covered(jax.vmap(jax.grad(newton)), p, np.float64(p) ** -0.5 / 2).max() < 1e-3
+    p = np.float32(np.linspace(1.1, 2, 200))
+    value, slope = rounding(jax.vmap(newton))(p), rounding(jax.vmap(jax.grad(newton)))(p)
+    assert_covers(value, np.sqrt(np.float64(p)))
+    assert_covers(slope, np.float64(p) ** -0.5 / 2)
+    assert value.error.max() < 1e-5 and slope.error.max() < 1e-3
     squares = lambda x: ((x[:, None] - x) ** 2)[..., None].sum(-1)
     inverse = lambda x: jnp.where(squares(x) > 0, lax.rsqrt(squares(x)), 0)
     assert rounding(inverse)(p).error.max() < 1e-3

@@ -69,8 +69,10 @@ class Local(Construct):
     def run(self, *args: Any) -> PyTree:
         f: Callable = self._at
         for step in self.steps:
-            rules: dict[Any, Callable] = {"jvp": _pushed, "transpose": _transposed}
-            f = partial(rules.get(step, partial(_expanded, step)), f)
+            if isinstance(step, int):
+                f = partial(_expanded, step, f)
+            else:
+                f = partial(_pushed if step == "jvp" else _transposed, f)
         return f(*args)
 
     def _at(self, point: Point) -> Array:
@@ -123,7 +125,7 @@ def _transposed(f: Callable, *args: Any) -> PyTree:
 
 def _expanded(order: int, f: Callable, *args: Any) -> list[list[Array]]:
     *args, tails = args  # type: ignore[assignment]
-    xs, tree = jax.tree.flatten(tuple(args))
+    xs, tree = flatten(tuple(args))
     lines = tree.unflatten([x if tail is None else Series(x, tail) for x, tail in zip(xs, tails)])
     return [terms(as_series(y, order))[1:] for y in leaves(Interpreter(order).apply(f, *lines))]
 
@@ -134,7 +136,7 @@ def _series(walker: Expansion, local: Local, point: Point, *rest: Any) -> PyTree
     args = heads((point, *rest))
     given = [x.tail if moves(x) else None for x in leaves((point, *rest))]
     tails = replace(local, need=need, steps=(*local.steps, walker.order))(*args, given)
-    ys, tree = jax.tree.flatten(local(*args))
+    ys, tree = flatten(local(*args))
     return tree.unflatten(map(series, ys, tails))
 
 

@@ -19,7 +19,8 @@ from fdiff._taylor import taylor
 # Bits of a float -> the terms that a series has beyond the order, and how many more for each order.
 # The worst error, where both ways are equally good, then loses a quarter to a third of the digits.
 _TERMS = {32: (2, 2), 64: (4, 3)}
-# Two points are on one piece if a series leads from one to the other to this power of eps.
+# A series that misses another point may only show the function's noise, if the miss is within this
+# power of eps of its slope and curvature. Its value does not count: an offset must hide no jump.
 _SAME_PIECE = 0.4
 # Up to this many roundings, the miss says nothing about noise in the derivatives.
 _ROUNDINGS = 16
@@ -140,12 +141,15 @@ def _misses(series: Terms, x: Array, step: Array, order: int) -> tuple[Terms, Te
     here, unit = [_take(c, sets.first) for c in series], _take(step, sets.first)
     distance = (_take(x, sets.last) - _take(x, sets.first)) / unit
     ratio = unit / _take(step, sets.last)
+    # Over a whole step a quotient does not magnify noise, so any miss may be taken for a jump.
+    excused = jnp.where(distance < 1, eps**_SAME_PIECE, 0)
     for m in range(order + 1):
         terms = [float(math.comb(j, m)) * here[j] for j in reversed(range(m, len(series)))]
         horner = lambda terms: reduce(lambda a, c: c + a * distance.astype(c.dtype), terms)
         there = _take(series[m], sets.last) * (ratio**m).astype(here[0].dtype)
         miss, size = abs(horner(terms) - there), horner(map(abs, terms))
-        slacks = _ROUNDINGS * eps * size, eps**_SAME_PIECE * (size + abs(here[m + 1]))
-        for found, slack in zip((noise, jumps), slacks):
+        rounding = _ROUNDINGS * eps * size
+        rough = rounding + excused * (abs(here[m + 1]) + abs(here[m + 2]))
+        for found, slack in (noise, rounding), (jumps, rough):
             found.append(_per(jnp.where(miss <= slack, 0, miss), unit, m))
     return noise, jumps

@@ -106,6 +106,17 @@ def test_a_parameter_at_which_g_is_a_polynomial(modes):
     assert outer(inner(f, 0), 1)(2.0, 0.0) == pytest.approx(exact, rel=1e-10)
 
 
+def test_a_steep_rise_is_not_hidden_by_an_offset_or_a_slope(float32):
+    def entry(g, low, high):
+        return lambda s: funm(g, jnp.array([[low, s], [s, high]]))
+
+    for centre in 0, 1000:
+        f = entry(lambda x, c=centre: 1e4 + jnp.tanh(x - c), centre - 20, centre + 20)
+        assert jax.jacrev(f)(0.0)[0, 1] == pytest.approx(2 / 40, rel=1e-3)
+    f = entry(lambda x: 100 * x + jnp.tanh(x), -20, 30)
+    assert jax.hessian(f)(0.0)[0, 0] == pytest.approx(2 * 2 / 50**2, rel=1e-2)
+
+
 def test_a_kink_between_close_eigenvalues():
     f = lambda s: funm(lambda x: x**2 + jax.nn.relu(x), jnp.array([[-1e-9, s], [s, 3e-9]]))[0, 1]
     assert jax.grad(f)(0.0) == pytest.approx(0.75 + 2e-9, rel=1e-12)

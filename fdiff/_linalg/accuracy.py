@@ -1,4 +1,4 @@
-"""How far a direct solve can be trusted, by NumPy on the host and by JAX on a device alike.
+"""How far a direct solve can be trusted. The same code runs in NumPy on the host and in JAX.
 
 Factors have the interface of those in `direct.py`. Right-hand sides and solutions are rows.
 """
@@ -9,16 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from fdiff._device.lanes import when
 from fdiff._device.mesh import iterate, vary, varying
 
-# Entries are singular to within their own rounding if a unit in the last place of each moves a
-# solution by the first share with random signs, or by the second with the worst. The worst are near
-# the truth where an element's matrix was rounded once and then used throughout a mesh.
+# A matrix is singular to within its rounding if changing each entry's last digit moves a solution
+# by the first share with random signs, or by the second with the worst signs. The worst signs are
+# realistic where one element's matrix was rounded and then used throughout a mesh.
 _BY_CHANCE, _AT_WORST = 0.2, 3
 # A float32 number is taken for exact if its mantissa is a multiple of this.
 _SHORT = 2**8
 # Mantissas are told apart by their remainders after division by their number, or at least this.
 _KINDS = 509
+# For this many rounds, each equation must hold to within its own terms. One whose terms should all
+# be zero never does, so after that an equation with no right-hand side is excused some rounding.
+_STRICT = 4
 
 
 def doubt(left: Any, right: Any, values: Any, places: Any) -> Any:
@@ -48,27 +52,42 @@ def weakest(factors: Any, probe: Any) -> tuple[Any, Any]:
     return factors.solve(weights, True)[0], right[0]
 
 
-def refined(factors: Any, product: Callable, b: Any, transposed: bool, enough: float) -> tuple:
-    """The solutions, and a column of their last relative corrections.
+def refined(
+    factors: Any, times: Callable, entries: Any, b: Any, transposed: bool, enough: float | None
+) -> tuple:
+    """The solutions by iterative refinement, and a column of their relative errors.
 
-    Corrections go on for as long as they halve, until they are small `enough`, both in the
-    balanced units and in the user's.
+    `times(entries, x, transposed)` is the matrix's product. The error is the larger of the last
+    correction and the backward error, which is the residual as a share of each equation's terms.
+    Factors that have lost an equation give no correction for it, so the first alone will not do.
+    Rounds go on while the error is above `enough` and halves. With `None` there is one round.
     """
     xp, unit = b.__array_namespace__(), 1 / factors.rows if transposed else factors.columns
-    length, tiny = lambda x: abs(x).max(1, keepdims=True), np.finfo(b.dtype).tiny
+    info, sizes = np.finfo(b.dtype), abs(entries)
+    largest, least = lambda x: x.max(1, keepdims=True), info.tiny / info.eps
+    unloaded = abs(b) <= info.eps * largest(abs(b))
 
     def corrected(state: tuple) -> tuple:
-        x, change, _ = state
-        step = factors.solve(b - product(x), transposed)
-        shares = (length(step / u) / (length((x + step) / u) + tiny) for u in (unit, 1))
-        return x + step, xp.maximum(*shares), change
+        x, error, _, count = state
+        step = factors.solve(residual := b - times(entries, x, transposed), transposed)
+        # A component is negligible only if it is so in both the user's units and the balanced ones.
+        scale = xp.minimum(largest(size := abs(x)), largest(size / unit) * unit) + info.tiny
+        terms = times(sizes, size + least, transposed) + abs(b) + least
+        excused = lambda: terms + unloaded * info.eps * times(sizes, scale, transposed)
+        late = count >= _STRICT
+        allowed = (
+            (excused() if late else terms) if np.isscalar(late) else when(late, excused, terms)
+        )
+        shares = xp.maximum(abs(step) / scale, abs(residual) / allowed)
+        return x + step, largest(shares), error, count + 1
 
-    going = lambda state: ((state[1] > enough) & (state[1] < state[2] / 2)).any()
-    # The first step is the whole solution, a relative change of one.
-    start = xp.full_like(b[:, :1].real, 4)
-    state = xp.zeros_like(b), start, start * 4
+    going = lambda s: ((s[1] > enough) & ((s[1] < s[2] / 2) | (s[3] <= _STRICT))).any()
+    endless = xp.full((len(b), 1), np.inf, info.dtype)
+    state = factors.solve(b, transposed), endless, endless, np.int32(0)
+    if enough is None:
+        return corrected(state)[:2]
     if xp is not np:
-        return iterate(going, corrected, vary(state, varying(factors)))[:2]
+        return iterate(going, corrected, vary(state, varying((factors, b))))[:2]
     while going(state):
         state = corrected(state)
     return state[:2]

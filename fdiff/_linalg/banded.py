@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from scipy.sparse import csgraph, csr_array
 
 from fdiff._linalg.blocks import chain_solver, part_length
 from fdiff._linalg.factors import cholesky, divided, lu
+from fdiff._linalg.host import band_of
 from fdiff._linalg.operator import Inverse, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.sparse import Sparse
 from fdiff._linalg.vector import Vector
@@ -25,13 +25,6 @@ from fdiff._sparse.plan import Plan
 _NARROWEST = 16
 
 _times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
-
-
-def band_of(pattern: csr_array) -> tuple[np.ndarray, int]:
-    """The place of each unknown in the reverse Cuthill-McKee order, and the band's half width."""
-    place = np.argsort(csgraph.reverse_cuthill_mckee(pattern.astype(np.int8)))
-    rows, columns = pattern.nonzero()
-    return place, int(np.abs(place[rows] - place[columns]).max(initial=0))
 
 
 class _Layout(NamedTuple):

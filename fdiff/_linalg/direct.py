@@ -19,6 +19,8 @@ from fdiff._linalg.vector import nonzero
 
 # Up to this many exchanges of rows are written out.
 _UNROLLED = 16
+# Up to this many rows, an order is inverted by comparing all pairs, which XLA fuses.
+_COMPARED = 32
 # At the factor of 4 each that a certificate shows, these gain the digits of float32.
 _REFINEMENTS = 12
 # A solution times each of these is rounded afresh.
@@ -35,7 +37,7 @@ class LU(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Array, columns: Array) -> "LU":
-        return Pivoted.solving(matrix, columns, columns)[0].ordered(columns)
+        return Pivoted.solving(matrix, matrix[:, :0], columns)[0].ordered(columns)
 
     def solve(self, b: Array, transposed: bool = False) -> Array:
         lower = partial(divided, self.both, lower=True, unit=True, transposed=transposed)
@@ -43,7 +45,10 @@ class LU(NamedTuple):
         if not transposed:
             return upper(lower(_permuted(b / self.rows, self.order).T)).T
         index = np.arange(len(self.order), dtype=np.int32)
-        undone = jnp.where(self.order == index[:, None], index, 0).max(1)
+        if len(index) > _COMPARED:
+            undone = self.order.at[self.order].set(index, mode="promise_in_bounds")
+        else:
+            undone = jnp.where(self.order == index[:, None], index, 0).max(1)
         return _permuted(lower(upper(b.T)).T, undone) / self.rows
 
 
@@ -59,10 +64,11 @@ class Pivoted(NamedTuple):
         """The factors, and the solution for `b`, which is eliminated as one more column."""
         rows = jnp.max(jnp.abs(matrix * columns), 1, initial=jnp.finfo(matrix.dtype).tiny)
         whole, pivots = exchanged(jnp.column_stack([matrix, b]) / rows[:, None])
-        return cls(whole, pivots, rows), divided(whole[:, :-1], whole[:, -1:])[:, 0]
+        n = len(matrix)
+        return cls(whole, pivots, rows), divided(whole[:, :n], whole[:, -1:])[:, 0]
 
     def ordered(self, columns: Array) -> LU:
-        return LU(self.both[:, :-1], _order(self.pivots), self.rows, columns)
+        return LU(self.both[:, : len(self.rows)], _order(self.pivots), self.rows, columns)
 
 
 def _order(pivots: Array) -> Array:

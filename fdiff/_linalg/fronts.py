@@ -69,7 +69,7 @@ class Cholesky:
     """Of the symmetric part of a matrix. `indefinite` is the row that shows it to be so, if any."""
 
     def __init__(self, pattern: Pattern, entries: np.ndarray) -> None:
-        self.pattern, self.batches, self.terms = pattern, batches_of(pattern), list[_Term]()
+        self.batches, self.terms = batches_of(pattern), list[_Term]()
         self.rows = np.sqrt(entries[pattern.diagonal])
         self.columns, self.logdet, self.nbytes, self.indefinite = 1 / self.rows, 0.0, 0, None
         for batch, d, b, _, e in _upwards(self.batches, (entries + entries[pattern.mirror]) / 2):
@@ -91,13 +91,18 @@ class Cholesky:
         return self.indefinite is None
 
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
-        """For one right-hand side, as a row."""
-        x = np.append(b, 0)[:, None]
-        for batch, term in zip(self.batches, self.terms):
-            np.subtract.at(x[:, 0], batch.boundary.ravel(), _times(term.v, x[batch.pivots]).ravel())
-        for batch, term in zip(self.batches[::-1], self.terms[::-1]):
-            x[batch.pivots] = _times(term.g, x[batch.pivots]) - term.w @ x[batch.boundary]
-        return x[:-1].T
+        if not self.exist:
+            return np.full(b.shape, np.nan)
+        solutions = np.zeros((len(b), b.shape[1] + 1))
+        solutions[:, :-1] = b
+        for x in solutions:
+            for batch, term in zip(self.batches, self.terms):
+                passed = _times(term.v, x[batch.pivots][..., None])
+                np.subtract.at(x, batch.boundary.ravel(), passed.ravel())
+            for batch, term in zip(self.batches[::-1], self.terms[::-1]):
+                own = _times(term.g, x[batch.pivots][..., None])
+                x[batch.pivots] = (own - term.w @ x[batch.boundary][..., None])[..., 0]
+        return solutions[:, :-1]
 
     def inverse(self, series: np.ndarray) -> np.ndarray:
         """The series of the inverse's entries, from that of the matrix's.

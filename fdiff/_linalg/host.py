@@ -3,28 +3,38 @@
 Under `jit` the indices of a matrix are seldom constants, so both are recognised by their contents.
 """
 
+import copy
+import itertools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
 from typing import Any
 
+import jax
 import numpy as np
-from scipy.sparse import csr_array
+from jax.experimental.buffer_callback import buffer_callback
+from scipy.sparse import csgraph, csr_array
 from threadpoolctl import ThreadpoolController
 
-# The bytes of earlier factors that are kept. Reverse mode needs them again, for each lane.
+from fdiff._device.callbacks import callback
+from fdiff._device.mesh import vary, varying
+
+# Earlier factors are kept up to this many bytes, since reverse mode needs them again for each lane.
 ROOM = 2**28
-# What an entry of the store costs beside its numbers.
+# Each is counted with this many bytes more, for its Python objects.
 _OVERHEAD = 2**16
-# So many patterns are kept, with their orderings.
+# This many patterns are kept, with their orderings.
 PATTERNS = 16
 
-_local, _turn = threading.local(), threading.Lock()
+_lock = threading.Lock()
+# There are two, so that the two matrices of a stiff step are factored at the same time.
+_owners = itertools.cycle([ThreadPoolExecutor(1, "fdiff-factors") for _ in range(2)])
 
 
 class Contents(bytes):
-    """An array as a key. Python's own hash would take as long as a solve."""
+    """An array as a dictionary's key. Python's hash of its bytes would take as long as a solve."""
 
     def __hash__(self) -> int:
         return int(np.frombuffer(self, np.uint32).sum(dtype=np.uint32))
@@ -50,9 +60,25 @@ class Pattern:
         # Times the given entries: their sum at each place, in double precision.
         self.sums = csr_array(ones, (len(keys), len(indices)))
         self.probe = np.random.default_rng(0).normal(size=size)
+        blank = csr_array((np.ones(len(keys), bool), self.columns, self.starts), (size, size))
+        self._blanks = blank, blank.T
 
-    def matrix(self, entries: np.ndarray) -> csr_array:
-        return csr_array((entries, self.columns, self.starts), (self.size, self.size))
+    def matrix(self, entries: np.ndarray, transposed: bool = False) -> Any:
+        """SciPy's constructor would take longer than a product with a small matrix."""
+        matrix = copy.copy(self._blanks[transposed])
+        matrix.data = entries
+        return matrix
+
+    def times(self, entries: np.ndarray, x: np.ndarray, transposed: bool = False) -> np.ndarray:
+        """The products of the matrix with the rows of `x`."""
+        return (self.matrix(entries, transposed) @ x.T).T
+
+
+def band_of(pattern: csr_array) -> tuple[np.ndarray, int]:
+    """The place of each unknown in the reverse Cuthill-McKee order, and the band's half width."""
+    place = np.argsort(csgraph.reverse_cuthill_mckee(pattern.astype(np.int8)))
+    rows, columns = pattern.nonzero()
+    return place, int(np.abs(place[rows] - place[columns]).max(initial=0))
 
 
 def pattern_of(size: int, indices: np.ndarray) -> Pattern:
@@ -65,59 +91,83 @@ def _pattern(size: int, indices: Contents) -> Pattern:
 
 
 @cache
-def _worker(number: int) -> ThreadPoolExecutor:
-    empty = lambda: vars(_local).update(store={}, used=0)
-    return ThreadPoolExecutor(1, f"fdiff-sparse-{number}", empty)
-
-
-@cache
 def _blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def side_by_side(*jobs: Callable, first: int = 0) -> list[Any]:
-    """The results of these jobs, from the `first` worker and those after it.
+@contextmanager
+def turn() -> Iterator[None]:
+    """One caller at a time uses the kept factors.
 
-    SciPy frees factors only in the thread that made them, and XLA calls from any of its own. BLAS
-    gets no threads: on blocks this small they wait for each other, for minutes on a busy machine.
+    BLAS gets no threads: on blocks this small they wait for each other, for minutes under load.
     """
-    with _turn, _blas().limit(limits=1):
-        quiet = (np.errstate(all="ignore")(job) for job in jobs)
-        started = [_worker(k).submit(job) for k, job in enumerate(quiet, first)]
-        return [future.result() for future in started]
+    with _lock, _blas().limit(limits=1), np.errstate(all="ignore"):
+        yield
 
 
-def kept(make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray, room: int = ROOM) -> Any:
-    """`make()`, unless this worker still has that for these arrays. It must tell its `nbytes`."""
-    store = _local.store
-    key = kind, *((x.dtype, Contents(np.ascontiguousarray(x))) for x in arrays)
-    if (found := store.pop(key, None)) is None:
-        while _local.used > room:
-            _local.used -= store.pop(next(iter(store)))[1]
-        made = make()
-        found = made, made.nbytes + sum(x.nbytes for x in arrays) + _OVERHEAD
-        _local.used += found[1]
-    store[key] = found
-    return found[0]
+class Owned:
+    """`make()` in a `box`. SciPy frees SuperLU's factors only in the thread that made them."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.owner, box = next(_owners), list[Any]()
+        self.box = box
+        self.owner.submit(lambda: box.append(make())).result()
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105
+            self.owner.submit(self.box.clear)
+        except (RuntimeError, TypeError):
+            pass  # The interpreter is exiting.
 
 
-def by_lane(f: Callable, results: list, depth: int, matrix: tuple, *more: Any) -> Callable:
-    """The job `f(*matrix, *more)`, whose outputs are like `results`, in `depth` axes of lanes.
+class Store:
+    """The latest factors, and earlier ones up to `room` bytes. One job may use it at a time."""
 
-    `f` gets one matrix at a time, and `more` for all the lanes that share that.
+    def __init__(self, room: int) -> None:
+        self.room, self.used, self.held = room, 0, dict[Hashable, tuple]()
+
+    def kept(self, make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray) -> Any:
+        """`make()`, unless that is still held for these arrays. It must have an `nbytes`."""
+        key = kind, *((x.dtype, Contents(np.ascontiguousarray(x))) for x in arrays)
+        if (found := self.held.pop(key, None)) is None:
+            while self.used > self.room:
+                self.used -= self.held.pop(next(iter(self.held)))[1]
+            made = make()
+            found = made, made.nbytes + sum(x.nbytes for x in arrays) + _OVERHEAD
+            self.used += found[1]
+        self.held[key] = found
+        return found[0]
+
+
+kept = Store(ROOM).kept
+
+
+def by_lane(f: Callable, results: list, matrix: tuple, *more: Any) -> list[jax.Array]:
+    """`f(*matrix, *more)` on the host, whose outputs are like `results`.
+
+    Under `vmap`, `f` gets one matrix at a time, with `more` for all the lanes that share it.
     """
-    matrix, more = tuple(map(np.asarray, matrix)), tuple(map(np.asarray, more))
-    shape = np.broadcast_shapes(*(x.shape[:depth] for x in matrix))
-    lanes = np.broadcast_shapes(shape, *(x.shape[:depth] for x in more))
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    count, rank = len(matrix), matrix[0].ndim
 
-    def job() -> list[np.ndarray]:
-        outs = [np.empty(lanes + like.shape, like.dtype) for like in results]
-        for lane in np.ndindex(shape):
-            sharing = tuple(i if n != 1 else slice(None) for i, n in zip(lane, shape))
-            own = (x[tuple(i % n for i, n in zip(lane, x.shape))] for x in matrix)
-            theirs = (np.broadcast_to(x, lanes + x.shape[depth:])[sharing] for x in more)
-            for out, found in zip(outs, f(*own, *theirs)):
-                out[sharing] = found
+    def filled(outs: list | None, *arrays: Any) -> list[np.ndarray]:
+        xs, depth = list(map(np.asarray, arrays)), len(arrays[0].shape) - rank
+        shape, lanes = (
+            np.broadcast_shapes(*(x.shape[:depth] for x in xs[:k])) for k in (count, None)
+        )
+        outs = outs or [np.empty(lanes + like.shape, like.dtype) for like in results]
+        with turn():
+            for lane in np.ndindex(shape):
+                sharing = tuple(i if n != 1 else slice(None) for i, n in zip(lane, shape))
+                own = (x[tuple(i % n for i, n in zip(lane, x.shape))] for x in xs[:count])
+                theirs = (np.broadcast_to(x, lanes + x.shape[depth:])[sharing] for x in xs[count:])
+                for out, found in zip(outs, f(*own, *theirs)):
+                    out[sharing] = found
         return outs
 
-    return job
+    # On a CPU the host works in XLA's own buffers, which saves most of a small call's time.
+    in_place: Any = lambda _, outs, *xs: filled(list(map(np.asarray, outs)), *xs) and None
+    direct = buffer_callback(in_place, results, vmap_method="expand_dims")
+    on_cpu = lambda *xs: vary(direct(*xs), varying(xs))
+    elsewhere = lambda *xs: callback(partial(filled, None), results, *xs)
+    return jax.lax.platform_dependent(*matrix, *more, cpu=on_cpu, default=elsewhere)

@@ -1,8 +1,9 @@
 """Sparse matrices: entries by coloured passes, factors on the host."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fdiff._device.callbacks import callback
 from fdiff._linalg import host
+from fdiff._linalg.fronts import Cholesky
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.superlu import LU
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan, pattern_for, plan_for
 from fdiff._tracing.closures import Closure, stage
 
-# The bytes of earlier factors that each shift of a stiff step keeps, for the lanes of a `vmap`.
-_STEP_ROOM = 2**25
+# Each shift of a stiff step keeps this many bytes of earlier factors, for the lanes of a `vmap`.
+_store_of_shift = cache(lambda number: host.Store(2**25))
+_threads = ThreadPoolExecutor(thread_name_prefix="fdiff-shift")
 
 
 def _shifted(f: Callable[[Vector], Vector], like: Vector) -> Closure:
@@ -99,7 +101,7 @@ class Sparse(Operator):
         diagonal = (shift * scaling.rows / scaling.columns).ravel()[rows]
         entries = self.entries + jnp.where(rows == columns, diagonal, 0)
         job = partial(_solved, self.plans[0], self.flipped, definite, self.eliminated)
-        solve = lambda b: b.unravel(_on_host(job, entries, b.ravel()))
+        solve = lambda b: b.unravel(host.by_lane(job, [flat := b.ravel()], (entries,), flat)[0])
         return lambda b, goal: Solved.directly(solve(b * scaling.rows) / scaling.columns)
 
     def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
@@ -117,7 +119,7 @@ class Sparse(Operator):
         mass = shifts.mass.entries if isinstance(shifts.mass, Sparse) else np.equal(*self._places)
         matrices = jnp.asarray(mass, self.entries.dtype), shifts.step * self.entries
         job = partial(_solved_for_shifts, self.plans[0], self.flipped, shifts.values)
-        return lambda b: (_on_host(job, *matrices, b), None)
+        return lambda b: (host.by_lane(job, [b], matrices, b)[0], None)
 
 
 @jax.tree_util.register_dataclass
@@ -139,66 +141,51 @@ class SparseGram(Sparse):
         return lambda b, goal: Solved.directly(Vector(inverse(longer(b, 0), goal).x.leaves[:-1]))
 
 
-def _on_host(f: Callable, *arrays: Array) -> Array:
-    """`f(like, *arrays)`, a list of one result `like` the last array."""
-    like = jax.ShapeDtypeStruct(arrays[-1].shape, arrays[-1].dtype)
-    return callback(partial(f, like), [like], *arrays)[0]
+def _solved(plan: Plan, flipped: bool, definite: bool, count: int, given: Any, b: Any) -> list:
+    """The last `count` unknowns, the residuals of a fit, are eliminated first."""
+    pattern, kind = host.pattern_of(plan.pattern.shape[0], plan.indices), (LU, Cholesky)[definite]
+    make: Any = partial(_Condensed.of, count, kind) if count else kind
+    entries, rows = pattern.sums @ given, b.reshape(-1, pattern.size)
+    factors = host.kept(lambda: make(pattern, entries), (pattern, definite, count), given)
+    x = factors.solve(rows, flipped)
+    # One correction wins back the digits that the choice of pivots may have cost.
+    return [
+        (x + factors.solve(rows - pattern.times(entries, x, flipped), flipped)).reshape(b.shape)
+    ]
 
 
-def _solved(plan: Plan, flipped: bool, definite: bool, count: int, like: Any, *xs: Any) -> list:
-    """With the last `count` unknowns eliminated first."""
-    pattern = host.pattern_of(plan.pattern.shape[0], plan.indices)
-    make = partial(_Condensed.of, count) if count else LU
-
-    def solve(entries: np.ndarray, b: np.ndarray) -> list[np.ndarray]:
-        kind, rows = (pattern, definite, count), b.reshape(-1, pattern.size)
-        lu = host.kept(lambda: make(pattern, pattern.sums @ entries, definite), kind, entries)
-        x = lu.solve(rows, flipped)
-        # This wins back the digits that preferring the diagonal may have cost.
-        return [(x + lu.solve(rows - lu.product(x, flipped), flipped)).reshape(b.shape)]
-
-    return host.side_by_side(host.by_lane(solve, [like], xs[0].ndim - 1, xs[:1], xs[1]))[0]
-
-
-def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, like: Any, *xs: Any) -> list:
+def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: Any) -> list:
     """Each shift has a thread of its own. The step's own iteration refines the solutions."""
-    pattern = host.pattern_of(plan.pattern.shape[0], plan.indices)
+    pattern, (mass, step, sides) = host.pattern_of(plan.pattern.shape[0], plan.indices), arrays
 
-    def solve(shift: complex, mass: np.ndarray, step: np.ndarray, b: np.ndarray) -> list:
+    @np.errstate(all="ignore")
+    def solve(number: int, shift: complex, b: np.ndarray) -> np.ndarray:
         # A real matrix is factored in a third of the time.
         shift, b = (shift, b) if shift.imag else (shift.real, b.real)
         make = lambda: LU(pattern, shift * (pattern.sums @ mass) - pattern.sums @ step)
-        lu = host.kept(make, (pattern, shift), mass, step, room=_STEP_ROOM)
-        return [lu.solve(b.reshape(-1, pattern.size), flipped).reshape(b.shape)]
+        lu = _store_of_shift(number).kept(make, (pattern, shift), mass, step)
+        return lu.solve(b.reshape(-1, pattern.size), flipped).reshape(b.shape)
 
-    one = [jax.ShapeDtypeStruct(like.shape[1:], like.dtype)]
-    job = lambda s, b: host.by_lane(partial(solve, s), one, xs[0].ndim - 1, xs[:2], b)
-    found = host.side_by_side(*map(job, shifts, np.moveaxis(np.asarray(xs[2]), -3, 0)), first=1)
-    return [np.stack([x for (x,) in found], -3)]
+    found = _threads.map(solve, range(len(shifts)), shifts, np.moveaxis(sides, -3, 0))
+    return [np.stack(list(found), -3)]
 
 
 class _Condensed(NamedTuple):
     """Of a symmetric matrix that ends in minus the identity. Its Schur complement is factored."""
 
-    complement: LU
-    matrix: Any
+    complement: LU | Cholesky
     below: Any
+    nbytes: int
 
     @classmethod
-    def of(cls, count: int, pattern: host.Pattern, entries: np.ndarray, definite: bool) -> Any:
+    def of(cls, count: int, kind: Any, pattern: host.Pattern, entries: np.ndarray) -> Any:
         matrix, n = pattern.matrix(entries), pattern.size - count
         rest = (matrix[:n, :n] + (below := matrix[n:, :n]).T @ below).tocoo()
         own = host.pattern_of(n, np.stack(rest.coords, 1))
-        return cls(LU(own, own.sums @ rest.data, definite), matrix, below)
-
-    @property
-    def nbytes(self) -> int:
-        return self.complement.nbytes + 3 * self.matrix.data.nbytes
+        complement = kind(own, own.sums @ rest.data)
+        return cls(complement, below, complement.nbytes + entries.nbytes)
 
     def solve(self, b: np.ndarray, transposed: bool) -> np.ndarray:
         pull, misfit = np.split(b, [self.below.shape[1]], 1)
         x = self.complement.solve(pull + misfit @ self.below)
         return np.hstack([x, x @ self.below.T - misfit])
-
-    def product(self, x: np.ndarray, transposed: bool) -> np.ndarray:
-        return x @ self.matrix.T

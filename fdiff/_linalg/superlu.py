@@ -1,14 +1,18 @@
-"""The LU factors of a sparse matrix, by SuperLU in double precision."""
+"""The LU factors of a sparse matrix in double precision: by LAPACK in a band, else by SuperLU."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from scipy.linalg import get_lapack_funcs
 from scipy.sparse import csc_array, csgraph, csr_array
 from scipy.sparse.linalg import spilu, splu
 
-from fdiff._linalg.host import PATTERNS, Pattern
+from fdiff._linalg.host import PATTERNS, Owned, Pattern, band_of
 
+# Up to a half width of this many times the entries of an average row, a band is quicker to factor.
+_BAND = 8
 # A pivot is taken from the diagonal, which keeps the factors sparse, unless it is smaller than
 # this share of its column's largest entry. The second is for a matrix whose diagonal starts out
 # below it, whose columns are ordered so as to allow any pivots.
@@ -19,6 +23,9 @@ _DENSE_ROW = 10
 _BALANCED, _SWEEPS = 3, 30
 # SuperLU's own panels and supernodes are for far denser factors than those of a mesh.
 _BLOCKING = {"panel_size": 4, "relax": 2}
+
+# The order of the unknowns, a solver for columns in that order, and the bytes that it holds.
+_Factors = tuple[np.ndarray, Callable[[np.ndarray, bool], np.ndarray], int]
 
 
 @lru_cache(PATTERNS)
@@ -43,7 +50,7 @@ def _ordered(pattern: Pattern) -> tuple[np.ndarray, csc_array]:
 def units(pattern: Pattern, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Sinkhorn's, in which rows and columns sum to one. That keeps dense rows from being pivots."""
     sizes, columns = pattern.matrix(abs(entries)), np.ones(pattern.size)
-    transposed, positive = sizes.T, lambda x: np.where(x > 0, x, 1)
+    transposed, positive = pattern.matrix(sizes.data, True), lambda x: np.where(x > 0, x, 1)
     for _ in range(_SWEEPS):
         rows = positive(sizes @ columns)
         sums = positive(transposed @ (1 / rows) * columns)
@@ -54,62 +61,67 @@ def units(pattern: Pattern, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 class LU:
-    """Like `direct.LU`. Its solutions are NaN if the matrix is singular, or is to be `definite`
-    and is not."""
+    """It has the interface of `direct.LU`. Its solutions are NaN if the matrix is singular."""
 
-    def __init__(self, pattern: Pattern, entries: np.ndarray, definite: bool = False) -> None:
-        entries = (entries + entries[pattern.mirror]) / 2 if definite else entries
-        scales: Any = np.ones((2, pattern.size)) if definite else units(pattern, entries)
-        (self.rows, self.columns), self.matrix = scales, pattern.matrix(entries)
+    def __init__(self, pattern: Pattern, entries: np.ndarray) -> None:
+        (self.rows, self.columns), self.dtype = units(pattern, entries), entries.dtype
         scaled = entries / self.rows[pattern.rows] * self.columns[pattern.columns]
-        self.order, self.factors = (_definite if definite else _general)(pattern, scaled)
-        self.exist = self.factors is not None
-        # A number and its index for each entry, and the pattern's own entries beside them.
-        self.nbytes = (getattr(self.factors, "nnz", 0) + len(entries)) * (entries.itemsize + 4)
+        factor = _in_band if _band(pattern) else _by_superlu
+        self.order, self._solve, self.nbytes = factor(pattern, scaled) or (None, None, 0)
+        self.exist = self._solve is not None
 
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:
-        before, after = 1 / self.rows, self.columns
-        before, after = (after, before) if transposed else (before, after)
-        x = np.full(b.shape, np.nan, self.matrix.dtype)
-        if self.exist:
-            ordered = (b * before).take(self.order, 1).T
-            x[:, self.order] = self.factors.solve(ordered, "NT"[transposed]).T
-        return x * after
-
-    def product(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
-        return ((self.matrix.T if transposed else self.matrix) @ x.T).T
+        x = np.full(b.shape, np.nan, self.dtype)
+        if self._solve:
+            ordered = (b * self.columns if transposed else b / self.rows).take(self.order, 1)
+            x.T[self.order] = self._solve(ordered.T, transposed)
+        return x / self.rows if transposed else x * self.columns
 
 
-def _splu(matrix: csc_array, share: float, ordered: bool) -> Any:
-    """`None` if a pivot is exactly zero."""
-    options = {"SymmetricMode": ordered, "Equil": False}
+@lru_cache(PATTERNS)
+def _band(pattern: Pattern) -> tuple[np.ndarray, int, np.ndarray] | None:
+    """If the band is narrow: the order, the half width, and where LAPACK stores each entry."""
+    widest = _BAND * len(pattern.rows) / pattern.size
+    if np.diff(pattern.starts).max() > 2 * widest:  # A dense row would make the search slow.
+        return None
+    place, width = band_of(pattern.matrix(np.ones(len(pattern.rows))))
+    rows, columns = place[pattern.rows], place[pattern.columns]
+    places = columns * 3 * width + 2 * width + rows
+    return (np.argsort(place), width, places) if width <= widest else None
+
+
+def _in_band(pattern: Pattern, entries: np.ndarray) -> _Factors | None:
+    order, width, places = _band(pattern)  # type: ignore[misc]
+    band = np.zeros((pattern.size, 3 * width + 1), entries.dtype)
+    band.ravel()[places] = entries
+    gbtrf, gbtrs = get_lapack_funcs(("gbtrf", "gbtrs"), dtype=band.dtype)
+    both, pivots, singular = gbtrf(band.T, width, width, overwrite_ab=True)
+    solve = lambda b, transposed: gbtrs(both, width, width, b, pivots, transposed)[0]
+    return None if singular else (order, solve, both.nbytes)
+
+
+def _by_superlu(pattern: Pattern, entries: np.ndarray) -> _Factors | None:
+    diagonal = abs(entries[pattern.diagonal])
+    if strong := bool((diagonal[pattern.columns] > _WEAK_SHARE * abs(entries)).all()):
+        order, numbers = _ordered(pattern)
+        layout = entries[numbers.data - 1], numbers.indices, numbers.indptr
+        matrix = csc_array(layout, numbers.shape, copy=True)
+    else:
+        order, matrix = np.arange(pattern.size), pattern.matrix(entries).tocsc()
+    matrix.eliminate_zeros()
+    # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
+    if not np.isfinite(entries).all() or not (diagonal.all() or _matches(matrix)):
+        return None
+    pivoting = ("NATURAL", _DIAGONAL_SHARE) if strong else ("COLAMD", _WEAK_SHARE)
+    options = {"SymmetricMode": strong, "Equil": False}
     try:
-        return splu(matrix, "NATURAL" if ordered else "COLAMD", share, options=options, **_BLOCKING)
+        lu = Owned(lambda: splu(matrix, *pivoting, options=options, **_BLOCKING))
     except RuntimeError as error:
         if "singular" not in str(error):
             raise
         return None
-
-
-def _on_diagonal(pattern: Pattern, entries: np.ndarray, share: float) -> tuple[Any, Any]:
-    """The order of the unknowns, and the factors in it."""
-    order, numbers = _ordered(pattern)
-    layout = entries[numbers.data - 1], numbers.indices, numbers.indptr
-    matrix = csc_array(layout, numbers.shape, copy=True)
-    matrix.eliminate_zeros()
-    return order, _splu(matrix, share, True)
-
-
-def _general(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:
-    diagonal = abs(entries[pattern.diagonal])
-    if (diagonal[pattern.columns] > _WEAK_SHARE * abs(entries)).all():
-        return _on_diagonal(pattern, entries, _DIAGONAL_SHARE)
-    matrix = pattern.matrix(entries).tocsc()
-    matrix.eliminate_zeros()
-    # SuperLU can crash the process on a matrix whose pattern alone makes it singular.
-    if not np.isfinite(entries).all() or not (diagonal.all() or _matches(matrix)):
-        return None, None
-    return np.arange(pattern.size), _splu(matrix, _WEAK_SHARE, False)
+    solve = lambda b, transposed: lu.box[0].solve(b, "NT"[transposed])
+    return order, solve, lu.box[0].nnz * (entries.itemsize + matrix.indices.itemsize)
 
 
 def _matches(matrix: csc_array) -> bool:
@@ -120,12 +132,3 @@ def _matches(matrix: csc_array) -> bool:
     starts = np.r_[ends, ends[-1] + np.r_[1 : n + 1, 2 * n, 2 * n]].astype(np.intc)
     network = csr_array((np.ones_like(targets), targets, starts), (2 * n + 2,) * 2)
     return csgraph.maximum_flow(network, 2 * n, 2 * n + 1).flow_value == n
-
-
-def _definite(pattern: Pattern, entries: np.ndarray) -> tuple[Any, Any]:
-    """A symmetric matrix is so if all its pivots are on the diagonal and positive."""
-    if not (np.isfinite(entries).all() and (entries[pattern.diagonal] > 0).all()):
-        return None, None
-    order, lu = _on_diagonal(pattern, entries, 0.0)
-    sound = lu is not None and (lu.perm_r == lu.perm_c).all() and (lu.U.diagonal() > 0).all()
-    return order, lu if sound else None

@@ -18,6 +18,8 @@ from fdiff._linalg.host import PATTERNS, Pattern
 _SHARE, _SLACK = 0.25, 1.5
 # A front takes in its children until it has this many pivots for each unknown of its boundary.
 _PIVOTS = 0.5
+# The last this many unknowns make one front, since further rounds would cost more than they save.
+_LAST = 64
 # The numbers in a batch, unless one front has more. They then stay in a processor's cache.
 _BATCH = 2**18
 
@@ -57,6 +59,8 @@ def _fronts(graph: csr_array) -> tuple[csr_array, csr_array]:
     members, pivots, boundaries = sparse.eye_array(graph.shape[0], dtype=bool, format="csr"), [], []
     marks = np.random.default_rng(0).integers(2**40, size=graph.shape[0])
     while count := graph.shape[0]:
+        if members.nnz <= _LAST:
+            graph = csr_array(np.ones((count, count), bool))
         # Unknowns with the same neighbours become one node.
         _, firsts, kinds = np.unique(graph @ marks[:count], return_index=True, return_inverse=True)
         joined = _grouping(firsts[kinds])[1]

@@ -1,10 +1,8 @@
 """A dense matrix, factored on the device. Where float32 is not enough, float64 takes over."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,9 +12,9 @@ from fdiff._device.lanes import when
 from fdiff._device.mesh import vary, varying
 from fdiff._linalg import accuracy
 from fdiff._linalg.direct import LU, Cholesky
-from fdiff._linalg.factors import lu, times
+from fdiff._linalg.factors import times
 from fdiff._tracing.scattered import scattered
-from fdiff.linalg._sparse import Sparse, lopsided
+from fdiff.linalg._sparse import lopsided
 
 
 class Factored(NamedTuple):
@@ -29,34 +27,30 @@ def _factored(a: Array, definite: bool, dtype: Any) -> Factored:
     if definite:
         factors: Any = Cholesky.of((wide + wide.T) / 2)
     else:
-        rows = abs(wide).max(1)
-        balanced = wide / rows[:, None]
-        factors = LU(*lu(balanced), rows, 1 / abs(balanced).max(0))
+        factors = LU.of(wide, jnp.ones_like(wide[0].real))
+        factors = factors._replace(columns=1 / _times(abs(wide), 1 / factors.rows[None], True)[0])
     left, right = accuracy.weakest(factors, scattered(wide[0]))
     doubt = accuracy.doubt(left, right, a, (np.s_[:, None], np.s_[None]))
     if definite:
-        doubt = jnp.where(
-            lopsided(a - a.T, a.diagonal()[:, None], a.diagonal()).any(), np.inf, doubt
-        )
+        skewed = lopsided(a - a.T, a.diagonal()[:, None], a.diagonal())
+        doubt = jnp.where(skewed.any(), np.inf, doubt)
     return Factored(factors, doubt)
 
 
 @dataclass(frozen=True)
 class _Factor(Construct):
-    """Apart from the solves, so that the lanes of a `vmap` over right-hand sides share it."""
+    """It is a construct of its own, so that all right-hand sides of a `vmap` share the factors."""
 
     definite: bool
 
     def run(self, a: Array) -> Factored:
         return _factored(a, self.definite, a.dtype)
 
-    def result(self, a: Array) -> Factored:
-        like: Any = lambda dtype, shape=a.shape[:1]: jax.ShapeDtypeStruct(shape, dtype)
-        real, both = np.finfo(a.dtype).dtype, like(a.dtype, a.shape)
-        factors: Any = (
-            Cholesky(both) if self.definite else LU(both, like(np.int32), *[like(real)] * 2)
-        )
-        return Factored(factors, like(real, ()))
+
+def _times(a: Array, x: Array, transposed: bool) -> Array:
+    if len(x) == 1:  # At full precision, XLA's product with a vector is slow on a CPU.
+        return (a * (x.T if transposed else x)).sum(0 if transposed else 1)[None]
+    return times(x, a if transposed else a.T)
 
 
 class Dense(NamedTuple):
@@ -68,43 +62,39 @@ class Dense(NamedTuple):
         return cls(a, _Factor(definite)(lax.stop_gradient(a)))
 
     def times(self, x: Array, transposed: bool) -> Array:
-        if len(x) == 1:  # At full precision, XLA's product with a vector is slow on a CPU.
-            return (self.values * (x.T if transposed else x)).sum(0 if transposed else 1)[None]
-        return times(x, self.values if transposed else self.values.T)
+        return _times(self.values, x, transposed)
 
-    def solved(self, b: Array | None, transposed: bool, aim: float, judged: bool) -> tuple:
-        """The solutions and their errors; in double precision if those miss the `aim`.
+    def solved(self, b: Array, transposed: bool, aim: float, judged: bool) -> tuple:
+        """The solutions, their errors, and the share by which rounding the entries moves them.
 
-        The conditioning of a matrix that has been `judged` is not measured there again.
+        If the matrix has been `judged` already, its conditioning is not measured again.
         """
-        axes = varying((self, b))
-        first = vary(self.attempt(b, transposed, aim), axes)
-        if np.finfo(self.values.dtype).bits == 64:
-            return first
-        again = _InDouble(isinstance(self.factored.factors, Cholesky), transposed, aim, judged)
-        second = lambda: lax.platform_dependent(
-            tpu=lambda: first, default=lambda: vary(again(self.values, b), axes)
-        )
-        return when(~(first[1] <= aim).all(), second, first)
+        return *self._precisely(b, transposed, aim, judged), self.factored.doubt
 
     def logdet(self, aim: float) -> tuple[Array, Array]:
-        return self.solved(None, False, aim, False)
+        return self._precisely(None, False, aim, False)
 
-    def attempt(self, b: Array | None, transposed: bool, aim: float) -> tuple[Array, Array]:
-        """With no `b`, the log-determinant."""
+    def _precisely(self, b: Array | None, transposed: bool, aim: float, judged: bool) -> tuple:
+        """In float32, one correction must meet the `aim`, or else double precision takes over."""
+        axes = varying((self, b))
+        refined = lambda aim: vary(self.attempt(b, transposed, aim), axes)
+        if np.finfo(self.values.dtype).bits == 64:
+            return refined(aim)
+        again = _InDouble(isinstance(self.factored.factors, Cholesky), transposed, aim, judged)
+        second = lambda: lax.platform_dependent(
+            tpu=lambda: refined(aim), default=lambda: vary(again(self.values, b), axes)
+        )
+        return when(~((first := refined(None))[1] <= aim).all(), second, first)
+
+    def attempt(self, b: Array | None, transposed: bool, aim: float | None) -> tuple:
+        """The solutions, or without `b` the log-determinant, and their relative errors."""
         factors, doubt = self.factored
         if isinstance(factors, LU):
-            product = partial(self.times, transposed=transposed)
-            x, change = accuracy.refined(factors, product, b, transposed, aim)
-            return x, jnp.maximum(change, doubt)
+            x, errors = accuracy.refined(factors, _times, self.values, b, transposed, aim)
+            return x, jnp.maximum(errors, doubt)
         if b is None:
             return 2 * jnp.log(factors.lower.diagonal()).sum(), doubt
         return factors.solve(b), jnp.full((len(b), 1), doubt)  # It is stable without refinement.
-
-    def as_sparse(self) -> Sparse:
-        """From concrete values."""
-        a = np.asarray(self.values)
-        return Sparse(a[a != 0], np.argwhere(a != 0), len(a))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fdiff._taylor.series import (
     as_series,
     differentiated,
     integrated,
+    moves,
     stack,
     truncated,
     unstack,
@@ -28,6 +29,8 @@ from fdiff.linalg._dense import Dense
 from fdiff.linalg._sparse import Sparse
 
 Matrix = Dense | Sparse
+# A typical rounding error is this share of eps.
+_TYPICAL = 0.25
 
 
 def _like(x: Any, shape: tuple | None = None) -> jax.ShapeDtypeStruct:
@@ -54,51 +57,64 @@ class _Checked(Construct):
 
 @dataclass(frozen=True)
 class Solve(_Checked):
-    """`(a, gate, b) -> (x, errors)`, for right-hand sides in rows.
+    """`(a, gate, b) -> (x, errors, succeeded)`, for right-hand sides in rows.
 
-    The `gate` is 1, or else what `x` is to be: 0 for a failure that is masked, NaN for any other.
+    The `gate` is 1, unless the solve that this one differentiates has failed. It then replaces `x`.
     """
 
     transposed: bool = False
+    # Whether a failure gives zeros, and derivatives of zero, in place of NaN.
+    masked: bool = False
     # Whether it serves a derivative. The matrix has then been judged, and `b` may be another's NaN.
     derived: bool = False
+    # Whether that derivative is in the matrix. It is then a sum over the entries, whose terms the
+    # caller's code rounds and adds, and which cancel as those of the matrix itself do.
+    in_entries: bool = False
 
-    def run(self, a: Matrix, gate: Any, b: Array) -> tuple[Array, Array]:
-        x, errors = a.solved(b, self.transposed, self.aim, self.derived)
-        x = jnp.where((errors <= self.limit) & jnp.isfinite(x), x, jnp.nan)
-        return jnp.where(gate == 1, x, gate).astype(b.dtype), errors
+    def run(self, a: Matrix, gate: Any, b: Array) -> tuple[Array, Array, Array]:
+        x, errors, rounding = a.solved(b, self.transposed, self.aim, self.derived)
+        errors = jnp.maximum(errors, _TYPICAL * rounding) if self.in_entries else errors
+        good = (errors <= self.limit) & jnp.isfinite(x)
+        x = jnp.where(good.all(), x, 0) if self.masked else jnp.where(good, x, jnp.nan)
+        return jnp.where(gate == 1, x, gate).astype(b.dtype), errors, good.all()
 
     def result(self, a: Matrix, gate: Any, b: Array) -> tuple:
-        return _like(b), _like(b, (len(b), 1))
+        return _like(b), _like(b, (len(b), 1)), jax.ShapeDtypeStruct((), bool)
 
-    def after(self, a: Matrix, gate: Any, x: Array) -> Callable[[Array], Array]:
-        """The solver for the derivatives of `x`, which fail if that has."""
-        gate = gate if self.derived else gate + _poison(x)
+    def after(self, a: Matrix, gate: Any, outs: tuple, in_entries: bool) -> Callable:
+        """The solver for the derivatives of these outputs. It fails if they have failed."""
+        x, _, succeeded = outs
+        if not self.derived:
+            gate = gate * succeeded if self.masked else gate + _poison(x)
         limit = max(self.limit, Tolerance(float(np.finfo(x.dtype).eps)).derivative)
-        return lambda b: replace(self, derived=True, limit=limit)(a, gate, b)[0]
+        derived = replace(self, masked=False, derived=True, limit=limit)
+        return lambda b: replace(derived, in_entries=self.in_entries or in_entries)(a, gate, b)[0]
 
     def jvp(self, args: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         (a, gate, _), (da, _, db) = args, tangents
-        x, errors = self(*args)
+        x, *_ = outs = self(*args)
         # A x = b, so A dx = db - dA x.
         if da.values is not None:
             moved = a._replace(values=da.values).times(x, self.transposed)
             db = -moved if db is None else db - moved
-        return (x, errors), (None if db is None else self.after(a, gate, x)(db), None)
+        dx = None if db is None else self.after(a, gate, outs, da.values is not None)(db)
+        return outs, (dx, None, None)
 
     def transpose(self, args: tuple, cotangent: tuple) -> Array:
         return replace(self, transposed=not self.transposed)(*args[:2], cotangent[0])[0]
 
     def uncertainty(self, outs: tuple) -> tuple:
-        x, errors = outs
-        return abs(x) * jnp.nan_to_num(errors + np.finfo(x.dtype).eps, posinf=0), None
+        x, errors, _ = outs
+        return abs(x) * jnp.nan_to_num(errors + np.finfo(x.dtype).eps, posinf=0), None, None
 
     def failed(self, args: tuple, outs: tuple) -> Array:
         return jnp.isnan(outs[0]).any() & (not self.derived or is_finite(args[1:]))
 
     def error(self, args: tuple, outs: tuple) -> Exception:
-        where = f"{self.name} at {self.site}"
-        return _failures.explained(where, args[0], False, np.max(outs[1]), self.limit, args[2])
+        where, error = f"{self.name} at {self.site}", np.max(outs[1])
+        if self.in_entries and np.finfo(error.dtype).bits == 32 and not error <= self.limit:
+            return _failures.cancelled(where, error)
+        return _failures.explained(where, args[0], False, error, self.limit, args[2])
 
 
 @dataclass(frozen=True)
@@ -169,10 +185,10 @@ def _along(a: Sparse, d: Array) -> Sparse:
 
 
 def _solve_series(walker: Expansion, solve: Solve, a: Matrix, gate: Any, b: Any) -> tuple:
-    x, errors = solve(*heads((a, gate, b)))
-    inverse = solve.after(heads(a), heads(gate), x)
+    x, *rest = outs = solve(*heads((a, gate, b)))
+    inverse = solve.after(heads(a), heads(gate), outs, moves(a.values))
     left = lambda x: [walker.apply(lambda a, x, b: a.times(x, solve.transposed) - b, a, *x, b)]
-    return walker.implicit(left, [x], lambda r: [inverse(*r)])[0], errors
+    return walker.implicit(left, [x], lambda r: [inverse(*r)])[0], *rest
 
 
 def _logdet_series(walker: Expansion, logdet: LogDet, a: Matrix) -> tuple:

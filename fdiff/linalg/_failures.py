@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fdiff._errors import ConvergenceError, FdiffError, Status
+from fdiff._errors import ConvergenceError, FdiffError, NotDifferentiableError, Status
 from fdiff._linalg import accuracy, host
 from fdiff._linalg.superlu import LU, units
 from fdiff.linalg._sparse import Sparse, examined
@@ -22,8 +22,11 @@ class MatrixError(FdiffError, ValueError):
 def explained(
     where: str, a: Any, definite: bool, error: Any, limit: float, b: Any = 0
 ) -> Exception:
-    given = a.as_sparse()
-    sparse = Sparse(np.asarray(given.values), np.asarray(given.indices), given.size)
+    values = np.asarray(a.values)
+    if isinstance(a, Sparse):
+        sparse = Sparse(values, np.asarray(a.indices), a.size)
+    else:
+        sparse = Sparse(values[values != 0], np.argwhere(values != 0), len(values))
     pattern = host.pattern_of(sparse.size, sparse.indices)
     broken = pattern.given[0][~np.isfinite(sparse.values[pattern.inside])]
     if len(broken) or not np.isfinite(b).all():
@@ -33,26 +36,35 @@ def explained(
     if error <= limit:
         message = f"{where}: the solution overflows {sparse.values.dtype}.\nChange its units."
         return ConvergenceError(message, Status.NON_FINITE)
-    return host.side_by_side(lambda: _refusal(where, sparse, definite, float(error), limit))[0]
+    with host.turn():
+        return _refusal(where, sparse, definite, float(error), limit)
+
+
+def cancelled(where: str, error: float) -> Exception:
+    return NotDifferentiableError(
+        f"{where}: a is too ill-conditioned for a float32 derivative in its entries. Their terms "
+        f"cancel, and leave a relative error of about {error:.0e}.\nUse float64, or pass "
+        f"rtol={3 * error:.0e} if you need the slope in single entries and not their sum."
+    )
 
 
 def _refusal(where: str, a: Sparse, definite: bool, error: float, limit: float) -> Exception:
-    factors, doubt, lopsided = examined(a, definite)
-    if lopsided is not None:
+    found = examined(a, definite)
+    if len(found.lopsided):
         return MatrixError(
-            f"{where}: a is not symmetric: row {lopsided} differs from that column.\nStore both "
-            "triangles. If its symmetric part is meant, pass (a + a.T) / 2."
+            f"{where}: a is not symmetric: row {found.lopsided[0]} differs from that column.\n"
+            "Store both triangles. If its symmetric part is meant, pass (a + a.T) / 2."
         )
-    if definite and factors.indefinite is not None:
+    if definite and (row := found.factors.indefinite) is not None:
         return ConvergenceError(
-            f"{where}: a is not positive definite: the pivot of row {factors.indefinite} is zero "
+            f"{where}: a is not positive definite: the pivot of row {row} is zero "
             "or negative.\nIf it is a Hessian, take it at a minimum. If it is singular, add a "
             "small multiple of the identity.",
             Status.WRONG_CURVATURE,
         )
     dtype = a.values.dtype
     single = np.finfo(dtype).bits == 32
-    if doubt <= limit:
+    if found.doubt <= limit:
         cause = "it is too ill-conditioned for float32, and this device has no higher precision"
         return ConvergenceError(
             f"{where}: a is regular, but {cause if single else 'its pivots grow too much'}.\n"

@@ -65,15 +65,15 @@ def solve(a: Any, b: PyTree, *, eq: Callable | None = None, **options: Unpack[Op
     check_options("linalg.solve", dict(options))
     dense = options.get("method") == "newton" and isinstance(a, BCOO)
     matrix = _matrix(a.todense() if dense else a, dtype, definite=False)
-    solver = Solve("linalg.solve", *_tolerances(matrix, options.get("rtol")), site=call_site())
+    tolerances, masked = _tolerances(matrix, options.get("rtol")), bool(options.get("full_output"))
+    solver = Solve("linalg.solve", *tolerances, masked=masked, site=call_site())
     rows = b.reshape(len(b), -1).T.astype(matrix.values.dtype)
     like_b = lambda x: x.T.reshape(b.shape).astype(x.real.dtype if x.dtype != rows.dtype else dtype)
-    if not options.get("full_output"):
-        return like_b(solver(matrix, np.float32(1), rows)[0])
-    info = _info(solver, *lax.stop_gradient((matrix, rows)))
-    return like_b(solver(matrix, info.converged.astype(np.float32), rows)[0]), replace(
-        info, error=like_b(info.error)
-    )
+    x, *outcome = solver(matrix, np.float32(1), rows)
+    if not solver.masked:
+        return like_b(x)
+    info = _info(solver.limit, *lax.stop_gradient((matrix, rows, x)), *outcome)
+    return like_b(x), replace(info, error=like_b(info.error))
 
 
 def logdet(a: Any, *, rtol: float | None = None) -> Array:
@@ -126,14 +126,12 @@ def _tolerances(a: Matrix, rtol: Any, least: float = 0) -> tuple[float, float]:
     return (default.rtol, max(default.loose, least)) if rtol is None else (float(rtol),) * 2
 
 
-def _info(solver: Solve, a: Matrix, b: Array) -> SolveInfo:
-    x, errors = replace(solver, raises=False)(a, np.float32(1), b)
-    converged = is_finite(x)
-    causes = [converged, ~is_finite((a.values, b)) | (errors <= solver.limit).all()]
+def _info(limit: float, a: Matrix, b: Array, x: Array, errors: Any, converged: Any) -> SolveInfo:
+    causes = [converged, ~is_finite((a.values, b)) | (errors <= limit).all()]
     causes.append((errors < SINGULAR).all())
     statuses = [Status.CONVERGED, Status.NON_FINITE, Status.STALLED]
     status = jnp.select(causes, statuses, Status.SINGULAR).astype(np.int32)
-    residual = abs(a.times(jnp.where(converged, x, 0), False) - b).max()
+    residual = abs(a.times(x, False) - b).max()
     # The relative error is that of the largest component, and the rest are rounded too.
     error = errors * abs(x).max(1, keepdims=True) + abs(x) * np.finfo(x.dtype).eps
     return SolveInfo(

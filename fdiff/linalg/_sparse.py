@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fdiff._device.callbacks import callback
 from fdiff._linalg import accuracy, host
 from fdiff._linalg.fronts import Cholesky
 from fdiff._linalg.superlu import LU
@@ -42,8 +41,9 @@ class Sparse:
         return jnp.zeros_like(terms, shape=x.shape).at[:, rows].add(terms, mode="drop")
 
     def solved(self, b: Array, transposed: bool, aim: float, judged: bool) -> list[Array]:
+        """As `Dense.solved`."""
         errors = jax.ShapeDtypeStruct((len(b), 1), np.finfo(b.dtype).dtype)
-        return self._called(partial(_solved, transposed, aim), [b, errors], b)
+        return self._called(partial(_solved, transposed, aim), [b, errors, errors], b)
 
     def logdet(self, aim: float) -> list[Array]:
         return self._called(_logdet, [jax.ShapeDtypeStruct((), self.values.dtype)] * 2)
@@ -52,68 +52,58 @@ class Sparse:
         """The inverse's entries in the mirrored places. Further axes of the values count powers."""
         return self._called(_inverse, [self.values])[0]
 
-    def as_sparse(self) -> "Sparse":
-        return self
-
     def _called(self, f: Callable, results: list[Any], *more: Array) -> list[Array]:
-        size, results = self.size, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+        size = self.size  # The host's function must not hold on to traced values.
         lane = lambda values, indices, *more: f(Sparse(values, indices, size), *more)
-        job = lambda *xs: host.by_lane(lane, results, xs[1].ndim - 2, xs[:2], *xs[2:])
-        on_host = lambda *xs: host.side_by_side(job(*xs))[0]
-        return callback(on_host, results, self.values, self.indices, *more)
+        return host.by_lane(lane, results, (self.values, self.indices), *more)
 
 
-class Examined(NamedTuple):
-    factors: Any
-    doubt: float
-    # A row in which a matrix that is to be symmetric is not.
-    lopsided: int | None
+class Examined:
+    """The factors of a matrix, and the relative error, its `doubt`, that rounding leaves in them.
 
-    @property
-    def nbytes(self) -> int:
-        return self.factors.nbytes
+    If the matrix must be symmetric, `lopsided` lists the rows in which it is not.
+    """
+
+    def __init__(self, a: Sparse, pattern: host.Pattern, definite: bool) -> None:
+        self.pattern, self.doubt, self.lopsided = pattern, np.inf, pattern.rows[:0]
+        self.entries = entries = pattern.sums @ a.values
+        self.factors: Any = (Cholesky if definite else LU)(pattern, entries)
+        self.nbytes = self.factors.nbytes + entries.nbytes
+        if definite:
+            skew = (entries - entries[pattern.mirror]).astype(a.values.dtype)
+            ends = (entries[pattern.diagonal][k] for k in (pattern.rows, pattern.columns))
+            self.lopsided = pattern.rows[lopsided(skew, *ends)]
+        if self.factors.exist and not len(self.lopsided):
+            left, right = accuracy.weakest(self.factors, pattern.probe)
+            self.doubt = accuracy.doubt(left, right, a.values[pattern.inside], pattern.given)
+            if definite:  # No refinement follows, so a residual must show errors that add up.
+                residual = pattern.times(entries, right) - pattern.probe * self.factors.rows
+                self.doubt += abs(left @ residual)
 
 
 def examined(a: Sparse, definite: bool) -> Examined:
     pattern = host.pattern_of(a.size, a.indices)
-
-    def make() -> Examined:
-        entries, row = pattern.sums @ a.values, None
-        factors = (Cholesky if definite else LU)(pattern, entries)
-        if definite:
-            skew = (entries - entries[pattern.mirror]).astype(a.values.dtype)
-            diagonal = entries[pattern.diagonal]
-            rows = pattern.rows[lopsided(skew, diagonal[pattern.rows], diagonal[pattern.columns])]
-            row = int(rows[0]) if len(rows) else None
-        if row is not None or not factors.exist:
-            return Examined(factors, np.inf, row)
-        left, right = accuracy.weakest(factors, pattern.probe)
-        doubt = accuracy.doubt(left, right, a.values[pattern.inside], pattern.given)
-        if definite:  # No refinement follows, to show errors that repeat over a regular mesh.
-            doubt += abs(left @ (pattern.matrix(entries) @ right - pattern.probe * factors.rows))
-        return Examined(factors, doubt, None)
-
-    return host.kept(make, (pattern, "examined", definite), a.values)
+    return host.kept(lambda: Examined(a, pattern, definite), (pattern, definite), a.values)
 
 
 def _solved(transposed: bool, aim: float, a: Sparse, b: np.ndarray) -> tuple:
-    factors, doubt, _ = examined(a, False)
-    rows = b.reshape(-1, a.size).astype(factors.matrix.dtype)
-    product = partial(factors.product, transposed=transposed)
-    x, change = accuracy.refined(factors, product, rows, transposed, aim)
-    return x.reshape(b.shape), np.maximum(change, doubt).reshape(*b.shape[:-1], 1)
+    found = examined(a, False)
+    rows, times = b.reshape(-1, a.size).astype(found.entries.dtype), found.pattern.times
+    x, errors = accuracy.refined(found.factors, times, found.entries, rows, transposed, aim)
+    rounding = found.doubt * np.finfo(b.dtype).eps / np.finfo(x.dtype).eps
+    return x.reshape(b.shape), np.maximum(errors, found.doubt).reshape(*b.shape[:-1], 1), rounding
 
 
 def _logdet(a: Sparse) -> tuple:
-    factors, doubt, _ = examined(a, True)
-    return factors.logdet, doubt
+    found = examined(a, True)
+    return found.factors.logdet, found.doubt
 
 
 def _inverse(a: Sparse) -> tuple:
     series = a.values.reshape(len(a.values), -1)
-    factors, doubt, _ = examined(a._replace(series[:, 0]), True)
-    if not doubt < np.inf:
+    known = examined(a._replace(series[:, 0]), True)
+    if not known.doubt < np.inf:
         return (np.nan,)
-    sums, mirror = factors.pattern.sums, factors.pattern.mirror
-    found = factors.inverse((sums @ series).reshape(-1, *a.values.shape[1:]))
+    sums, mirror = known.pattern.sums, known.pattern.mirror
+    found = known.factors.inverse((sums @ series).reshape(-1, *a.values.shape[1:]))
     return ((sums.T @ found[mirror].reshape(len(mirror), -1)).reshape(a.values.shape),)

@@ -5,6 +5,7 @@ import tracemalloc
 
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import pytest
 from jax.experimental.sparse import BCOO, BCSR
@@ -12,18 +13,11 @@ from numpy.testing import assert_allclose
 from scipy import linalg, sparse
 
 import fdiff
-from fdiff import ConvergenceError, Status
+from experiments.factorisations import chain, grid
+from fdiff import ConvergenceError, NotDifferentiableError, Status
 from fdiff._linalg import superlu
 from fdiff.linalg import logdet, solve
 from tests.support import assert_lowers_for_accelerators, derivative
-
-
-def chain(n):
-    return sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
-
-
-def grid(side):
-    return sparse.kronsum(chain(side), chain(side))
 
 
 def stored(a, mask=None):
@@ -135,7 +129,24 @@ def test_a_long_chain_in_float32(float32, method, n):
     middle = lambda s: solve(a * s, b, method=method)[n // 2 - 1]
     exact = n / 2 * (n / 2 + 1) / (n + 1)
     assert [middle(1.0), jax.jit(middle)(1.3) * 1.3] == pytest.approx([exact] * 2, rel=1e-6)
-    assert fdiff.D(middle)(1.0) == pytest.approx(-exact, rel=1e-3)
+    if n == 3000:
+        assert fdiff.D(middle)(1.0) == pytest.approx(-exact, rel=1e-3)
+
+
+def test_a_float32_derivative_whose_terms_cancel_is_refused(float32):
+    """The slopes in `b` and in single entries are right, but the sum of the latter is not."""
+    n = 100_000
+    a, k = BCOO.from_scipy_sparse(chain(n)), np.arange(1, n + 1)
+    b, x = np.float32(k == n // 2), np.minimum(k * (n / 2 + 1), n / 2 * (n + 1 - k)) / (n + 1)
+    middle = lambda s, b=b: solve(a * s, b)[n // 2 - 1]
+    for slope in jax.grad(middle), jax.jacfwd(middle), lambda s: fdiff.taylor(middle, 2)(s, s)[1]:
+        assert np.isnan(jax.jit(slope)(1.0))
+    for slope in jax.grad(middle), fdiff.D(middle), fdiff.checked(jax.jit(jax.grad(middle))):
+        with pytest.raises(NotDifferentiableError, match=r"(?s)test_direct.*cancel.*float64"):
+            slope(1.0)
+    assert_allclose(jax.grad(middle, 1)(1.0, b), x, rtol=1e-6)
+    each = jax.grad(lambda a: solve(a, b, rtol=1.0)[n // 2 - 1], allow_int=True)(a).data
+    assert_allclose(each, -x[np.asarray(a.indices)].prod(1), rtol=1e-6)
 
 
 @each_form
@@ -179,7 +190,7 @@ def test_equations_in_any_order():
     a, x = grid(100).tocsr()[np.random.default_rng(4).permutation(10_000)], np.arange(10_000.0)
     assert_allclose(solve(a, a @ x), x, atol=1e-7)
     with pytest.raises(ConvergenceError, match="singular"):
-        solve(sparse.csr_array([[0, 1, 2], [3, 0, 0], [4, 0, 0]]), np.ones(3))
+        solve(sparse.block_diag([a, [[0, 1, 2], [3, 0, 0], [4, 0, 0]]]), np.ones(10_003))
 
 
 def springs(n, seed=0):
@@ -256,12 +267,14 @@ def test_a_failed_lane_can_be_masked_or_named(form):
             fdiff.checked(jax.jit(jax.grad(g)))(x)
 
 
-def test_one_factorisation_serves_a_lane_s_value_and_derivatives(monkeypatch):
-    made, splu = [], superlu.splu
-    monkeypatch.setattr(superlu, "splu", lambda *xs, **more: made.append(1) or splu(*xs, **more))
-    a, scales = BCOO.from_scipy_sparse(chain(17)), np.array([1.1, 1.2, 1.3])
-    found = jax.jit(jax.vmap(jax.hessian(lambda s: solve(a * s, jnp.ones(17))[0])))(scales)
-    assert_allclose(found, 17 / scales**3)
+@pytest.mark.parametrize("matrix", [chain(17), grid(50)], ids=["band", "wide"])
+@every_case
+def test_one_factorisation_serves_a_lane_s_value_and_derivatives(monkeypatch, matrix):
+    made, units = [], superlu.units
+    monkeypatch.setattr(superlu, "units", lambda *xs: made.append(1) or units(*xs))
+    a, scales = BCOO.from_scipy_sparse(matrix), np.array([1.1, 1.2, 1.3])
+    first = lambda s: solve(a * s, matrix.sum(1), full_output=True)[0][0]
+    assert_allclose(jax.jit(jax.vmap(jax.hessian(first)))(scales), 2 / scales**3)
     assert len(made) == 3
 
 
@@ -298,15 +311,32 @@ def test_wide_integers_do_not_wrap(float32):
     assert_allclose(fdiff.linalg.solve(a, a[0]), [1, 0], atol=1e-6)
 
 
-def test_an_error_that_is_small_only_in_balanced_units_is_refused_or_mended():
-    a = np.array(
-        [
-            [-1e15, -1e21, 0, -2e33, 3e-23],
-            [0, 1e-2, 0, -3e-23, 1e-51],
-            [-2e-60, -2e44, -2e-29, -0.3, 0],
-            [0, -2e58, 2e-47, -2e-35, 0],
-            [-3e-40, -2e48, -2e-34, -1e-56, 1e-51],
-        ]
-    )
-    x = jax.jit(fdiff.linalg.solve)(BCOO.fromdense(a), np.ones(5))
-    assert np.isnan(x).all() or x[-1] == pytest.approx(1e51)
+@each_form
+@every_case
+def test_entries_of_wildly_different_sizes_are_solved_or_refused(form):
+    rng, mp = np.random.default_rng(1), mpmath.mp.clone()
+    mp.dps, sizes = 900, 10 ** rng.uniform(-90, 90, (300, 5, 5))
+    matrices = rng.normal(size=sizes.shape) * sizes
+    matrices *= (rng.random(sizes.shape) < 0.7) | np.eye(5, dtype=bool)
+    inverses = np.array([(mp.matrix(a.tolist()) ** -1).tolist() for a in matrices], float)
+
+    def both(a):
+        x, pull = jax.vjp(lambda b: solve(form(a, np.ones((5, 5))), b), jnp.ones(5))
+        return x, *pull(jnp.eye(5)[0])
+
+    for found, exact in zip(jax.jit(jax.vmap(both))(matrices), (inverses.sum(2), inverses[:, 0])):
+        errors = abs(found - exact).max(1) / abs(exact).max(1)
+        assert np.nanmax(errors) < 1e-6 and np.isnan(errors).mean() < 0.1
+
+
+@each_form
+@pytest.mark.parametrize("x64", [False, True])
+def test_unknowns_that_are_zero_or_far_below_rounding_are_no_failure(form, x64):
+    """A queue's stationary distribution, and a grid with supports written as equations."""
+    queue = np.diag(np.full(99, 0.125), -1) + np.diag(np.ones(99), 1)
+    queue -= np.diag(queue.sum(0))
+    queue[-1], held = 1, np.arange(100) % 3 == 0
+    supported = np.where(held[:, None], np.eye(100) / 1024, grid(10).toarray())
+    for a, b in (queue, np.eye(100)[-1]), (supported, 1.0 * ~held):
+        with jax.enable_x64(x64):
+            assert_allclose(solve(form(a), b), np.linalg.solve(a, b), atol=1e-12 if x64 else 1e-5)

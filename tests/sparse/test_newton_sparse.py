@@ -121,8 +121,8 @@ def test_a_fit_in_float32_does_not_square_its_condition_number(float32, mode):
 
 
 def test_a_linear_problem_is_factored_once_with_its_gradient(monkeypatch):
-    made, splu = [], superlu.splu
-    monkeypatch.setattr(superlu, "splu", lambda *xs, **more: made.append(1) or splu(*xs, **more))
+    made, units = [], superlu.units
+    monkeypatch.setattr(superlu, "units", lambda *xs: made.append(1) or units(*xs))
     first = lambda b: fdiff.root(lambda x: 1.5 * A @ x - b, jnp.zeros(N), **SPARSE)[0]
     np.testing.assert_allclose(jax.jit(jax.grad(first))(B), linalg.inv(1.5 * A)[0])
     assert len(made) == 1

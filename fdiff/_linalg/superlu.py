@@ -67,7 +67,8 @@ class LU:
         (self.rows, self.columns), self.dtype = units(pattern, entries), entries.dtype
         scaled = entries / self.rows[pattern.rows] * self.columns[pattern.columns]
         factor = _in_band if _band(pattern) else _by_superlu
-        self.order, self._solve, self.nbytes = factor(pattern, scaled) or (None, None, 0)
+        found: Any = factor(pattern, scaled) or (None, None, 0)
+        self.order, self._solve, self.nbytes = found
         self.exist = self._solve is not None
 
     def solve(self, b: np.ndarray, transposed: bool = False) -> np.ndarray:

@@ -340,3 +340,10 @@ def test_unknowns_that_are_zero_or_far_below_rounding_are_no_failure(form, x64):
     for a, b in (queue, np.eye(100)[-1]), (supported, 1.0 * ~held):
         with jax.enable_x64(x64):
             assert_allclose(solve(form(a), b), np.linalg.solve(a, b), atol=1e-12 if x64 else 1e-5)
+
+
+def test_the_route_to_the_host_that_accelerators_take(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
+    a, scales = BCOO.from_scipy_sparse(chain(11)), np.array([1.0, 2.0])
+    f = lambda s: solve(a * s, jnp.ones(11))[0] + logdet(a * s)
+    assert_allclose(jax.jit(jax.vmap(jax.grad(f)))(scales), 11 / scales - 5.5 / scales**2)

@@ -16,9 +16,9 @@ from fdiff._device.mesh import iterate, vary, varying
 # by the first share with random signs, or by the second with the worst signs. The worst signs are
 # realistic where one element's matrix was rounded and then used throughout a mesh.
 _BY_CHANCE, _AT_WORST = 0.2, 3
-# A float32 number is taken for exact if its mantissa is a multiple of this.
+# A float32 number whose mantissa is a multiple of this is assumed not to have been rounded.
 _SHORT = 2**8
-# Mantissas are told apart by their remainders after division by their number, or at least this.
+# Equal mantissas are grouped by hashing, into a bucket for each entry but at least this many.
 _KINDS = 509
 # For this many rounds, each equation must hold to within its own terms. One whose terms should all
 # be zero never does, so after that an equation with no right-hand side is excused some rounding.
@@ -59,7 +59,7 @@ def refined(
 
     `times(entries, x, transposed)` is the matrix's product. The error is the larger of the last
     correction and the backward error, which is the residual as a share of each equation's terms.
-    Factors that have lost an equation give no correction for it, so the first alone will not do.
+    Factors that have lost an equation give no correction for it, and only its residual shows that.
     Rounds go on while the error is above `enough` and halves. With `None` there is one round.
     """
     xp, unit = b.__array_namespace__(), 1 / factors.rows if transposed else factors.columns
@@ -74,12 +74,9 @@ def refined(
         scale = xp.minimum(largest(size := abs(x)), largest(size / unit) * unit) + info.tiny
         terms = times(sizes, size + least, transposed) + abs(b) + least
         excused = lambda: terms + unloaded * info.eps * times(sizes, scale, transposed)
-        late = count >= _STRICT
-        allowed = (
-            (excused() if late else terms) if np.isscalar(late) else when(late, excused, terms)
-        )
-        shares = xp.maximum(abs(step) / scale, abs(residual) / allowed)
-        return x + step, largest(shares), error, count + 1
+        branch: Any = when if isinstance(count, jax.Array) else lambda c, f, no: f() if c else no
+        backward = abs(residual) / branch(count >= _STRICT, excused, terms)
+        return x + step, largest(xp.maximum(abs(step) / scale, backward)), error, count + 1
 
     going = lambda s: ((s[1] > enough) & ((s[1] < s[2] / 2) | (s[3] <= _STRICT))).any()
     endless = xp.full((len(b), 1), np.inf, info.dtype)

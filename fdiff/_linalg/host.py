@@ -57,14 +57,14 @@ class Pattern:
         self.diagonal = places[2 * len(i) :].copy()
         self.mirror = np.lexsort((self.rows, self.columns))
         ones = np.ones(len(i)), (places[: len(i)], self.inside)
-        # Times the given entries: their sum at each place, in double precision.
+        # Its product with the given entries is their sum at each place, in double precision.
         self.sums = csr_array(ones, (len(keys), len(indices)))
         self.probe = np.random.default_rng(0).normal(size=size)
         blank = csr_array((np.ones(len(keys), bool), self.columns, self.starts), (size, size))
         self._blanks = blank, blank.T
 
     def matrix(self, entries: np.ndarray, transposed: bool = False) -> Any:
-        """SciPy's constructor would take longer than a product with a small matrix."""
+        """A SciPy matrix. It is copied from a blank, as its constructor is slow at small sizes."""
         matrix = copy.copy(self._blanks[transposed])
         matrix.data = entries
         return matrix
@@ -106,7 +106,7 @@ def turn() -> Iterator[None]:
 
 
 class Owned:
-    """`make()` in a `box`. SciPy frees SuperLU's factors only in the thread that made them."""
+    """Makes `box[0]` and frees it in one thread. Otherwise SciPy leaks SuperLU's factors."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self.owner, box = next(_owners), list[Any]()
@@ -152,9 +152,8 @@ def by_lane(f: Callable, results: list, matrix: tuple, *more: Any) -> list[jax.A
 
     def filled(outs: list | None, *arrays: Any) -> list[np.ndarray]:
         xs, depth = list(map(np.asarray, arrays)), len(arrays[0].shape) - rank
-        shape, lanes = (
-            np.broadcast_shapes(*(x.shape[:depth] for x in xs[:k])) for k in (count, None)
-        )
+        shape = np.broadcast_shapes(*(x.shape[:depth] for x in xs[:count]))
+        lanes = np.broadcast_shapes(*(x.shape[:depth] for x in xs))
         outs = outs or [np.empty(lanes + like.shape, like.dtype) for like in results]
         with turn():
             for lane in np.ndindex(shape):

@@ -48,7 +48,7 @@ def _ordered(pattern: Pattern) -> tuple[np.ndarray, csc_array]:
 
 
 def units(pattern: Pattern, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sinkhorn's, in which rows and columns sum to one. That keeps dense rows from being pivots."""
+    """Sinkhorn's scaling, in which rows and columns sum to one, so that no dense row is a pivot."""
     sizes, columns = pattern.matrix(abs(entries)), np.ones(pattern.size)
     transposed, positive = pattern.matrix(sizes.data, True), lambda x: np.where(x > 0, x, 1)
     for _ in range(_SWEEPS):

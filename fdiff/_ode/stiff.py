@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fdiff._ode.gauge import SHARE
 from fdiff._ode.pencil import Pencil
 from fdiff._ode.steps import Equation, Method, Step, combined
+from fdiff._switch.decisions import FEW
 from fdiff._tracing.scattered import scattered
 
 _NODES = (np.polynomial.legendre.legroots([0, 0, 0, 0, -1, 1]).real + 1) / 2
@@ -56,7 +58,23 @@ _SHIFTS, _TO_MODES, _FROM_MODES = _modes()
 
 
 def _step(equation: Equation, z: Array, h: Array, slope: Array | None) -> Step:
-    size, width, pencil = equation.size, equation.size // equation.rows, equation.pencil()
+    pencil = equation.pencil()
+    if not equation.gauged or equation.size <= FEW * equation.rows:
+        return _collocated(equation, pencil, z, h)
+    # In a field, the errors allowed to its neighbours reach an element within one step. So one at
+    # a node of the solution, or far out in a tail, is held only to a share of their weighted mean.
+    reach = lambda x: h * pencil.sizes(x)[1]
+    rows = equation.tolerance(z, z).reshape(equation.rows, -1)
+    charge, rate = pencil.sizes(jnp.ones_like(rows[0]))
+    mean = (jax.vmap(reach)(rows) / jnp.where(charge > 0, charge + h * rate, jnp.inf)[None]).ravel()
+    eased = equation._replace(atol=jnp.maximum(equation.atol, SHARE * mean))
+    step = _collocated(eased, pencil, z, h)
+    ratio = equation.tolerance(z, step.end) / eased.tolerance(z, step.end)
+    return step._replace(error=step.error * ratio)
+
+
+def _collocated(equation: Equation, pencil: Pencil, z: Array, h: Array) -> Step:
+    size, width = equation.size, equation.size // equation.rows
     inverse = pencil.solver(_SHIFTS, h, equation.tolerance(z, z)[:width])
     shifts = jnp.asarray(_SHIFTS[:, None], jnp.result_type(np.complex64, z))
 

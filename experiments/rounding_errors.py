@@ -2,9 +2,10 @@
 
 `numerical.rounding` on programs and on their gradients in float32, beside the difference from the
 same program in float64. An element is covered if its estimate is at least that difference. The
-overestimate is their ratio, over the elements that differ. Each program has the same weight, and
-the held-out programs played no part in choosing the sizes of errors or the margin. A cost is the
-time of a compiled call over that of the program alone, on a batch of the given size.
+overestimate is their ratio, over the elements that differ. Each program has the same weight. The
+held-out programs played no part in choosing the size of each operation's error, but their totals
+were in view when the number of draws and the margin were chosen. A cost is the time of a compiled
+call over that of the program alone, on a batch of the given size.
 """
 
 import jax

@@ -186,12 +186,13 @@ def test_lanes_of_host_solves_keep_their_own_matrices():
     np.testing.assert_allclose(jax.vmap(end)(jnp.array([1.0, 2.0])), expected, atol=1e-7)
 
 
-def test_the_nodes_and_tails_of_a_field_cost_few_steps(float32):
+def test_the_nodes_and_tails_of_a_field_cost_few_steps():
     x, squares = np.arange(256) / 256, np.arange(129.0) ** 2
     times = lambda factors, u, np=jnp: np.fft.irfft(factors * np.fft.rfft(u))
     rough = lambda y, t, gamma, r: times(1 / (1 + gamma * squares), r)
     heat = lambda u, t: times(-squares, u)
-    run = compiled(lambda u: odeint(heat, u, [0, 1], precondition=rough, full_output=True))
+    options = {"precondition": rough, "rtol": 1e-5, "full_output": True}
+    run = compiled(lambda u: odeint(heat, u, [0, 1], **options))
     for start in (np.sin(2 * np.pi * x), np.exp(-200 * (x - 0.5) ** 2)):
         ys, info = run(start)
         np.testing.assert_allclose(ys[-1], times(np.exp(-squares), start, np), atol=1e-5)

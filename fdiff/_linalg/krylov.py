@@ -41,13 +41,13 @@ class _Meter(NamedTuple):
 
     def left(self, r: Vector) -> Array:
         weighted = r * self.weights
-        return jnp.sqrt(jnp.maximum(r.dot(r), weighted.dot(weighted)))
+        return jnp.sqrt(jnp.maximum(r.inner(r), weighted.inner(weighted)))
 
     def unmet(self, r: Vector, left: Array) -> Array:
         # A recurrence's residual goes on falling below rounding, which lets it reach components
         # that others dwarf. That ends where its square underflows.
         limits = jnp.finfo(r.dtype)
-        return (left > self.share) & (r.dot(r) > limits.tiny / limits.eps)
+        return (left > self.share) & (r.inner(r) > limits.tiny / limits.eps)
 
 
 class _Conjugate(NamedTuple):
@@ -110,7 +110,7 @@ class Krylov(NamedTuple):
 
         going = lambda s: meter.unmet(s.r, s.left) & s.curved.all() & (s.steps < _budget(b))
         zeros, one = b.full(0), dot(b, b)
-        first = _Conjugate(zeros, b, zeros, one, b.dot(b), jnp.int32(0), one >= 0)
+        first = _Conjugate(zeros, b, zeros, one, b.inner(b), jnp.int32(0), one >= 0)
         end = iterate(going, advance, first)
         # Go on from the last iterate along the direction of negative curvature, as far again.
         length = nonzero(end.x.norm()) / nonzero(end.direction.norm())
@@ -154,7 +154,7 @@ class Krylov(NamedTuple):
             None if self.patient else zeros,
             jnp.full_like(one, patient(none), jnp.int32),
         )
-        first = _Stabilised(zeros, b, b, one, b.dot(b), one, best, patience, none)
+        first = _Stabilised(zeros, b, b, one, b.inner(b), one, best, patience, none)
         return iterate(going, advance, first)
 
     def _general(self, b: Vector, meter: _Meter) -> Solved:
@@ -165,17 +165,17 @@ class Krylov(NamedTuple):
         share = meter.share * jnp.fmin(plain / end.left / 2, 1 / 2)
         failed = (end.left > meter.share) & (plain > limits.eps)
 
-        def rescued() -> tuple[Vector, Array]:
+        def rescued() -> tuple[Vector, Array, Array]:
             if end.best is None:
-                x, r = gmres(matvec, b, share, _PATIENCE * failed, _depth(b), _GAIN)
-                return x, meter.left(r)
+                x, r, used = gmres(matvec, b, share, _PATIENCE * failed, _depth(b), _GAIN)
+                return x, meter.left(r), used
             rest = b - matvec(end.best)
-            x, r = gmres(matvec, rest, share, _budget(b) * failed, _DEPTHS[0], _HASTY_GAIN)
-            return end.best + x, meter.left(r)
+            x, r, used = gmres(matvec, rest, share, _budget(b) * failed, _DEPTHS[0], _HASTY_GAIN)
+            return end.best + x, meter.left(r), used + 1
 
-        x, left = when(failed, rescued, (end.x, end.left))
+        x, left, used = when(failed, rescued, (end.x, end.left, jnp.int32(0)))
         x = self._inverted(x)
-        return Solved(x, left, x.finite(), 2 * end.steps + failed * _budget(b))
+        return Solved(x, left, x.finite(), 2 * end.steps + used)
 
 
 def _depth(b: Vector) -> int:
@@ -192,10 +192,11 @@ def least_residual(matvec: Callable, b: Vector, products: int) -> Vector:
 
 def gmres(
     matvec: Callable, b: Vector, enough: Array, products: Array | int, depth: int, gain: float
-) -> tuple[Vector, Vector]:
-    """The solution and its residual. It restarts while a cycle leaves under the share `gain`.
+) -> tuple[Vector, Vector, Array]:
+    """The solution, its residual, and how many of the allowed `products` it took.
 
-    If that is below one, it also stops where more cycles like the last would not be `enough`.
+    It restarts for as long as a cycle leaves less than the share `gain` of its residual. If `gain`
+    is below one, it also stops when further cycles like the last would not reach `enough`.
     """
     depth = min(depth, b.size)
 
@@ -211,7 +212,8 @@ def gmres(
         return x, r, after, (after < gain * before) & (after > enough) & in_reach, left
 
     first = b.full(0), b, b.norm(), b.norm() > enough, jnp.asarray(products, jnp.int32)
-    return iterate(lambda state: state[3] & (state[4] > 1), cycle, first)[:2]
+    x, r, _, _, left = iterate(lambda state: state[3] & (state[4] > 1), cycle, first)
+    return x, r, first[4] - left
 
 
 def _cycle(
@@ -223,10 +225,10 @@ def _cycle(
     combine = lambda basis, weights: basis.map(
         lambda q: jnp.tensordot(weights, q, 1, precision=_HIGHEST)
     )
+    stored = lambda basis, v, k: basis.map(lax.dynamic_update_index_in_dim, v, k, 0)
 
     def advance(state: tuple) -> tuple:
-        k, basis, v, triangle, rotation = state
-        basis = basis.map(lambda q, x: lax.dynamic_update_index_in_dim(q, x, k, 0), v)
+        k, basis, v, _, triangle, rotation = state
         v, heights = matvec(v), jnp.zeros(depth + 1, b.dtype)
         for _ in range(2):  # Gram-Schmidt twice is orthogonal to rounding.
             overlap = project(basis, v)
@@ -240,19 +242,19 @@ def _cycle(
         rotation = rotation.at[k].set(cos * upper + sin * lower)
         rotation = rotation.at[k + 1].set(cos * lower - sin * upper)
         entries = jnp.where(rows < k, turned, jnp.where(rows == k, nonzero(radius), 0))
-        return k + 1, basis, v / nonzero(length), triangle.at[:, k].set(entries), rotation
+        # Written after it has been read, the basis is updated in place.
+        v /= nonzero(length)
+        return k + 1, stored(basis, v, k + 1), v, length, triangle.at[:, k].set(entries), rotation
 
     def going(state: tuple) -> Array:
-        k, _, v, _, rotation = state
-        return (k == 0) | (k < jnp.minimum(depth, most)) & (jnp.abs(rotation[k, 0]) > share) & (
-            v.largest() > 0
-        )
+        k, _, _, length, _, rotation = state
+        unmet = (jnp.abs(rotation[k, 0]) > share) & (length > 0)
+        return (k == 0) | (k < jnp.minimum(depth, most)) & unmet
 
     empty = b.map(lambda x: lax.broadcast(jnp.zeros_like(x), (depth + 1,)))
     identity = jnp.eye(depth + 1, dtype=b.dtype)
-    k, basis, _, triangle, rotation = iterate(
-        going, advance, (jnp.int32(0), empty, b, identity, identity)
-    )
+    first = jnp.int32(0), stored(empty, b, 0), b, identity[0, 0], identity, identity
+    k, basis, _, _, triangle, rotation = iterate(going, advance, first)
     target = jnp.where(rows < k, rotation[:, 0], 0)
     return combine(basis, lax.linalg.triangular_solve(triangle, target, left_side=True)), k
 

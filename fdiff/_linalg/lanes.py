@@ -40,7 +40,7 @@ class Lanes(NamedTuple):
 
     def dot(self, a: Vector, b: Vector) -> Array:
         if self.apart is None:
-            return a.dot(b)
+            return a.inner(b)
         each = sum(x.sum(range(1, x.ndim)) for x in (a * b).leaves)
         return jnp.where(self.apart, each, jnp.sum(each))
 

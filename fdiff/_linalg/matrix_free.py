@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._device.mesh import iterate
+from fdiff._jaxpr.walker import Walker, bind
 from fdiff._linalg import krylov
 from fdiff._linalg.lanes import Lanes
 from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.vector import Vector
-from fdiff._tracing.closures import stage
+from fdiff._tracing.closures import Closure, stage
 
 # A row's terms may cancel in one random product. That they all but cancel in this many is rare.
 _SAMPLES = 4
@@ -58,7 +59,7 @@ class MatrixFree(Operator):
         if not self.transposable:
             return None
         flipped = replace(self, flipped=not self.flipped)
-        return flipped.of(lambda v: jax.linear_transpose(self.matvec, like)(v)[0], like)
+        return replace(flipped, matvec=transposed(self.matvec, like))
 
     def row_sizes(self, columns: Vector) -> Vector:
         def sample(state: tuple) -> tuple:
@@ -94,7 +95,7 @@ class MatrixFree(Operator):
 
             right = Vector([_parts(b) / units[None]])
             goal = jnp.clip(_NEGLIGIBLE, *(share * right.norm() for share in _FORCING))
-            x, left = krylov.gmres(matvec, right, goal, _DEPTH + 1, _DEPTH, 0)
+            x, left, _ = krylov.gmres(matvec, right, goal, _DEPTH + 1, _DEPTH, 0)
             return _whole(solution(x)), left.largest()
 
         def solve(b: Array) -> tuple[Array, Array]:
@@ -132,6 +133,23 @@ class MatrixFree(Operator):
             return held.where(r, Vector((image / scaling.columns).leaves + r.leaves[count:]))
 
         return apply
+
+
+def transposed(matvec: Callable, like: Vector) -> Closure:
+    f = stage(lambda v: jax.linear_transpose(matvec, like)(v)[0], like)
+    return stage(lambda v: Vector(_MatrixFirst().run(f.program.jaxpr, [*f.consts, *v.leaves])), like)
+
+
+class _MatrixFirst(Walker):
+    """Rewrites `v @ A.T` as `A @ v`. On a CPU, XLA copies the matrix for each product of the first
+    kind, which is what JAX makes when it transposes `v @ A`."""
+
+    def default(self, eqn: Any, values: list[Array]) -> list[Array]:
+        axes = eqn.params.get("dimension_numbers") if eqn.primitive is lax.dot_general_p else None
+        if axes != (((0,), (1,)), ((), ())) or jnp.ndim(values[0]) > 1:
+            return bind(eqn, values)
+        swapped = eqn.params | {"dimension_numbers": (((1,), (0,)), ((), ()))}
+        return bind(eqn.replace(params=swapped), values[::-1])
 
 
 def _parts(x: Array) -> Array:

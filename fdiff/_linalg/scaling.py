@@ -58,13 +58,13 @@ def implied(transposed: Operator, rows: Vector) -> Vector:
 
 
 def jacobi(operator: Operator, otherwise: Vector) -> Vector:
-    return (abs(operator.diagonal(otherwise)) ** -0.5).positive_or(otherwise)
+    return abs(operator.diagonal(otherwise)).map(lax.rsqrt).positive_or(otherwise)
 
 
 def bounded(operator: Operator, columns: Vector) -> Scaling:
     """These units, cut down so that a symmetric operator has no entry above one."""
     sizes = operator.row_sizes(columns) * columns
-    return Scaling.symmetric(columns * sizes.at_least(1).positive_or(1) ** -0.5)
+    return Scaling.symmetric(columns * sizes.at_least(1).positive_or(1).map(lax.rsqrt))
 
 
 def symmetric(operator: Operator, known: Scaling) -> Scaling:
@@ -76,7 +76,7 @@ def symmetric(operator: Operator, known: Scaling) -> Scaling:
     def sweep(state: tuple) -> tuple:
         columns, _, sweeps = state
         correction, alike = _correction(operator.row_sizes(columns) * columns)
-        return columns * correction**-0.5, alike, sweeps + 1
+        return columns * correction.map(lax.rsqrt), alike, sweeps + 1
 
     going = lambda state: ~state[1] & (state[2] < _SWEEPS)
     return Scaling.symmetric(iterate(going, sweep, (known.columns, False, 0))[0])

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import reduce
 from itertools import accumulate
 from typing import Any
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fdiff._linalg.reductions import greatest, maximum, rough_sum
 from fdiff._tracing.scattered import scattered
 
 
@@ -57,17 +58,21 @@ class Vector:
         return reduce(across, [within(x) if jnp.ndim(x) else x for x in self.leaves])
 
     def any(self) -> Array:
-        return self._reduce(jnp.any, operator.or_)
+        return self._reduce(maximum, operator.or_)
 
     def finite(self) -> Array:
-        return self.map(lax.is_finite)._reduce(jnp.all, operator.and_)
+        return ~self.map(lambda x: ~lax.is_finite(x)).any()
 
     def dot(self, other: "Vector") -> Array:
         return (self * other).sum()
 
+    def inner(self, other: "Vector") -> Array:
+        """A faster `dot` that may lose a few digits, for what is not differentiated."""
+        return (self * other)._reduce(rough_sum, operator.add)
+
     def largest(self) -> Array:
         """The largest magnitude; NaN if any component is."""
-        return abs(self)._reduce(_largest, lax.max)
+        return abs(self)._reduce(greatest, lax.max)
 
     def norm(self) -> Array:
         """The Euclidean length, without overflow or underflow."""
@@ -75,7 +80,7 @@ class Vector:
         if self.size == 1:
             return largest
         unit = self / jnp.where(largest > 0, largest, 1)
-        return largest * jnp.sqrt(unit.dot(unit))
+        return largest * jnp.sqrt(unit.inner(unit))
 
     @property
     def size(self) -> int:
@@ -130,20 +135,6 @@ class Vector:
     @classmethod
     def tree_unflatten(cls, _: None, leaves: Iterable[Any]) -> "Vector":
         return cls(leaves)
-
-
-def _largest(sizes: Array) -> Array:
-    """A CPU's vectorised maximum may skip a NaN. A magnitude's bits keep its order."""
-
-    def by_bits(x: Array) -> Array:
-        bits = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
-        return lax.bitcast_convert_type(jnp.max(bits, initial=0), x.dtype)
-
-    if sizes.dtype != np.float64:
-        return by_bits(sizes)
-    # A TPU cannot give the bits of a float64.
-    plain = partial(jnp.max, initial=0)
-    return lax.platform_dependent(lax.stop_gradient(sizes), tpu=plain, default=by_bits)
 
 
 def positive(x: Array, otherwise: Any = 1.0) -> Array:

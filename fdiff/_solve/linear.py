@@ -13,6 +13,7 @@ from fdiff._device.lanes import choose, when
 from fdiff._errors import ConvergenceError, Status
 from fdiff._linalg import direct
 from fdiff._linalg.dense import Dense
+from fdiff._linalg.matrix_free import transposed
 from fdiff._linalg.operator import Conditioning, Goal, Operator
 from fdiff._linalg.refinement import of_singular, refined
 from fdiff._linalg.vector import Vector
@@ -48,7 +49,7 @@ class System:
             return self.matvec(v)
         if self.modes == "forward" and (self.form is None or self.form.explicit):
             return Dense().of(self.matvec, v).transposed(v)(v)
-        return jax.linear_transpose(self.matvec, v)(v)[0]
+        return transposed(self.matvec, v)(v)
 
 
 def _is_within(known: Conditioning, r: Vector, bound: Array, tolerance: Tolerance) -> Array:

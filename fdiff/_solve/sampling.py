@@ -27,23 +27,23 @@ def sampler(problem: Problem, f: Closure, draws: int) -> Callable[[Array, Array]
     return sample
 
 
-def vector_sampler(problem: Problem, f: Closure, draws: int) -> Callable[[Vector, Vector], tuple]:
-    """The same three apart, for `Vector`s."""
+def vector_sampler(problem: Problem, f: Closure) -> Callable[[Vector, Vector, Any], tuple]:
+    """`(z, tangents, noises) -> (f(z), rows)`, for `Vector`s.
 
-    def sample(z: Vector, tangents: Vector) -> tuple[Vector, Vector, Vector]:
-        k = len(tangents.leaves[0])
-        noises = np.pad(pools(draws, z.dtype), ((k, 0), (0, 0)))
-        moves = tangents.map(lambda v, x: jnp.concatenate([v, jnp.stack([x * 0] * draws)]), z)
+    Each row is the Jacobian times a tangent, plus the draw of error for that row of `noises`.
+    """
+
+    def sample(z: Vector, tangents: Vector, noises: Any) -> tuple[Vector, Vector]:
         pool = jnp.zeros(noises.shape[1:], z.dtype)
-        r, rows = problem.along(lambda z, pool: shaken(f, pool, z), (z, pool), (moves, noises))
-        return r, rows.map(lambda rows: rows[:k]), rows.map(lambda rows: rows[k:])
+        return problem.along(lambda z, pool: shaken(f, pool, z), (z, pool), (tangents, noises))
 
     return sample
 
 
 def noise_of(problem: Problem, f: Closure, x: Vector, draws: int) -> Vector:
     """The size of the rounding error of `f(x)`."""
-    rows = vector_sampler(problem, f, draws)(x, x.map(lambda x: x[None][:0]))[2]
+    still = x.map(lambda x: jnp.stack([x * 0] * draws))
+    rows = vector_sampler(problem, f)(x, still, pools(draws, x.dtype))[1]
     return rows.map(lambda rows: abs(rows).max(0))
 
 

@@ -53,7 +53,7 @@ def _approach(job: Job, s: _State, level: Array, size: Array) -> _State:
     def advance(s: _State) -> _State:
         v = s.ahead - s.gradient * s.t
         x = problem.answer(Vector([*v.leaves, s.t]), None)
-        momentum = jnp.where((s.ahead - x).dot(x - s.x) > 0, 1, s.momentum)
+        momentum = jnp.where((s.ahead - x).inner(x - s.x) > 0, 1, s.momentum)
         following = (1 + jnp.sqrt(1 + 4 * momentum**2)) / 2
         ahead = x + (x - s.x) * ((momentum - 1) / following)
         gradient, value = problem.evaluate(ahead)

@@ -65,7 +65,7 @@ def iterate_map(job: Job, start: Vector, memory: int = 0, slowest: Any = None) -
         left = (r / job.aim(x, start)).largest()
         close = left <= finer * (1 - jnp.minimum(rate, _SLOWEST))
         close |= (left <= 1) & (size >= s.least) & (s.steps.astype(x.dtype) >= s.record * _STAGNANT)
-        leads = (rate > slowest) & (s.lead > 0) & (r.dot(s.r) > 0)
+        leads = (rate > slowest) & (s.lead > 0) & (r.inner(s.r) > 0)
         record = s.steps.astype(x.dtype)
         best, least, record = choose(size < s.least, (x, size, record), (s.best, s.least, s.record))
         x = choose(broken, s.x, x)

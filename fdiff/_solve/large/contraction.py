@@ -36,7 +36,7 @@ def contraction(job: Job, steps: Array) -> Ending:
     def advance(state: tuple) -> tuple:
         v, total, _, steps = state
         image = mapped(v)
-        return image, total + abs(v), (image / unit).dot(image / unit), steps + 1
+        return image, total + abs(v), (image / unit).inner(image / unit), steps + 1
 
     going = lambda state: (state[2] > EVERY_DIRECTION**2) & (state[3] < budget)
     far, no = jnp.full((), jnp.inf, x.dtype), jnp.zeros((), bool)

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from fdiff._device.lanes import choose, when
-from fdiff._device.mesh import vary, varying
+from fdiff._device.lanes import choose, if_any, read, when
+from fdiff._device.mesh import iterate, vary, varying
+from fdiff._jaxpr.rounding import pools
 from fdiff._linalg import scaling
 from fdiff._linalg.operator import EVERY_DIRECTION, Conditioning, Goal, Inverse, Operator
 from fdiff._linalg.vector import Vector, nonzero
@@ -54,11 +56,15 @@ class Examined(NamedTuple):
     length: Array
 
 
-class _Look(NamedTuple):
-    """The rows at a point; their solutions; and a bound on what each solve left, in units."""
+class _Solutions(NamedTuple):
+    """The solutions for the rows of one look. `_looks` says what those are."""
 
-    rows: Vector
-    solved: Vector
+    first: Vector
+    second: Vector
+    # The sum of those for the draws, and the mean of their magnitudes.
+    pooled: Vector
+    drift: Vector
+    # For each row, a bound on what its solve has left undone, in units.
     undone: Array
 
 
@@ -122,16 +128,15 @@ def examine(job: Job, eq: Equations, end: End, last_step: Array) -> Examined:
 def _evidence(eq: Equations, place: _Place) -> tuple[Evidence, Vector, Conditioning, Array]:
     """With draws of the equations' rounding, and the share of the inverse that rounding decides."""
     at, _, operator, ((_, columns), (_, unit), _), _ = place
-    (here, there), condition, (tangent, span), rowwise = _looks(eq, place)
-    weak, step = _row(here.solved, 0) / columns, -_row(here.solved, 1)
-    drift = here.solved.map(lambda rows: abs(rows[2:]).mean(0))
+    here, there, draws, condition, (tangent, span), rowwise = _looks(eq, place)
+    weak, step, drift = here.first / columns, -here.second, here.drift
     undone = here.undone[1] + here.undone[2:].mean() + there.undone[1]
-    miss = abs(_row(there.solved, 1)) + unit * undone
+    miss = abs(there.second) + unit * undone
     distance = (span / unit).largest()
     scale = abs(tangent) + columns * ((tangent / columns).largest() * ZERO)
-    bend = (_row(there.solved, 0) / scale).largest() + there.undone[0] / (tangent / unit).largest()
+    bend = (there.first / scale).largest() + there.undone[0] / (tangent / unit).largest()
     # Noise that grows with the distance is an error of the Jacobian itself.
-    blur = ((_row(there.solved, 2) / unit).largest() + there.undone[2]) / distance
+    blur = ((there.pooled / unit).largest() + there.undone[2]) / distance
     resolution = eq.resolution(at, operator, place.known.balanced)
     strain = jnp.where(condition < jnp.inf, weak.norm(), jnp.inf) * resolution
     variation = jnp.maximum(bend, rowwise) + blur + strain
@@ -145,53 +150,71 @@ def _evidence(eq: Equations, place: _Place) -> tuple[Evidence, Vector, Condition
     unit = unit.map(certificate.capped, most, at.x, -step, drift)
     found = step, at.x + step, drift, miss, unit, widest, variation, sensitivity, amplified
     known = place.known._replace(number=condition)
-    return Evidence(*found), here.rows.map(lambda rows: rows[2:]), known, strain
+    return Evidence(*found), draws, known, strain
 
 
 def _looks(eq: Equations, place: _Place) -> tuple:
     """A look at the answer and one at its probe, as turns of a loop, so as to be compiled once.
 
-    The rows of the first are a random vector, the residual and draws of its error. Those of the
-    second are the changes of a product with the weakest direction, of the residual beyond its
-    linear part, and of a draw.
+    The first solves for a random vector, the residual and draws of its error. The second solves for
+    three changes: that of a product with the weakest direction, that of the residual beyond its
+    linear part, and that of one draw.
     """
     at, side, operator, (balanced, (terms, unit), _), z = place
-    sample = sampling.vector_sampler(eq.problem, stage(eq.condition(at), z), _effort(eq).draws)
-    solve = _solver(eq, place)
-    across = free(side, unit * unit.scattered(1), 0)
+    count, zeros = _effort(eq).draws, unit.full(0)
+    sample = sampling.vector_sampler(eq.problem, stage(eq.condition(at), z))
+    noises, solve = pools(count, z.dtype), _solver(eq, place)
     condensed = lambda rows: free(side, eq.condensed(at, rows), 0)
     lifted, product = jax.vmap(lambda v: eq.lifted(at, v)), lambda v: free(side, at.matvec(v), 0)
+    random = free(side, balanced.rows * unit.scattered(), 0)
+    across = free(side, unit * unit.scattered(1), 0)
 
     def look(state: tuple, second: Array) -> tuple:
-        here, _, condition, (tangent, span), _ = state
-        tangents = _stacked(tangent, across)
+        here, _, (residual, draws), condition, (tangent, span), _ = state
+        # The second look repeats the first draw, and has its two tangents in place of the next.
+        tangents = _stacked(zeros, tangent, across * second, *[zeros] * (count - 3))
+        noise = jnp.where(second & (np.arange(count) > 0)[:, None], 0, noises)
         # The probe of a fit weights the curvature by the residuals that Newton's step leaves.
-        left = eq.leftover(at, -_row(here.solved, 1))
+        left = eq.leftover(at, -here.second)
         base = z if left is None else choose(second, at.x.join(left), z)
-        r, products, draws = sample(base + eq.lifted(at, span), lifted(tangents))
-        r, products, draws = condensed(r), *map(jax.vmap(condensed), (products, draws))
-        linear = lambda: jax.vmap(product)(_stacked(tangent, across, span))
-        before = when(second, linear, _stacked(*[r * 0] * 3))
-        changes = [_row(products, k) - _row(before, k) for k in range(2)]
-        if operator.explicit:  # Its entries are rounded apart, so their inverse is in doubt too.
-            changes[0] = _row(products, 0) - _row(here.rows, 0)
-        firsts = _stacked(free(side, balanced.rows * r.scattered(), 0), r)
-        seconds = _stacked(changes[0], r - _row(here.rows, 1) - _row(before, 2))
-        draws = draws.map(lambda new, old: jnp.where(second, new - old[2:], new), here.rows)
-        rows = choose(second, seconds, firsts).map(lambda a, b: jnp.concatenate([a, b]), draws)
+        r, rows = sample(base + eq.lifted(at, span), lifted(tangents), noise)
+        r, rows = condensed(r), jax.vmap(condensed)(rows)
+        linear = lambda: jax.vmap(product)(_stacked(span, tangent, across))
+        before = if_any(second, linear, rows.map(lambda rows: rows[:3]))
+        # A stored matrix has its entries rounded apart, so their inverse is in doubt too.
+        bent = _row(rows, 1) - (random if operator.explicit else _row(before, 1))
+        first_two = choose(second, (bent, r - residual - _row(before, 0)), (random, r))
+        old = choose(second, _row(draws, 0), zeros)
+        row = lambda k: choose(k < 2, choose(k == 0, *first_two), read(rows, k - 2) - old)
         wanted = _wanted(eq, place, second, (tangent, span))
-        condition, (solved, undone) = lax.scan(solve, condition, (rows, wanted))
-        new = _Look(rows, solved, undone)
-        probe = choose(second, (tangent, span), _probe(eq, place, new))
-        rowwise = (abs(changes[1]) / terms.positive_or(jnp.inf)).largest()
-        return (choose(second, here, new), new, condition, probe, rowwise), None
+        condition, new = _solutions(solve, condition, row, wanted, jnp.where(second, 1, count))
+        kept = here, (residual, draws), (tangent, span)
+        here, sampled, probe = choose(second, kept, (new, (r, rows), _probe(eq, place, new)))
+        rowwise = ((_row(rows, 2) - _row(before, 2)) / terms.positive_or(jnp.inf)).largest()
+        return (here, new, sampled, condition, probe, rowwise), None
 
-    zeros, zero = unit.full(0), jnp.zeros((), unit.dtype)
-    rows = _stacked(*[zeros] * (2 + _effort(eq).draws))
-    blank = _Look(rows, rows, jnp.zeros(2 + _effort(eq).draws, unit.dtype))
-    first = vary((blank, blank, zero, (zeros, zeros), zero), varying(unit))
-    here, there, *rest = lax.scan(look, first, jnp.array([False, True]))[0]
-    return (here, there), *rest
+    zero = jnp.zeros((), unit.dtype)
+    blank = _Solutions(zeros, zeros, zeros, zeros, jnp.zeros(2 + count, unit.dtype))
+    first = blank, blank, (zeros, _stacked(*[zeros] * count)), zero, (zeros, zeros), zero
+    end = lax.scan(look, vary(first, varying(unit)), jnp.array([False, True]))[0]
+    return *end[:2], end[2][1], *end[3:]
+
+
+def _solutions(
+    solve: Callable, condition: Array, row: Callable, wanted: Array, draws: Array
+) -> tuple[Array, _Solutions]:
+    """For `row(0)`, `row(1)` and so many `draws` after them. Only sums are kept of the draws'."""
+
+    def advance(state: tuple) -> tuple:
+        k, condition, s = state
+        condition, x, undone = solve(condition, row(k), wanted[k])
+        drawn = choose(k < 2, x.full(0), x)
+        pair = choose(k == 0, x, s.first), choose(k == 1, x, s.second)
+        sums = s.pooled + drawn, s.drift + abs(drawn) / draws.astype(x.dtype)
+        return k + 1, condition, _Solutions(*pair, *sums, s.undone.at[k].set(undone))
+
+    blank = _Solutions(*[row(0).full(0)] * 4, jnp.zeros_like(wanted))
+    return iterate(lambda state: state[0] < 2 + draws, advance, (0, condition, blank))[1:]
 
 
 def _wanted(eq: Equations, place: _Place, second: Array, probe: tuple[Vector, Vector]) -> Array:
@@ -200,41 +223,41 @@ def _wanted(eq: Equations, place: _Place, second: Array, probe: tuple[Vector, Ve
     length, distance = ((v / unit).largest() for v in probe)
     floor = 1 / (unit / tolerance.floor(x, unit)).largest()
     aim = jnp.minimum(floor, ZERO * max(tolerance.rtol, tolerance.eps**0.5))
-    firsts = [aim * 0, aim, *[floor] * _effort(eq).draws]
     seconds = [length * tolerance.derivative, floor, distance * tolerance.derivative]
-    seconds += [floor * jnp.inf] * (_effort(eq).draws - 1)
-    return jnp.where(second, jnp.stack(seconds), jnp.stack(firsts)) * _UNDONE
+    firsts, rest = [aim * 0, aim, floor], [floor] * (_effort(eq).draws - 1)
+    return jnp.where(second, jnp.stack(seconds + rest), jnp.stack(firsts + rest)) * _UNDONE
 
 
 def _solver(eq: Equations, place: _Place) -> Callable:
-    """`(condition, (b, wanted)) -> (condition, (x, undone))`. A `condition` of zero is not yet
-    known, and `b` must then be random."""
+    """`(condition, b, wanted) -> (condition, x, undone)`.
+
+    A `condition` of zero is not yet known. `b` must then be random, and its solve estimates it.
+    """
     at, side, operator, (balanced, natural, _), _ = place
     inverse: Inverse = operator.factor(balanced, free(side, at.x * 0, 1), eq.minimises)
     weights = (balanced.rows / natural.rows).positive_or(0)
     everywhere = EVERY_DIRECTION / at.x.size**0.5
 
-    def solve(condition: Array, row: tuple) -> tuple:
-        b, first = row[0] / balanced.rows, condition == 0
+    def solve(condition: Array, b: Vector, wanted: Array) -> tuple:
+        b, first = b / balanced.rows, condition == 0
         most = condition * (b * weights).norm()
-        share = jnp.where(first, everywhere, jnp.fmax(row[1] / most, eq.tolerance.eps**2))
+        share = jnp.where(first, everywhere, jnp.fmax(wanted / most, eq.tolerance.eps**2))
         share = jnp.where(condition < jnp.inf, share, 1)
         x, left, sound, _ = inverse(b, Goal(share, weights * ~first))
         found = jnp.where(sound & (left <= 2 * everywhere), jnp.maximum(x.largest(), 1), jnp.inf)
         undone = jnp.where(sound, jnp.where(first | (left == 0), 0, most * left), jnp.inf)
-        return jnp.where(first, found, condition), (x * balanced.columns, undone)
+        return jnp.where(first, found, condition), x * balanced.columns, undone
 
     return solve
 
 
-def _probe(eq: Equations, place: _Place, here: _Look) -> tuple[Vector, Vector]:
+def _probe(eq: Equations, place: _Place, here: _Solutions) -> tuple[Vector, Vector]:
     """The weakest direction, and the way to a point a few errors off that is within the bounds."""
     x, unit = place.at.x, place.known.natural.columns
-    weak, newton = (_row(here.solved, k) for k in range(2))
-    draw = here.solved.map(lambda rows: certificate.pooled(rows[2:]))
+    weak, newton, draw = here.first, here.second, here.pooled * _effort(eq).draws ** -0.5
     length = lambda v: (v / unit).largest()
     hidden = here.undone[1] + here.undone[2] + eq.tolerance.eps
-    step, noise = length(newton), length(here.solved.map(lambda v: abs(v[2:]).mean(0))) + hidden
+    step, noise = length(newton), length(here.drift) + hidden
     error = draw - newton + weak * (hidden / nonzero(length(weak)))
     # Across a multiple root the slope is the same again: a step within noise is probed behind.
     span = error * (

@@ -210,7 +210,7 @@ def _planned(
     goal = _goal(eq, how, old, b, rows)
     found, shift = _solved(eq, how, operator, balanced, held, b, goal, shift, size)
     length = found.x.norm()
-    curvature = jnp.nan_to_num(jnp.maximum(b.dot(found.x / length) / length, shift))
+    curvature = jnp.nan_to_num(jnp.maximum(b.inner(found.x / length) / length, shift))
     step = free(side, choose(found.sound, found.x, b) * columns, eq.box.pin(at.x, side) - at.x)
 
     sizes = abs(at.x) + abs(step) + eq.least

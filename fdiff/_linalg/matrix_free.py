@@ -137,7 +137,9 @@ class MatrixFree(Operator):
 
 def transposed(matvec: Callable, like: Vector) -> Closure:
     f = stage(lambda v: jax.linear_transpose(matvec, like)(v)[0], like)
-    return stage(lambda v: Vector(_MatrixFirst().run(f.program.jaxpr, [*f.consts, *v.leaves])), like)
+    return stage(
+        lambda v: Vector(_MatrixFirst().run(f.program.jaxpr, [*f.consts, *v.leaves])), like
+    )
 
 
 class _MatrixFirst(Walker):

@@ -74,7 +74,9 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     surplus = 0 if symmetric or problem.eq is None else len(problem.eq.result.leaves)
     repeated = found.dependence and found.dependence.repeated
     singular = repeated if solve.isolated else found.singular | (not solve.check)
-    parts = side, form, found.factors, given, singular, problem.modes, surplus
+    tested = solve.check and not solve.isolated and not given
+    origin = lax.stop_gradient((problem, z)) if tested else ()
+    parts = side, form, found.factors, given, singular, origin, problem.modes, surplus
     system = System(stage(matvec, z), *parts)
     definite = problem.minimises and problem.is_plain and solve.check
     traits = solve.name, symmetric, definite, solve.tolerance, solve.check

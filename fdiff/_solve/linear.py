@@ -17,6 +17,7 @@ from fdiff._linalg.matrix_free import transposed
 from fdiff._linalg.operator import Conditioning, Goal, Operator
 from fdiff._linalg.refinement import of_singular, refined
 from fdiff._linalg.vector import Vector
+from fdiff._solve.plateau import is_multiple
 from fdiff._solve.problem import free, static
 from fdiff._solve.tolerance import Tolerance
 from fdiff._tracing.closures import Closure
@@ -39,6 +40,9 @@ class System:
     given: tuple
     # Whether it is singular, and any solution will do; `None` unless the user allows that.
     singular: Array | None
+    # With `isolated=False`, the problem and its solution, for the test that they form a family. The
+    # transpose needs no test: it has a solution only for a result that ignores the null space.
+    origin: tuple
     modes: str = static()
     # How many of the last leaves only make it square: a solution must not need them.
     surplus: int = static(default=0)
@@ -74,6 +78,10 @@ class LinearSolve(Construct):
 
     def run(self, system: System, wanted: Array, b: Vector) -> Vector:
         x, accurate = self._solved(system, choose(wanted, free(system.side, b, 0), b.full(0)))
+        if system.origin:
+            (problem, z), solve = system.origin, lambda r: self._solved(system, r)[0]
+            test = partial(is_multiple, problem, z, system.side, system, solve, self.tolerance.near)
+            accurate &= ~when(system.singular & wanted, test, accurate & False)
         x = choose(accurate, free(system.side, x, 0), x.full(jnp.nan))
         return choose(wanted, x, x.full(0))
 
@@ -172,11 +180,12 @@ class LinearSolve(Construct):
         x = self(*args)
         # A x = b, so A dx = db - dA x.
         _, change = push(lambda system, b: b - system(x), (system, b), (dsystem, db))
-        return x, self(system, wanted, change)
+        return x, self(replace(system, origin=()), wanted, change)
 
     def transpose(self, args: tuple, cotangent: Vector) -> Vector:
         system, wanted, _ = args
-        return self(replace(system, flipped=system.flipped == self.symmetric), wanted, cotangent)
+        flipped = replace(system, origin=(), flipped=system.flipped == self.symmetric)
+        return self(flipped, wanted, cotangent)
 
     def failed(self, args: tuple, outs: Vector) -> Array:
         return args[2].finite() & ~outs.finite()
@@ -191,7 +200,8 @@ class LinearSolve(Construct):
             cause = (
                 "the singular system has no solution, or is too ill-conditioned.\nThe family of "
                 "solutions must persist when the parameters change, and with isolated=False your "
-                "result must be the same for each member; if it is not, pick one with eq."
+                "result must be the same for each member; if it is not, pick one with eq. A "
+                "multiple root or a flat optimum is no family, and has no derivative."
             )
         return ConvergenceError(
             f"{self.name} at {self.site}: the linear solve for the derivative found no accurate "

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from fdiff._device.mesh import vary, varying
 from fdiff._jaxpr.simplify import simplified
-from fdiff._linalg.vector import Vector
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import PyTree, perturbed, push
 
@@ -216,11 +216,16 @@ class Problem:
     def border(self, eq: Closure, x: Vector, weights: Vector) -> Vector:
         """A combination of directions that the singular Jacobian of a root is unlikely to span."""
         normal = self.with_gradient(lambda x: weights.dot(eq(x)), x)[0]
-        if weights.size > _DENSE_BORDER:
+        if weights.size <= _DENSE_BORDER:
+            slopes = self.linearized(lambda x: (eq(x), None), x)[1](x.scattered())
+            sizes = (weights * lax.stop_gradient(slopes)).ravel() * (_TILT / x.size**0.5)
+            normal = sum((x.scattered(k + 1) * size for k, size in enumerate(sizes)), normal)
+        if not self.is_fixed_point:
             return normal
-        slopes = self.linearized(lambda x: (eq(x), None), x)[1](x.scattered())
-        sizes = (weights * lax.stop_gradient(slopes)).ravel() * (_TILT / x.size**0.5)
-        return sum((x.scattered(k + 1) * size for k, size in enumerate(sizes)), normal)
+        # The weights are zero but for rounding. Spread evenly, that would swamp the equations of
+        # small unknowns, such as the tail of a distribution.
+        size = abs(lax.stop_gradient(x))
+        return normal * (size / nonzero(size.largest()) + float(jnp.finfo(x.dtype).eps) ** 0.5)
 
     def linearized(self, f: Callable, x: Vector) -> tuple[Vector, Callable, Any]:
         """`jax.linearize` of an `f` that returns a `Vector` and something else."""

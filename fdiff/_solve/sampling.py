@@ -40,11 +40,11 @@ def vector_sampler(problem: Problem, f: Closure) -> Callable[[Vector, Vector, An
     return sample
 
 
-def noise_of(problem: Problem, f: Closure, x: Vector, draws: int) -> Vector:
-    """The size of the rounding error of `f(x)`."""
+def with_noise(problem: Problem, f: Closure, x: Vector, draws: int) -> tuple[Vector, Vector]:
+    """`f(x)`, and the size of its rounding error."""
     still = x.map(lambda x: jnp.stack([x * 0] * draws))
-    rows = vector_sampler(problem, f)(x, still, pools(draws, x.dtype))[1]
-    return rows.map(lambda rows: abs(rows).max(0))
+    r, rows = vector_sampler(problem, f)(x, still, pools(draws, x.dtype))
+    return r, rows.map(lambda rows: abs(rows).max(0))
 
 
 def scalar_sampler(problem: Problem, f: Closure, draws: int) -> Callable[[Array], tuple]:

@@ -102,6 +102,23 @@ def test_a_conserved_total(method, x64):
     assert_allclose(found, [0.25, -0.0625, -0.0625], rtol=1e-8 if x64 else 1e-4)
 
 
+def test_a_distribution_with_a_long_tail(float32):
+    n = 40
+
+    def mean(up):
+        rates = jax.nn.softmax(jnp.array([0, 0.3, up]))
+        moves = rates[0] * np.eye(n, k=-1) + rates[1] * np.eye(n) + rates[2] * np.eye(n, k=1)
+        moves += np.diag(np.eye(n)[0]) * rates[0] + np.diag(np.eye(n)[-1]) * rates[2]
+        shares = fixed_point(lambda s: s @ moves, jnp.ones(n) / n, eq=lambda s: s.sum() - 1)
+        return shares @ np.arange(n)
+
+    # The shares fall geometrically, so the mean and its slope are those of that distribution.
+    ups = np.linspace(-1.5, -0.5, 30)
+    found = jax.vmap(lambda up: jax.jvp(mean, (up,), (1.0,)))(ups)
+    ratio = np.exp(ups)
+    assert_allclose(found, [ratio / (1 - ratio), ratio / (1 - ratio) ** 2], rtol=1e-3)
+
+
 @pytest.mark.parametrize("lanes", [3, 400])
 @pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
 def test_a_total_for_each_lane_in_any_unit(float32, lanes, unit):

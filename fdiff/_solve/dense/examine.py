@@ -8,7 +8,7 @@ from jax import Array
 
 from fdiff._device.lanes import choose, when
 from fdiff._jaxpr.simplify import simplified
-from fdiff._linalg.direct import Augmented, Factors
+from fdiff._linalg.direct import LU, Augmented, Factors
 from fdiff._linalg.factors import times
 from fdiff._linalg.reductions import largest
 from fdiff._linalg.vector import positive
@@ -55,7 +55,10 @@ def examine(job: Job, eq: Equations, at: Model, effort: Effort) -> Examined:
     seen, rows, better = certificate.evidence(sample, candidate, effort.tangents, job.is_nest)
     # The tolerance follows only the noise that is seen now.
     seen = seen._replace(unit=jnp.maximum(seen.unit - eq.hidden, abs(at.x)))
-    verdict = _within_bounds(eq, unit, certificate.judge(seen, tolerance, effort.margin))
+    # The rounding of a root's multipliers reaches every unknown, however small its own terms are.
+    reached = unit if eq.problem.eq is None else jnp.fmax(unit, seen.unit)
+    factors = factors._replace(columns=reached) if isinstance(factors, LU) else factors
+    verdict = _within_bounds(eq, reached, certificate.judge(seen, tolerance, effort.margin))
     noise = abs(rows[-1, :n]) + abs(rows[-2, :n])
     touches = None if held is None else (held[:n] & (abs(rows[0, :n]) <= noise)).any()
     slack = eq.slack(at, tolerance.loose * (abs(at.x) + ZERO * unit))

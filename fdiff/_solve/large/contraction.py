@@ -42,7 +42,7 @@ def contraction(job: Job, steps: Array) -> Ending:
     far, no = jnp.full((), jnp.inf, x.dtype), jnp.zeros((), bool)
     _, total, left, turns = iterate(going, advance, (unit * x.scattered(), x * 0, far, 0))
     unit, condition = total.at_least(unit), jnp.maximum(turns.astype(x.dtype) / _FOLDS, 1)
-    noise = sampling.noise_of(problem, problem.f, x, 1)
+    noise = sampling.with_noise(problem, problem.f, x, 1)[1]
     error = unit * (condition * (r / unit).largest() + (noise / unit).largest())
     variation = jnp.where(left <= EVERY_DIRECTION**2, 0, far)
     zeros = x * 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,14 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._linalg.blocks import inverted
-from fdiff._linalg.factors import divided, inverse_of, qr
+from fdiff._linalg.factors import divided, inverse_of, triangle
 from fdiff._linalg.operator import Inverse, Operator, Scaling, ShiftedInverse, Shifts, Solved
 from fdiff._linalg.vector import Vector
 
 # Shifted matrices up to this size are inverted without a library, whose calls would cost more.
 WRITTEN_OUT = 12
-
-_times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
 
 def columns_of(matvec: Callable, like: Vector) -> Array:
@@ -39,7 +36,7 @@ class Dense(Operator):
         return Dense(columns_of(matvec, like))
 
     def __call__(self, v: Vector) -> Vector:
-        return v.unravel(_times(self.matrix, v.ravel()))
+        return v.unravel(jnp.dot(self.matrix, v.ravel(), precision=lax.Precision.HIGHEST))
 
     def transposed(self, like: Vector) -> "Dense":
         return Dense(self.matrix.T)
@@ -71,7 +68,6 @@ class Dense(Operator):
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
         """Tikhonov's, which does not depend on the order of the equations."""
-        below = jnp.diag(held.ravel() + shift)
-        q, r = qr(jnp.concatenate([_scaled(self.matrix, scaling), below]))
-        solve = lambda b: divided(r, _times(b, q[: len(b)]))
+        whole = jnp.concatenate([_scaled(self.matrix, scaling), jnp.diag(held.ravel() + shift)])
+        solve = lambda b: divided(*triangle(whole, jnp.pad(b, (0, len(b)))))
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))

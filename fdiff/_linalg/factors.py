@@ -96,25 +96,6 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
     return _called(lambda m: tuple(jnp.linalg.svd(m, full_matrices=False)), matrix)
 
 
-def qr(matrix: Array) -> tuple[Array, Array]:
-    def written(matrix: Array) -> tuple[Array, Array]:
-        """Gram-Schmidt twice is orthogonal to rounding."""
-        n, basis, columns = matrix.shape[1], list[Array](), []
-        for j in range(n):
-            size = nonzero(jnp.abs(matrix[:, j]).max())
-            v, heights = matrix[:, j] / size, [jnp.zeros_like(size)] * n
-            for _ in range(2):
-                overlaps = [(q * v).sum() for q in basis]
-                v -= sum(q * overlap for q, overlap in zip(basis, overlaps))
-                heights[:j] = map(jnp.add, heights, overlaps)
-            heights[j] = jnp.sqrt((v * v).sum())
-            basis.append(v / nonzero(heights[j]))
-            columns.append(jnp.stack(heights) * size)
-        return jnp.stack(basis, 1), jnp.stack(columns, 1)
-
-    return _either(lambda m: tuple(jnp.linalg.qr(m)), written, matrix)
-
-
 def _cholesky(matrix: Array) -> Array:
     columns, rest = [], matrix
     for j in range(len(matrix)):

@@ -139,21 +139,17 @@ class Krylov(NamedTuple):
                 # A lane that has done its part must not go on to break down.
                 weighted = dot(r * meter.weights, r * meter.weights)
                 patience *= jnp.maximum(squared, weighted) * squared.size > meter.share**2
-            least = jnp.where(better, squared, s.least)
+            least, left = jnp.where(better, squared, s.least), meter.left(r)
             best = s.best and self.lanes.choose(better, x, s.best)
-            return _Stabilised(
-                x, r, direction, rho, meter.left(r), least, best, patience, s.steps + 1
-            )
+            return _Stabilised(x, r, direction, rho, left, least, best, patience, s.steps + 1)
 
         def patient(steps: Array) -> Array:
             return jnp.minimum(_PATIENCE if self.patient else _HASTE + steps, 2 * b.size)
 
         going = lambda s: meter.unmet(s.r, s.left) & (s.patience > 0).any() & (s.steps < _budget(b))
         zeros, one, none = b.full(0), dot(b, b), jnp.int32(0)
-        best, patience = (
-            None if self.patient else zeros,
-            jnp.full_like(one, patient(none), jnp.int32),
-        )
+        best = None if self.patient else zeros
+        patience = jnp.full_like(one, patient(none), jnp.int32)
         first = _Stabilised(zeros, b, b, one, b.inner(b), one, best, patience, none)
         return iterate(going, advance, first)
 
@@ -222,9 +218,8 @@ def _cycle(
     """The best solution in one Krylov space of the unit vector `b`, and that space's size."""
     rows = jnp.arange(depth + 1, dtype=jnp.int32)
     project = lambda basis, v: sum(map(_overlaps, basis.leaves, v.leaves))
-    combine = lambda basis, weights: basis.map(
-        lambda q: jnp.tensordot(weights, q, 1, precision=_HIGHEST)
-    )
+    mixed = lambda q, weights: jnp.tensordot(weights, q, 1, precision=_HIGHEST)
+    combine = lambda basis, weights: basis.map(mixed, weights)
     stored = lambda basis, v, k: basis.map(lax.dynamic_update_index_in_dim, v, k, 0)
 
     def advance(state: tuple) -> tuple:

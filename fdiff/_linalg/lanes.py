@@ -48,6 +48,5 @@ class Lanes(NamedTuple):
         return v.map(lambda x: x * _column(factors, x))
 
     def choose(self, flags: Array, yes: Vector, no: Vector) -> Vector:
-        return yes.map(
-            lambda a, b: jnp.where(_column(flags, a) | jnp.zeros_like(a, bool), a, b), no
-        )
+        chosen = lambda a, b: jnp.where(_column(flags, a) | jnp.zeros_like(a, bool), a, b)
+        return yes.map(chosen, no)

@@ -24,20 +24,14 @@ def _beyond_band(log: Array) -> Array:
     return log - jnp.clip(log, -jnp.log(_BAND), jnp.log(_BAND))
 
 
-def _correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
+def correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
     """What to divide by to bring `sizes` near one, and whether they were alike already."""
     known = sizes.map(lambda s: (s > 0) & (s < jnp.inf))
     logs = sizes.positive_or(1).map(jnp.log)
     typical = logs.sum() / jnp.maximum(known.sum(), 1).astype(sizes.dtype)
     outlying = known.where((logs - typical).map(_beyond_band), 0)
-    return (
-        sizes.positive_or(1) if exact else (outlying + typical).map(jnp.exp)
-    ), outlying.largest() <= jnp.log(2)
-
-
-def levelled(sizes: Vector) -> Vector:
-    """Estimated sizes without their scatter."""
-    return _correction(sizes)[0]
+    factors = sizes.positive_or(1) if exact else (outlying + typical).map(jnp.exp)
+    return factors, outlying.largest() <= jnp.log(2)
 
 
 def natural(operator: Operator, x: Vector, symmetric: bool, least: Any = 0) -> Scaling:
@@ -49,34 +43,23 @@ def natural(operator: Operator, x: Vector, symmetric: bool, least: Any = 0) -> S
     rows = operator.row_sizes(x).at_least(least)
     if (transposed := operator if symmetric else operator.transposed(x)) is None:
         return Scaling(rows, x)
-    return Scaling(rows, implied(transposed, rows).positive_or(x).at_least(x))
-
-
-def implied(transposed: Operator, rows: Vector) -> Vector:
-    """The least size at which each unknown would have a term as large as its row's unit."""
-    return transposed.row_sizes((rows**-1).positive_or(0)) ** -1
-
-
-def jacobi(operator: Operator, otherwise: Vector) -> Vector:
-    return abs(operator.diagonal(otherwise)).map(lax.rsqrt).positive_or(otherwise)
-
-
-def bounded(operator: Operator, columns: Vector) -> Scaling:
-    """These units, cut down so that a symmetric operator has no entry above one."""
-    sizes = operator.row_sizes(columns) * columns
-    return Scaling.symmetric(columns * sizes.at_least(1).positive_or(1).map(lax.rsqrt))
+    columns = transposed.row_sizes((rows**-1).positive_or(0)) ** -1
+    return Scaling(rows, columns.positive_or(x).at_least(x))
 
 
 def symmetric(operator: Operator, known: Scaling) -> Scaling:
     """Ruiz's scaling, from the units `known` so far, which stay where a row is empty."""
     if operator.explicit:
-        # Jacobi's is the limit for a definite matrix; one sweep then bounds any other's entries.
-        return bounded(operator, jacobi(operator, known.columns))
+        # Jacobi's scaling is the limit for a definite matrix. For any other, one sweep from there
+        # leaves no entry above one.
+        columns = abs(operator.diagonal(known.columns)).map(lax.rsqrt).positive_or(known.columns)
+        sizes = (operator.row_sizes(columns) * columns).at_least(1).positive_or(1)
+        return Scaling.symmetric(columns * sizes.map(lax.rsqrt))
 
     def sweep(state: tuple) -> tuple:
         columns, _, sweeps = state
-        correction, alike = _correction(operator.row_sizes(columns) * columns)
-        return columns * correction.map(lax.rsqrt), alike, sweeps + 1
+        factors, alike = correction(operator.row_sizes(columns) * columns)
+        return columns * factors.map(lax.rsqrt), alike, sweeps + 1
 
     going = lambda state: ~state[1] & (state[2] < _SWEEPS)
     return Scaling.symmetric(iterate(going, sweep, (known.columns, False, 0))[0])
@@ -95,20 +78,17 @@ def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
     def attempt(state: tuple) -> tuple:
         best, _, guess = state
         columns = choose(guess == 2, x, known.columns)
-        by_rows, rows_alike = _correction(operator.row_sizes(columns) / known.rows, exact)
+        by_rows, rows_alike = correction(operator.row_sizes(columns) / known.rows, exact)
         rows = choose(guess == 1, known.rows, known.rows * by_rows)
         alike: Any = guess > 0
         if transposed is not None:
-            by_columns, alike = _correction(transposed.row_sizes(rows**-1) * columns, exact)
+            by_columns, alike = correction(transposed.row_sizes(rows**-1) * columns, exact)
             columns /= by_columns
         gain = (columns / best.columns).map(lax.log) - (rows / best.rows).map(lax.log)
         margin = jnp.where(guess == 2, -1 if exact else -(x.size**0.5), 1) * jnp.log(2)
         better = (guess == 0) | ((gain if exact else gain.map(_beyond_band)).sum() > margin)
-        return (
-            choose(better, Scaling(rows, columns), best),
-            (guess == 0) & rows_alike & alike & (not exact),
-            guess + 1,
-        )
+        done = (guess == 0) & rows_alike & alike & (not exact)
+        return choose(better, Scaling(rows, columns), best), done, guess + 1
 
     best = iterate(lambda state: ~state[1] & (state[2] < 3), attempt, (known, False, 0))[0]
     # A factor common to both is free, and would drift from one call to the next.

@@ -16,17 +16,9 @@ from fdiff._tracing.trees import is_concrete
 
 _NEWTON = ("newton", "newton-krylov", "newton-sparse")
 _MINIMA = (*_NEWTON, "lbfgs", "gradient-descent", "optax")
-# Solver -> the methods that it takes, apart from callables.
-_METHODS = {
-    "root": _NEWTON,
-    "linalg.solve": _NEWTON,
-    "stationary": _NEWTON,
+# The solvers that take more methods than Newton's and callables.
+_METHODS = dict.fromkeys(("argmin", "argmax", "min_value", "max_value"), _MINIMA) | {
     "fixed_point": (*_NEWTON, "iterate", "anderson"),
-    "argmin": _MINIMA,
-    "argmax": _MINIMA,
-    "min_value": _MINIMA,
-    "max_value": _MINIMA,
-    "complementarity": _NEWTON,
     "least_squares": (*_MINIMA, "levenberg-marquardt"),
 }
 # The most unknowns for which the default forms the matrix.
@@ -52,8 +44,8 @@ def family(name: str, method: Any, bounded: bool, extras: list[str]) -> str | No
         kind = "given"
     else:
         kind = method if isinstance(method, str) and method != "optax" else ""
-    if kind not in (*_METHODS[name], "given"):
-        known = ("an optax optimizer" if m == "optax" else repr(m) for m in _METHODS[name])
+    if kind not in (*(methods := _METHODS.get(name, _NEWTON)), "given"):
+        known = ("an optax optimizer" if m == "optax" else repr(m) for m in methods)
         shown = "an optax optimizer" if kind == "optax" else repr(method)
         raise ValueError(f"{name}: method must be {', '.join(known)} or a callable, not {shown}")
     if bounded and kind == "given":

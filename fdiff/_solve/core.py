@@ -10,16 +10,18 @@ from fdiff._device.lanes import choose, when
 from fdiff._errors import Status
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.vector import Vector
-from fdiff._solve.constrained import complementary, constrained, proximal
-from fdiff._solve.dense import as_it_is, dense
+from fdiff._solve.constrained.complementary import complementary
+from fdiff._solve.constrained.driver import constrained
+from fdiff._solve.constrained.proximal import proximal
+from fdiff._solve.dense.driver import as_it_is, dense
 from fdiff._solve.first_order.descent import descend
 from fdiff._solve.first_order.iteration import iterate_map
 from fdiff._solve.first_order.optimizer import optimize
-from fdiff._solve.job import Approach, Ending, Job
+from fdiff._solve.job import Approach, Job
 from fdiff._solve.large.contraction import contraction
 from fdiff._solve.large.driver import large, on_trust
 from fdiff._solve.scalar import scalar
-from fdiff._solve.solution import Tools
+from fdiff._solve.solution import Solution, Tools
 
 # How many Newton steps may follow another method.
 _FINISHING_STEPS = 200
@@ -47,7 +49,7 @@ def keeps_factors(method: str, tools: Tools) -> bool:
     return isinstance(tools.form, Dense) and method not in _CONSTRAINED
 
 
-def solve(method: str, job: Job) -> Ending:
+def solve(method: str, job: Job) -> Solution:
     if method in _CONSTRAINED:
         return _CONSTRAINED[method](job)
     if method in _APPROACHES:
@@ -55,12 +57,12 @@ def solve(method: str, job: Job) -> Ending:
     return _after_iterating(job) if method == "iterate-or-newton" else _newton(job)
 
 
-def _newton(job: Job) -> Ending:
+def _newton(job: Job) -> Solution:
     form = job.tools.form
     return (scalar if form is None else dense if isinstance(form, Dense) else large)(job)
 
 
-def _finish(job: Job, near: Approach) -> Ending:
+def _finish(job: Job, near: Approach) -> Solution:
     """Newton's method, unless a contraction speaks for itself where linear solves are costly."""
     form, problem = job.tools.form, job.problem
     if not problem.is_fixed_point or problem.eq or form is None or form.explicit:
@@ -69,7 +71,7 @@ def _finish(job: Job, near: Approach) -> Ending:
     return when(~quick.converged, lambda: _newton(job), quick)
 
 
-def _after_approach(method: str, job: Job) -> Ending:
+def _after_approach(method: str, job: Job) -> Solution:
     near, foreign, form = _APPROACHES[method](job, job.start), method in _FOREIGN, job.tools.form
     trusted = not job.check and job.problem.eq is None
     budget = jnp.where((near.settled | foreign) & (not trusted), _FINISHING_STEPS, 0)
@@ -91,7 +93,7 @@ def _after_approach(method: str, job: Job) -> Ending:
     )
 
 
-def _after_iterating(job: Job) -> Ending:
+def _after_iterating(job: Job) -> Solution:
     """The iteration leads while it is quick, so that the fixed point tends to be one that attracts.
 
     Among a family it leads to the end, since Newton's method would find another member.

@@ -23,7 +23,7 @@ from fdiff._solve.progress import progress_bar
 from fdiff._solve.solution import SolveInfo, Tools
 from fdiff._solve.solve import Solve
 from fdiff._solve.tolerance import Tolerance
-from fdiff._solve.value import attached, optimal_value
+from fdiff._solve.value import Optimum, attached
 from fdiff._tracing.refusals import restated
 from fdiff._tracing.sites import call_site
 from fdiff._tracing.trees import PyTree, is_concrete
@@ -210,7 +210,8 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
 
         if name in VALUES:
             found = solve(*jax.lax.stop_gradient((problem, start, tools)))
-            first = optimal_value(solve, problem, found, tools) * (-1 if name in MAXIMA else 1)
+            optimum = Optimum(attached(solve), site=solve.site)
+            first = optimum(problem, found, tools) * (-1 if name in MAXIMA else 1)
             if get("has_aux") or get("multipliers"):
                 found = attached(solve)(problem, found, tools)
         else:

@@ -45,9 +45,8 @@ def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
     join = lambda v, last: v and v.join(last)
     longer = lambda units, unit: Scaling(*(join(v, s.full(unit)) for v in units))
     if isinstance(known := found.factors, Conditioning):
-        known = Conditioning(
-            longer(known.balanced, 1), longer(known.natural, jnp.inf), known.number
-        )
+        units = longer(known.balanced, 1), longer(known.natural, jnp.inf)
+        known = Conditioning(*units, known.number)
     side = join(found.side, s.full(0, jnp.int8))
     return found._replace(z=join(found.z, s), side=side, factors=known)
 

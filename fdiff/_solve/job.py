@@ -12,7 +12,7 @@ from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.walker import contains
 from fdiff._linalg.vector import Vector
 from fdiff._solve.problem import Problem, static
-from fdiff._solve.solution import Tools
+from fdiff._solve.solution import Solution, Tools
 from fdiff._solve.tolerance import ZERO, Tolerance
 
 
@@ -73,38 +73,7 @@ class Dependence(NamedTuple):
     weights: Vector
 
 
-class Ending(NamedTuple):
-    # The unknowns, followed by the multipliers of the constraints.
-    z: Any
-    # The status says this too, but XLA can drop the diagnosis if only this is used.
-    converged: Array
-    status: Array
-    # Whether the answer has a derivative.
-    regular: Array
-    steps: Array
-    residual: Array
-    # The last point evaluated, at which a failure can be replayed.
-    trial: Any
-    # Like `z`, and the least `rtol` that it would meet.
-    error: Any
-    accuracy: Array
-    # -1 or 1 where a lower or upper bound holds a component.
-    side: Any = None
-    # For the derivative: a dense solve's factors, or what is known of another's operator.
-    factors: Any = None
-    # The residuals of a sum of squares, less what is only the rounding of `z`.
-    leftover: Any = None
-    # Only with `side`: whether a constraint is weakly active.
-    touches: Any = None
-    # Only for an optimum with `eq` or `ineq`.
-    dependence: Any = None
-    # Whether the Jacobian of several unknowns is singular.
-    singular: Any = None
-    # Only if the factors are an operator's: whether there is one solution nearby.
-    isolated: Any = None
-
-
-def failed(end: Ending, wrong: Array, status: Any) -> Ending:
+def failed(end: Solution, wrong: Array, status: Any) -> Solution:
     """With this `status`, if it has converged and is `wrong`."""
     status = jnp.where(end.converged & wrong, status, end.status).astype(jnp.int32)
     return end._replace(converged=end.converged & ~wrong, status=status)

@@ -107,12 +107,8 @@ def _advice(
 
 
 def _ran_off(start: Vector, found: Solution) -> Iterator[str]:
-    lost = int(found.status) in (
-        Status.STALLED,
-        Status.MAX_STEPS,
-        Status.SINGULAR,
-        Status.NON_FINITE,
-    )
+    named = Status.WRONG_CURVATURE, Status.INNER_FAILED, Status.INFEASIBLE, Status.UNBOUNDED
+    lost = int(found.status) not in named
     size = float(found.trial.largest())
     if lost and found.accuracy > 1 and size > _FAR * max(float(start.largest()), 1):
         yield (
@@ -138,21 +134,18 @@ def _singular(
             "The function is flat there: this is a multiple root, a flat optimum, or a plateau "
             "with no solution on it. If the search has strayed, start nearer or add a penalty."
         )
-    remedies = ["If any such point will do, pass isolated=False; to pick one of a family, pass eq."]
+    remedy = "If any such point will do, pass isolated=False; to pick one of a family, pass eq."
     if not solve.isolated:
-        remedies = [
-            "The residual is above its rounding. If f is noisy, pass an rtol that covers it."
-        ]
+        remedy = "The residual is above its rounding. If f is noisy, pass an rtol that covers it."
     number = "" if weak is None else f", with a condition number of {weak.condition:.0e}"
     unique = weak is not None and not weak.flat and weak.condition * solve.tolerance.eps < _RANK
     cause = f"It may be only ill-conditioned{number * bool(unique)}: {_better_conditioned(found)}."
-    yield from [cause, *remedies] if unique else [*remedies, cause]
+    yield from [cause, remedy] if unique else [remedy, cause]
 
 
 def _better_conditioned(found: Solution) -> str:
-    wider = (
-        "use float64" if found.z.dtype != np.float64 else "reformulate, as float64 is not enough"
-    )
+    is_widest = found.z.dtype == np.float64
+    wider = "reformulate, as float64 is not enough" if is_widest else "use float64"
     return f"centre and scale the data so that no unknown nearly repeats the others, or {wider}"
 
 

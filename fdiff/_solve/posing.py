@@ -21,15 +21,9 @@ from fdiff._tracing.trees import Frame, PyTree, is_array, is_concrete, is_inexac
 
 # Solver -> the kind of problem that it poses.
 KINDS = {
-    "root": "root",
-    "linalg.solve": "root",
-    "fixed_point": "root",
+    **dict.fromkeys(("root", "linalg.solve", "fixed_point", "complementarity"), "root"),
+    **dict.fromkeys(("argmin", "argmax", "min_value", "max_value"), "minimum"),
     "stationary": "stationary",
-    "argmin": "minimum",
-    "argmax": "minimum",
-    "min_value": "minimum",
-    "max_value": "minimum",
-    "complementarity": "root",
     "least_squares": "squares",
 }
 VALUES = ("min_value", "max_value")
@@ -72,10 +66,8 @@ class Layout:
 
     def adopt(self, dtype: Any) -> bool:
         """Give Python scalars this dtype; whether that changed any."""
-        before, self.dtypes = (
-            self.dtypes,
-            [dtype if w else d for d, w in zip(self.dtypes, self.weak)],
-        )
+        before = self.dtypes
+        self.dtypes = [dtype if weak else own for own, weak in zip(before, self.weak)]
         self.weak = [False] * len(self.weak)
         return before != self.dtypes
 

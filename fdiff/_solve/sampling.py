@@ -19,31 +19,22 @@ def sampler(problem: Problem, f: Closure, draws: int) -> Callable[[Array, Array]
 
     def sample(z: Array, tangents: Array) -> Array:
         noises = np.pad(pools(draws, z.dtype), ((len(tangents), 0), (0, 0)))
-        moves = jnp.pad(tangents, ((0, draws), (0, 0)))
-        pool = jnp.zeros_like(z, shape=noises.shape[1:])
-        r, pushed = problem.along(lambda z, pool: shaken(f, pool, z), (z, pool), (moves, noises))
-        return jnp.concatenate([r[None], pushed])
+        r, rows = sampled(problem, f, z, jnp.pad(tangents, ((0, draws), (0, 0))), noises)
+        return jnp.concatenate([r[None], rows])
 
     return sample
 
 
-def vector_sampler(problem: Problem, f: Closure) -> Callable[[Vector, Vector, Any], tuple]:
-    """`(z, tangents, noises) -> (f(z), rows)`, for `Vector`s.
-
-    Each row is the Jacobian times a tangent, plus the draw of error for that row of `noises`.
-    """
-
-    def sample(z: Vector, tangents: Vector, noises: Any) -> tuple[Vector, Vector]:
-        pool = jnp.zeros(noises.shape[1:], z.dtype)
-        return problem.along(lambda z, pool: shaken(f, pool, z), (z, pool), (tangents, noises))
-
-    return sample
+def sampled(problem: Problem, f: Closure, z: Any, tangents: Any, noises: Any) -> tuple:
+    """`f(z)`, and rows: its Jacobian times each tangent, plus the error for that row of noises."""
+    pool = jnp.zeros(noises.shape[1:], z.dtype)
+    return problem.along(lambda z, pool: shaken(f, pool, z), (z, pool), (tangents, noises))
 
 
 def with_noise(problem: Problem, f: Closure, x: Vector, draws: int) -> tuple[Vector, Vector]:
     """`f(x)`, and the size of its rounding error."""
     still = x.map(lambda x: jnp.stack([x * 0] * draws))
-    r, rows = vector_sampler(problem, f)(x, still, pools(draws, x.dtype))
+    r, rows = sampled(problem, f, x, still, pools(draws, x.dtype))
     return r, rows.map(lambda rows: abs(rows).max(0))
 
 

@@ -20,9 +20,10 @@ from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import HASTY, NESTED, REACH, SCALAR, Certificate, Effort, Evidence
-from fdiff._solve.job import Ending, Job, failed, status_of
+from fdiff._solve.job import Job, failed, status_of
 from fdiff._solve.plateau import is_lowest
 from fdiff._solve.problem import Box
+from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import NEGLIGIBLE, PLAIN_STEPS, ROUNDINGS, ZERO, Tolerance
 from fdiff._tracing.closures import stage
 
@@ -156,18 +157,12 @@ def _after(rules: _Rules, box: Box, x0: Array, most: Array, s: _State, new: Poin
     # A slope that has overflowed would make any residual look like rounding.
     known = lambda v: lax.select(lax.abs(v) == jnp.inf, lax.full_like(v, 0), v)
     new = new._replace(slope=known(new.slope), noise=once(known(new.noise), s.steps))
-    flags = lax.select(
-        s.phase <= _NEAR,
-        _searched(rules, box, x0, most, s, new),
-        _flanked(rules, box, most, s, new),
-    )
-    flags = once(flags, s.steps)
+    searched, flanked = _searched(rules, box, x0, most, s, new), _flanked(rules, box, most, s, new)
+    flags = once(lax.select(s.phase <= _NEAR, searched, flanked), s.steps)
     decided, other = s._replace(flags=flags), choose(s.phase <= _NEAR, new, s.other)
     at, other = choose(decided.has(_MOVED), (new, s.at), (s.at, other))
-    wall, other = (
-        lax.select(decided.has(_WALLED), other.x, s.wall),
-        other._replace(value=s.other.value),
-    )
+    wall = lax.select(decided.has(_WALLED), other.x, s.wall)
+    other = other._replace(value=s.other.value)
     return _State(at, other, wall, flags, s.steps + ((s.phase == _SEARCH) | decided.has(_MOVED)))
 
 
@@ -254,7 +249,7 @@ def _certify(rules: _Rules, x0: Array, at: Point, probe: Point) -> Certificate:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _ending(rules: _Rules, isolated: bool, box: Box, x0: Array, most: Array, s: _State) -> Ending:
+def _ending(rules: _Rules, isolated: bool, box: Box, x0: Array, most: Array, s: _State) -> Solution:
     at, other = s.at, s.other
     verdict, size, grain = _certify(rules, x0, at, other), lax.abs(at.r), rules.grain(at.x, x0)
     grade = once(verdict.converged.astype(jnp.int32) + verdict.regular, s.steps)
@@ -282,7 +277,7 @@ def _ending(rules: _Rules, isolated: bool, box: Box, x0: Array, most: Array, s: 
     )
     accuracy = jnp.where(verdict.isolated, verdict.accuracy, jnp.inf)
     parts = regular, s.steps, size, lax.select(broken, other.x, at.x), error, accuracy, side
-    return Ending(x, converged & finite, status, *parts, touches=touches)
+    return Solution(x, converged & finite, status, *parts, touches=touches)
 
 
 def _evaluator(job: Job, draws: int) -> Callable[[Array], Point]:
@@ -296,12 +291,9 @@ def _evaluator(job: Job, draws: int) -> Callable[[Array], Point]:
     return lambda x: Point(x, *sample(x))
 
 
-def _guarded(job: Job) -> Ending:
-    effort = NESTED if job.is_nest else SCALAR
-    rules, box = (
-        _Rules(job.tolerance, job.problem.minimises, effort, job.radius is None),
-        job.problem.box,
-    )
+def _guarded(job: Job) -> Solution:
+    effort, box = NESTED if job.is_nest else SCALAR, job.problem.box
+    rules = _Rules(job.tolerance, job.problem.minimises, effort, job.radius is None)
     (x0,), (start,), evaluate = job.origin.leaves, job.start.leaves, _evaluator(job, effort.draws)
 
     def advance(s: _State) -> _State:
@@ -355,7 +347,7 @@ def _plain(job: Job) -> tuple[Array, Array]:
     return x, steps
 
 
-def _hasty(job: Job) -> Ending:
+def _hasty(job: Job) -> Solution:
     """Plain steps and the certificate. The lanes that it refuses get the whole search."""
     rules, (x0,) = _Rules(job.tolerance, job.problem.minimises, HASTY), job.origin.leaves
     x, steps = _plain(job)
@@ -366,10 +358,10 @@ def _hasty(job: Job) -> Ending:
     yes = verdict.regular & (lax.abs(verdict.x - x) <= job.tolerance.aim(x, lax.abs(x0)))
     status = jnp.int32(Status.CONVERGED)
     parts = yes, steps, lax.abs(at.r), x, verdict.error, verdict.accuracy
-    return where_needed(~yes, _guarded, job, Ending(verdict.x, yes, status, *parts))
+    return where_needed(~yes, _guarded, job, Solution(verdict.x, yes, status, *parts))
 
 
-def scalar(job: Job) -> Ending:
+def scalar(job: Job) -> Solution:
     hasty = job.wide and job.problem.box.absent and job.radius is None and not job.is_nest
     end = (_hasty if hasty else _guarded)(job)
     one = lambda x: None if x is None else Vector([x])

@@ -10,7 +10,6 @@ from fdiff._compile import Construct
 from fdiff._compile.flaw import Flaw
 from fdiff._errors import NotDifferentiableError
 from fdiff._linalg.operator import Operator
-from fdiff._linalg.vector import Vector
 from fdiff._solve.tolerance import Tolerance
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.info import Info
@@ -30,9 +29,8 @@ class Settings(Construct):
 
     def undefined(self, x: Any, *masks: Any, raises: bool = False) -> Array:
         """Zero, but NaN from order `k` of its derivatives in `x` on where the `k`th mask holds."""
-        return Flaw(_no_derivative, (self.name, self.isolated), site=self.site, raises=raises)(
-            x, *masks
-        )
+        flaw = Flaw(_no_derivative, (self.name, self.isolated), site=self.site, raises=raises)
+        return flaw(x, *masks)
 
 
 def _no_derivative(site: str, name: str, isolated: bool) -> Exception:
@@ -62,27 +60,41 @@ class Tools(NamedTuple):
 
 
 class Solution(NamedTuple):
+    """Where a search has ended, and what the certificate says of that."""
+
     # The unknowns, followed by the multipliers of the constraints.
-    z: Vector
-    side: Vector | None
-    # Whether the answer is returned and differentiated; with `check=False`, converged or not.
-    usable: Array
-    regular: Array
-    singular: Array
+    z: Any
+    # The status says this too, but XLA can drop the diagnosis if only this is used.
+    converged: Array
     status: Array
+    # Whether the answer has a derivative.
+    regular: Array
     steps: Array
     residual: Array
-    trial: Vector
+    # The last point evaluated, at which a failure can be replayed.
+    trial: Any
+    # Like `z`, and the least `rtol` that it would meet.
     error: Any
     accuracy: Array
-    # A dense solve's factors, or what is known of another's operator.
-    factors: Any
+    # -1 or 1 where a lower or upper bound holds a component.
+    side: Any = None
+    # For the derivative: a dense solve's factors, or what is known of another's operator.
+    factors: Any = None
     # The residuals of a sum of squares, less what is only the rounding of `z`.
-    leftover: Any
+    leftover: Any = None
     # Only with `side`: whether a constraint is weakly active.
-    touches: Any
+    touches: Any = None
     # Only for an optimum with `eq` or `ineq`.
-    dependence: Any
+    dependence: Any = None
+    # Whether the Jacobian of several unknowns is singular.
+    singular: Any = None
+    # Only if the factors are an operator's: whether there is one solution nearby.
+    isolated: Any = None
+
+    @property
+    def usable(self) -> Array:
+        """With `check=False`, a solve takes any finite answer for converged."""
+        return self.converged
 
 
 @jax.tree_util.register_dataclass

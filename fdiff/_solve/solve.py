@@ -19,7 +19,7 @@ from fdiff._linalg.vector import Vector
 from fdiff._solve import core, implicit, messages
 from fdiff._solve.certificate import THOROUGH
 from fdiff._solve.dense.equations import factors_like
-from fdiff._solve.job import Dependence, Ending, Job
+from fdiff._solve.job import Dependence, Job
 from fdiff._solve.posing import VALUES
 from fdiff._solve.problem import Problem, free
 from fdiff._solve.solution import Settings, Solution, Tools
@@ -42,11 +42,8 @@ class Solve(Settings):
 
     def is_nest(self, problem: Problem, *rest: object) -> bool:  # type: ignore[override]
         scalar = all(x.shape == () for x in jax.tree.leaves((problem, rest)))
-        return (
-            scalar
-            and self.method == "newton"
-            and contains(problem.f.program.jaxpr, {construct_p.name})
-        )
+        nests = scalar and self.method == "newton"
+        return nests and contains(problem.f.program.jaxpr, {construct_p.name})
 
     def run(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         end = self._ending(problem, start, tools)
@@ -61,26 +58,24 @@ class Solve(Settings):
         usable = end.converged if self.check else end.status != Status.NON_FINITE
         # The last step was taken after the last evaluation.
         exact = lambda: free(side, problem.condition(z, side), 0).largest()
-        return Solution(
-            z if self.full_output else choose(usable, z, z.full(jnp.nan)),
+        if end.isolated is not None:  # An estimate of the error holds only for an isolated answer.
+            unknown = lambda e: jnp.where(end.isolated, e, jnp.inf)
+            end = end._replace(error=end.error.map(unknown), accuracy=unknown(end.accuracy))
+        return end._replace(
+            z=z if self.full_output else choose(usable, z, z.full(jnp.nan)),
             # A failure must not be pinned to a bound. The step of `prox` is held in any case.
-            side if problem.prox else side and side * usable,
-            usable,
-            regular,
-            end.singular,
-            self._status(problem, start, end),
-            end.steps,
-            exact() if self.full_output else end.residual,
-            end.trial,
-            end.error.map(lambda e: jnp.where(e >= 0, e, jnp.inf)),
-            end.accuracy,
-            end.factors,
-            end.leftover if self.check else None,
-            touches,
-            end.dependence,
+            side=side if problem.prox else side and side * usable,
+            converged=usable,
+            regular=regular,
+            status=self._status(problem, start, end),
+            residual=exact() if self.full_output else end.residual,
+            error=end.error.map(lambda e: jnp.where(e >= 0, e, jnp.inf)),
+            leftover=end.leftover if self.check else None,
+            touches=touches,
+            isolated=None,
         )
 
-    def _status(self, problem: Problem, start: Vector, end: Ending) -> Array:
+    def _status(self, problem: Problem, start: Vector, end: Solution) -> Array:
         """With the causes that no method looks for."""
         status = end.status
         if problem.minimises and problem.is_plain:
@@ -97,7 +92,7 @@ class Solve(Settings):
         """An optimal value needs no unique optimum."""
         return self.isolated and self.name not in VALUES
 
-    def _ending(self, problem: Problem, start: Vector, tools: Tools) -> Ending:
+    def _ending(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
         start, judged = problem.box.clip(start), self.check or self.full_output
         given = problem, start, start, jnp.int32(self.max_steps), None, tools, self.tolerance
         wide = self.wide and not tools.progress
@@ -114,13 +109,10 @@ class Solve(Settings):
         if core.keeps_factors(self.method, tools):
             factors = factors_like(problem, z, self.check, self._needs_isolation)
         lifts = self.check and implicit.is_lifted(problem, tools.form)
-        extras = (
-            problem.f.result if lifts else None,
-            flag if held else None,
-            Dependence(flag, z) if problem.minimises and problem.is_constrained else None,
-        )
-        found = z, side, flag, flag, flag, count, count, number, start, z, number, factors
-        return Solution(*found, *extras)
+        extras = problem.f.result if lifts else None, flag if held else None
+        dependence = Dependence(flag, z) if problem.minimises and problem.is_constrained else None
+        found = z, flag, count, flag, count, number, start, z, number, side, factors
+        return Solution(*found, *extras, dependence, singular=flag)
 
     def uncertainty(self, outs: Solution) -> Solution:  # type: ignore[override]
         typical = lambda e: jnp.where(e < jnp.inf, e * (1 / THOROUGH.margin), 0)

@@ -88,7 +88,3 @@ def _is_kink(solve: Settings, problem: Problem, found: Solution) -> Array:
 
 def attached(solve: Solve) -> Attached:
     return Attached(**{field.name: getattr(solve, field.name) for field in fields(solve)})
-
-
-def optimal_value(solve: Solve, problem: Problem, found: Solution, tools: Tools) -> Array:
-    return Optimum(attached(solve), site=solve.site)(problem, found, tools)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from fdiff._linalg.factors import inverse_of, qr
+from fdiff._linalg.factors import inverse_of, triangle
 
 
 @pytest.mark.parametrize("n", [1, 3, 6, 7])
@@ -18,10 +18,8 @@ def test_a_batch_of_solves(n, definite):
     assert not np.isfinite(solve(-a if definite else 0 * a, b)).any()
 
 
-def test_a_batch_of_ill_conditioned_and_deficient_columns():
-    a = np.stack([np.vander(np.linspace(1, 1.1, 9), 5) * unit for unit in (1e-200, 1, 1e200)])
-    a[1, :, 2] = 0
-    q, r = jax.jit(jax.vmap(qr))(a)
-    assert_allclose(q @ r, a, rtol=1e-13)
-    assert_allclose(q[0].T @ q[0], np.eye(5), atol=1e-14)
+def test_a_batch_of_ill_conditioned_least_squares():
+    a = np.stack([np.vander(np.linspace(1, 1.1, 9), 5) * unit for unit in (1e-100, 1, 1e100)])
+    r, along = jax.jit(jax.vmap(triangle))(a, a @ np.arange(1, 6))
     assert_allclose(r, np.triu(r))
+    assert_allclose(np.linalg.solve(r, along[..., None])[..., 0], [np.arange(1, 6)] * 3, rtol=1e-6)

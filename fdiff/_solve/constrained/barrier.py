@@ -21,6 +21,7 @@ from fdiff._device.mesh import iterate
 from fdiff._linalg import scaling
 from fdiff._linalg.dense import Dense, columns_of
 from fdiff._linalg.operator import EVERY_DIRECTION, Goal, Operator, Scaling
+from fdiff._linalg.reductions import largest
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.job import Job
 from fdiff._solve.problem import Problem
@@ -38,12 +39,6 @@ _SOFTEST = 1e-4
 _CORRECTIONS, _LEFT = 40, 1e-2
 # A constraint that resists the step less than this, beside the proximal term, repeats the others.
 _DEPENDENT = 1e-4
-
-_times = partial(jnp.dot, precision=jax.lax.Precision.HIGHEST)
-
-
-def largest(x: Array) -> Array:
-    return Vector([x]).largest()
 
 
 def row_sizes(matvec: Callable, columns: Array) -> Array:
@@ -137,7 +132,8 @@ class Program(NamedTuple):
         y, matvec, aux = self.problem.linearized(f, self.like.unravel(x))
         if isinstance(self.form, Dense):
             # The user's code is then compiled once, however many products follow.
-            return y.ravel(), partial(_times, columns_of(matvec, self.like)), aux
+            matrix = columns_of(matvec, self.like)
+            return y.ravel(), partial(jnp.dot, matrix, precision="highest"), aux
         return y.ravel(), lambda v: matvec(self.like.unravel(v)).ravel(), aux
 
     def jacobian(self, x: Array) -> tuple[Array, Callable, Callable]:
@@ -167,9 +163,8 @@ class Program(NamedTuple):
 
         operator = self.form.of(whole, like)
         units = scaling.symmetric(operator, Scaling.symmetric(like))
-        inverse = operator.factor(
-            units, Vector([held + jnp.full_like(unit, _ROUNDINGS * eps)]), True
-        )
+        shift = Vector([held + jnp.full_like(unit, _ROUNDINGS * eps)])
+        inverse = operator.factor(units, shift, True)
         goal = Goal(min(self.softness * _LEFT, EVERY_DIRECTION / unit.size**0.5), like * 0)
 
         def solve(b: Array) -> Array:

@@ -17,7 +17,8 @@ from fdiff._errors import Status
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.constrained.barrier import amplitude, balanced, row_sizes
 from fdiff._solve.constrained.normal import Blunting, NormalMap, concluded, unfinished
-from fdiff._solve.job import Ending, Job, failed
+from fdiff._solve.job import Job, failed
+from fdiff._solve.solution import Solution
 
 # The corners' radius in each round, in units of the unknowns. A round without one may end it all.
 _RADII = (0, 1, 0.3, 0.1, 0.01, 1e-3, 0, 10, 3, 1, 1, 0.3, 0.3, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)
@@ -29,12 +30,12 @@ _STEPS = 40
 
 class _Round(NamedTuple):
     u: Vector
-    end: Ending
+    end: Solution
     number: Array
     ended: Array
 
 
-def complementary(job: Job) -> Ending:
+def complementary(job: Job) -> Solution:
     start = job.start
     problem, (lower, upper) = job.problem, job.problem.box.closed(start)
     x0, width = start.ravel(), (upper - lower).ravel()
@@ -67,9 +68,8 @@ def complementary(job: Job) -> Ending:
         # The root of a rounded map is no answer. Nor is a place where an equation has underflowed.
         there, slopes = linearized(end.z)
         faded = (there.ravel() == 0) & (row_sizes(slopes, flat) == 0) & (sizes > 0) & (s.number > 0)
-        end = failed(end, (radius > 0) | faded.any(), Status.STALLED)._replace(
-            steps=used + end.steps
-        )
+        end = failed(end, (radius > 0) | faded.any(), Status.STALLED)
+        end = end._replace(steps=used + end.steps)
         ended = end.converged | (end.steps >= job.max_steps) | last
         return _Round(choose((radius == 0) | ~u.finite(), first, u), end, s.number + 1, ended)
 

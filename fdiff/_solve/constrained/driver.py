@@ -18,15 +18,17 @@ from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg.dense import Dense
 from fdiff._linalg.operator import Goal
+from fdiff._linalg.reductions import largest
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.constrained import interior
-from fdiff._solve.constrained.barrier import Program, amplitude, largest
+from fdiff._solve.constrained.barrier import Program, amplitude
 from fdiff._solve.constrained.interior import State
 from fdiff._solve.constrained.normal import NormalMap, concluded, if_accurate, unfinished
 from fdiff._solve.constrained.quadratic import is_quadratic, quadratic
 from fdiff._solve.dense.equations import NULL
-from fdiff._solve.job import Dependence, Ending, Job, failed
+from fdiff._solve.job import Dependence, Job, failed
 from fdiff._solve.problem import free, masked
+from fdiff._solve.solution import Solution
 from fdiff._tracing.scattered import scattered
 
 # The barrier at which Newton's method is first tried is eps to this power, but no more than the
@@ -53,7 +55,7 @@ _TAKES_PART = 0.6
 
 class _Round(NamedTuple):
     search: State
-    end: Ending
+    end: Solution
     # The unknowns at whose bound the gradient is not finite, as that of `x log x` at 0.
     open: Array
     attempts: Array
@@ -61,7 +63,7 @@ class _Round(NamedTuple):
     ended: Array
 
 
-def constrained(job: Job) -> Ending:
+def constrained(job: Job) -> Solution:
     """The ending's vectors, but for `trial`, hold the multipliers after the unknowns."""
     hasty = job.wide and isinstance(job.tools.form, Dense) and not job.is_nest
     if not (hasty and is_quadratic(job.problem, job.start)):
@@ -70,7 +72,7 @@ def constrained(job: Job) -> Ending:
     return where_needed(~end.regular, _attempts, job, end)
 
 
-def _attempts(job: Job) -> Ending:
+def _attempts(job: Job) -> Solution:
     start, program, none = job.start, Program.of(job), jnp.int32(0)
     x, y = start.ravel(), jnp.zeros(program.slack.size, start.dtype)
     condition = lambda z: (job.problem.condition(z, None), None)
@@ -161,7 +163,7 @@ def _normal_map(program: Program, s: State) -> tuple[NormalMap, Vector]:
     return normal, program.joined(jnp.where(held, bound + force / slope, x), y)
 
 
-def _unfinished(job: Job, program: Program, s: State) -> Ending:
+def _unfinished(job: Job, program: Program, s: State) -> Solution:
     normal, u = _normal_map(program, s)
     z = program.joined(s.at.x, normal.point(u).ravel()[s.at.x.size :])
     causes = {
@@ -173,14 +175,13 @@ def _unfinished(job: Job, program: Program, s: State) -> Ending:
     end, no = unfinished(job, z, status), jnp.zeros((), bool)
     known = end.factors._replace(balanced=end.factors.balanced._replace(columns=normal.columns))
     found = {"side": normal.side(u), "trial": job.problem.unknowns(z), "factors": known}
-    return end._replace(
-        residual=largest(s.at.residual), touches=no, dependence=Dependence(no, z * 0), **found
-    )
+    end = end._replace(residual=largest(s.at.residual), touches=no, **found)
+    return end._replace(dependence=Dependence(no, z * 0))
 
 
 def _finished(
     job: Job, program: Program, s: State, open: Array, undamped: Array
-) -> tuple[Ending, Array]:
+) -> tuple[Solution, Array]:
     """The ending, and the unknowns that prove to be open."""
     problem, (normal, u), count = job.problem, _normal_map(program, s), s.at.x.size
     opened = program.joined(open, jnp.zeros_like(s.y, bool))
@@ -242,7 +243,7 @@ def _is_inflection(
     return jax.vmap(falls)(jnp.array([-distance, distance], x.dtype)).any()
 
 
-def _dependence(job: Job, end: Ending, matvec: Callable) -> Dependence:
+def _dependence(job: Job, end: Solution, matvec: Callable) -> Dependence:
     """From a sample of the null space, found by inverse iteration."""
     assert job.tools.form is not None
     problem, side, units, z = job.problem, end.side, end.factors.balanced, end.z

@@ -13,8 +13,9 @@ from jax import Array
 
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
+from fdiff._linalg.reductions import largest
 from fdiff._linalg.vector import Vector, nonzero
-from fdiff._solve.constrained.barrier import Program, System, balanced, largest, row_sizes
+from fdiff._solve.constrained.barrier import Program, System, balanced, row_sizes
 from fdiff._solve.constrained.linesearch import (
     MOST_CLOSED,
     Direction,
@@ -132,14 +133,11 @@ def begin(program: Program, x: Array, steps: Array, size: Array, warm: bool = Fa
     x = jnp.clip(x, lower + push, upper - push)
     zero, rows = jnp.zeros((), x.dtype), jnp.ones(program.slack.size, x.dtype)
     gaps = jnp.where(program.present, jnp.concatenate([x - lower, upper - x, rows]), 1)
-    at, units = (
-        Point(x, gaps, zero, rows * 0),
-        Units(base, rows, zero + 1, base, zero + 1, zero, gaps, gaps),
-    )
+    at = Point(x, gaps, zero, rows * 0)
+    units = Units(base, rows, zero + 1, base, zero + 1, zero, gaps, gaps)
     progress = Filter.empty(zero), zero, zero, (zero, zero), zero > 0, zero > 0, jnp.asarray(warm)
-    return State(
-        at, rows * 0, gaps, units, zero, *progress, jnp.int32(0), steps, jnp.int32(STARTING)
-    )
+    counts = jnp.int32(0), steps, jnp.int32(STARTING)
+    return State(at, rows * 0, gaps, units, zero, *progress, *counts)
 
 
 def run(job: Job, program: Program, start: State, level: Array, last: Array) -> State:
@@ -198,9 +196,8 @@ def _measured(job: Job, program: Program, s: State, local: Local) -> tuple[State
     first = choose(starting, (base, nonzero(size)), (s.units.first_base, s.units.first_size))
     size = jnp.where(restoring, s.units.size, jnp.maximum(size, first[1] * eps**2))
     size = jnp.where(starting, first[1], size)
-    barrier = jnp.where(
-        starting, jnp.where(s.warm, program.softness, _FIRST_BARRIER) * size, s.barrier
-    )
+    first_barrier = jnp.where(s.warm, program.softness, _FIRST_BARRIER) * size
+    barrier = jnp.where(starting, first_barrier, s.barrier)
     # A barrier that the value has outgrown would jam the search against its bounds.
     needed = (s.at.objective < s.units.first_value) | (largest(s.at.residual / rows) > _PUSH)
     outgrown = drifted & (reach > 1) & needed
@@ -216,13 +213,11 @@ def _measured(job: Job, program: Program, s: State, local: Local) -> tuple[State
     z = jnp.where(s.phase <= ESTIMATING, barrier / gaps, s.z)
     share = jnp.clip(1 - barrier / size, MOST_CLOSED, 1 - eps**0.5)
     value = jnp.where(starting, local.value, s.units.first_value)
-    room = jnp.maximum(gaps, jnp.concatenate([base, base, rows])) * (
-        1 + largest(at.residual / rows)
-    )
+    violation = largest(at.residual / rows)
+    room = jnp.maximum(gaps, jnp.concatenate([base, base, rows])) * (1 + violation)
     first_room = jnp.where(starting, room * _ROOM, s.units.first_room)
-    room = jnp.where(
-        anew, first_room * (1 + jnp.fmax(value - objective, 0) / first[1]), s.units.room
-    )
+    fall = jnp.fmax(value - objective, 0) / first[1]
+    room = jnp.where(anew, first_room * (1 + fall), s.units.room)
     damping = jnp.where(program.one_sided, 1 / room, 0)
     search = Search(program, unit, rows, size, damping, barrier, restoring, share, eps)
     known = choose(anew, Filter.empty(search.violation(at)), s.known)
@@ -319,11 +314,8 @@ def _tested(search: Search, s: State, found: Found) -> State:
     step, gaps, present = found.direction, s.at.gaps, search.program.present
     z = jnp.where(present, (s.barrier - s.z * step.gaps) / gaps, 0)
     unit = jnp.concatenate([search.unit, search.unit, search.rows])
-    misses = (
-        step.x / search.unit,
-        s.at.residual / search.rows,
-        jnp.minimum(z, 0) * unit / search.size,
-    )
+    pulling = jnp.minimum(z, 0) * unit / search.size
+    misses = step.x / search.unit, s.at.residual / search.rows, pulling
     phase = jnp.where(largest(jnp.concatenate(misses)) <= _WARM, ARRIVED, STALLED)
     return s._replace(y=step.y, z=jnp.maximum(z, 0), phase=phase.astype(s.phase.dtype))
 
@@ -336,9 +328,8 @@ def _multipliers(search: Search, s: State, found: Found, sound: Array) -> tuple[
     z = s.z + to_boundary(s.z, dz, search.share) * dz
     z = jnp.clip(z, barrier / new.gaps / _SPREAD, barrier / new.gaps * _SPREAD)
     tame = sound & (largest(step.y * search.rows) <= _WILD * search.size)
-    y = jnp.where(
-        sound & ~estimating, s.y + step.y * jnp.where(found.accepted, found.length, 1), s.y
-    )
+    length = jnp.where(found.accepted, found.length, 1)
+    y = jnp.where(sound & ~estimating, s.y + step.y * length, s.y)
     return jnp.where(estimating & tame, step.y, y), z
 
 

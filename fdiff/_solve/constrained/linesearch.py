@@ -8,7 +8,8 @@ from jax import Array
 
 from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
-from fdiff._solve.constrained.barrier import Program, largest
+from fdiff._linalg.reductions import largest
+from fdiff._solve.constrained.barrier import Program
 
 # The share of a gap that a step may close, until the barrier is low.
 MOST_CLOSED = 0.99
@@ -137,9 +138,8 @@ class Search(NamedTuple):
             armijo = after <= value + _ARMIJO * length * jnp.minimum(slope, 0) + noise
             either = worse < (1 - _MARGIN) * violation
             either |= after <= value - _MARGIN * violation * self.size + noise
-            good = jnp.where(descends, armijo, either) & known.admits(
-                worse - feasible, after - noise
-            )
+            admitted = known.admits(worse - feasible, after - noise)
+            good = jnp.where(descends, armijo, either) & admitted
             finite = jnp.isfinite(worse) & jnp.isfinite(after) & jnp.isfinite(new.objective)
             return jnp.where(self.restoring, armijo, good) & finite, descends | self.restoring
 

@@ -17,16 +17,22 @@ from fdiff._device.lanes import choose
 from fdiff._errors import Status
 from fdiff._linalg.operator import Scaling
 from fdiff._linalg.vector import Vector
-from fdiff._solve.job import Ending, Job, failed
-from fdiff._solve.large.driver import attempts, unexamined, with_honest_error
+from fdiff._solve.job import Job, failed
+from fdiff._solve.large.driver import attempts, unexamined
 from fdiff._solve.large.equations import Equations, Model
 from fdiff._solve.large.search import End
 from fdiff._solve.problem import Box, free
+from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import ZERO
 
 # A kink counts as met within these roundings, and within the answer's error as long as chance would
 # hardly ever come that near. In float32 it often would, and a batch would seldom have a gradient.
 _BLUR, _RARE = 16, 1e-9
+
+
+def on_vectors(f: Callable, tree: Any) -> Any:
+    is_vector = lambda node: isinstance(node, Vector)
+    return jax.tree.map(lambda v: f(v) if is_vector(v) else v, tree, is_leaf=is_vector)
 
 
 class Piecewise(Equations):
@@ -44,7 +50,7 @@ class Piecewise(Equations):
         self.problem, self.tolerance, self.form = job.problem, job.tolerance, job.tools.form
         self.like, self.residual, self.surplus = start, residual, False
         self.flattens = self.form.explicit and start.size > 1
-        flat = self._each(self._flat, (start, origin, box, laxity))
+        flat = on_vectors(self._flat, (start, origin, box, laxity))
         self.start, self.origin, self.box, self.laxity = flat
 
     def _flat(self, v: Vector) -> Vector:
@@ -52,10 +58,6 @@ class Piecewise(Equations):
 
     def _shaped(self, v: Vector) -> Vector:
         return self.like.unravel(v.leaves[0]) if self.flattens else v
-
-    def _each(self, f: Callable, tree: Any) -> Any:
-        is_vector = lambda node: isinstance(node, Vector)
-        return jax.tree.map(lambda v: f(v) if is_vector(v) else v, tree, is_leaf=is_vector)
 
     def admissible(self, z: Vector) -> Vector:
         return self.box.clip(z)
@@ -70,39 +72,38 @@ class Piecewise(Equations):
     def condition(self, at: Model) -> Callable[[Vector], Vector]:
         return lambda z: self._flat(self.residual(self._shaped(z), self._shaped(at.x)))
 
-    def solve(self, job: Job, undamped: Any = False) -> Ending:
+    def solve(self, job: Job, undamped: Any = False) -> Solution:
         """Any root will do here: the caller knows what of it must be unique."""
         end = attempts(replace(job, isolated=False, radius=None), self, False, undamped)
-        return self._each(self._shaped, end)
+        return on_vectors(self._shaped, end)
 
 
-def unfinished(job: Job, z: Vector, status: Any) -> Ending:
+def unfinished(job: Job, z: Vector, status: Any) -> Solution:
     """A failure at `z`, shaped like the ending of a `Piecewise`."""
     eq = Piecewise(job, lambda u, _: u, z, z, Box())
-    end = unexamined(
-        eq, End(eq.start, eq.unknown(), None, jnp.int32(0), eq.start, jnp.ones((), bool))
-    )
-    return eq._each(eq._shaped, end)._replace(status=jnp.asarray(status, jnp.int32))
+    start = End(eq.start, eq.unknown(), None, jnp.int32(0), eq.start, jnp.ones((), bool))
+    end = unexamined(eq, start)
+    return on_vectors(eq._shaped, end)._replace(status=jnp.asarray(status, jnp.int32))
 
 
-def if_accurate(job: Job, end: Ending) -> Ending:
+def if_accurate(job: Job, end: Solution) -> Solution:
     """The unknowns must be, even where the certificate has refused their multipliers."""
     excess = end.error - job.tolerance.floor(end.z, end.factors.natural.columns)
     vague = job.problem.unknowns(excess).exceeds(0) & ~end.regular
     return failed(end, vague & end.isolated & job.isolated, Status.STALLED)
 
 
-def concluded(job: Job, end: Ending) -> Ending:
+def concluded(job: Job, end: Solution) -> Solution:
     """After the last attempt: with what the user asked of isolation and of the steps."""
     end = failed(end, ~end.isolated & job.isolated, Status.SINGULAR)
     end = if_accurate(job, end)
     searching = (end.status == Status.STALLED) | (end.status == Status.MAX_STEPS)
     cause = jnp.where(end.steps >= job.max_steps, Status.MAX_STEPS, Status.STALLED)
     status = jnp.where(searching, cause, end.status).astype(jnp.int32)
-    return with_honest_error(end._replace(status=status))
+    return end._replace(status=status)
 
 
-def blur(job: Job, end: Ending) -> Vector:
+def blur(job: Job, end: Solution) -> Vector:
     """How near a kink the answer may lie before rounding could have put it on the wrong side."""
     unit = end.factors.natural.columns
     return unit * (_BLUR * job.tolerance.eps) + end.error.map(jnp.fmin, unit * _RARE)
@@ -167,7 +168,7 @@ class NormalMap(NamedTuple):
         open: Any = False,
         blunt: Blunting | None = None,
         undamped: Any = False,
-    ) -> tuple[Ending, Vector]:
+    ) -> tuple[Solution, Vector]:
         """The ending for the point, and `u`. A component that is `open` only nears its bounds."""
 
         def residual(scaled: Vector, anchor: Vector) -> Vector:
@@ -177,27 +178,24 @@ class NormalMap(NamedTuple):
             rows, pressure = self.condition(z), self.slope * (u - z)
             # Inside the box that is zero, without the rounding that its terms suggest.
             exact = free(self.side(anchor), u * 0, pressure)
-            pressure = (
-                exact if blunt is None else choose(blunt.radius.largest() > 0, pressure, exact)
-            )
-            if blunt is not None:
+            if blunt is None:
+                pressure = exact
+            else:
+                pressure = choose(blunt.radius.largest() > 0, pressure, exact)
                 rows += self.slope * (z - blunt.centre) * blunt.pull
             # An infinite slope into a bound is no obstacle.
             wall = rows.map(lambda r, p: jnp.isinf(r) & (r * p < 0), pressure)
             return wall.where(pressure - self.slope * (start - z), rows + pressure)
 
         limit = lambda side, far: side.map(lambda b, o: jnp.where(o, b, far), open) / self.columns
-        box = (
-            Box() if open is False else Box(limit(self.lower, -jnp.inf), limit(self.upper, jnp.inf))
-        )
+        ends = (self.lower, -jnp.inf), (self.upper, jnp.inf)
+        box = Box() if open is False else Box(*(limit(*end) for end in ends))
         # An equation's multiplier is a derivative, of the value, and need be no more accurate.
         ratio = job.tolerance.derivative / (job.tolerance.loose * ZERO)
-        laxity = self.slope.map(
-            lambda s, a: jnp.where((s < 0) & (a < 0), ratio, 1).astype(s.dtype), self.lower
-        )
-        end = Piecewise(job, residual, start / self.columns, origin, box, laxity).solve(
-            job, undamped
-        )
+        eased = lambda slope, lower: jnp.where((slope < 0) & (lower < 0), ratio, 1)
+        laxity = self.slope.map(lambda s, a: eased(s, a).astype(s.dtype), self.lower)
+        eq = Piecewise(job, residual, start / self.columns, origin, box, laxity)
+        end = eq.solve(job, undamped)
         plain = lambda units: Scaling(units.rows, units.columns * self.columns)
         known = end.factors
         known = known._replace(balanced=plain(known.balanced), natural=plain(known.natural))

@@ -16,9 +16,10 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import EVERY_DIRECTION, Goal, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.certificate import REACH
-from fdiff._solve.constrained.normal import Piecewise, blur, concluded, unfinished
-from fdiff._solve.job import Ending, Job, failed
+from fdiff._solve.constrained.normal import Piecewise, blur, concluded, on_vectors, unfinished
+from fdiff._solve.job import Job, failed
 from fdiff._solve.problem import Box
+from fdiff._solve.solution import Solution
 
 # A step that proves too long is cut by the first factor. Any other grows by the second.
 _CUT, _GROWTH = 0.5, 1.03
@@ -69,12 +70,9 @@ def _approach(job: Job, s: _State, level: Array, size: Array) -> _State:
 
     # Short steps may be a slow drift towards another active set. So each attempt doubles the work.
     fewest = 2 * s.steps
-    going = lambda s: (
-        ((s.change > level) | (s.steps < fewest) & (s.change > 0))
-        & (s.steps < job.max_steps)
-        & (s.t > 0)
-    )
-    return iterate(lambda s: going(s) & (s.x.largest() < size * eps**-2), advance, s)
+    unmet = lambda s: (s.change > level) | (s.steps < fewest) & (s.change > 0)
+    able = lambda s: (s.steps < job.max_steps) & (s.t > 0) & (s.x.largest() < size * eps**-2)
+    return iterate(lambda s: unmet(s) & able(s), advance, s)
 
 
 def _begin(job: Job, start: Vector, t: Array, steps: Array) -> _State:
@@ -86,12 +84,12 @@ def _begin(job: Job, start: Vector, t: Array, steps: Array) -> _State:
 
 class _Round(NamedTuple):
     search: _State
-    end: Ending
+    end: Solution
     attempts: Array
     ended: Array
 
 
-def proximal(job: Job) -> Ending:
+def proximal(job: Job) -> Solution:
     start = job.start
     problem, eps, size = job.problem, job.tolerance.eps, nonzero(start.largest())
     gradient, hessian, _ = problem.linearized(problem.evaluate, start)
@@ -105,9 +103,8 @@ def proximal(job: Job) -> Ending:
         arrived = found.change <= level
         # The step has grown since `v` was made.
         t_used = found.t / _GROWTH
-        status = jnp.where(
-            jnp.isnan(found.change) | ~(found.t > 0), Status.NON_FINITE, Status.STALLED
-        )
+        broken = jnp.isnan(found.change) | ~(found.t > 0)
+        status = jnp.where(broken, Status.NON_FINITE, Status.STALLED)
         status = jnp.where(found.x.largest() >= size * eps**-2, Status.UNBOUNDED, status)
         blank = _with_step(job, unfinished(job, found.v, status), t_used, no)
         end = when(arrived, lambda: _finished(job, found, t_used, size), blank)
@@ -123,12 +120,9 @@ def proximal(job: Job) -> Ending:
     return concluded(job, iterate(lambda s: ~s.ended, advance, first).end)
 
 
-def _with_step(job: Job, end: Ending, t: Array, touches: Array) -> Ending:
+def _with_step(job: Job, end: Solution, t: Array, touches: Array) -> Solution:
     """The ending for `v`, with `t` as one more unknown."""
-    is_vector = lambda node: isinstance(node, Vector)
-    longer = lambda tree, last: jax.tree.map(
-        lambda v: Vector([*v.leaves, last]) if is_vector(v) else v, tree, is_leaf=is_vector
-    )
+    longer = lambda tree, last: on_vectors(lambda v: Vector([*v.leaves, last]), tree)
     return end._replace(
         z=longer(end.z, t),
         error=longer(end.error, t * 0),
@@ -139,7 +133,7 @@ def _with_step(job: Job, end: Ending, t: Array, touches: Array) -> Ending:
     )
 
 
-def _finished(job: Job, s: _State, t: Array, size: Array) -> Ending:
+def _finished(job: Job, s: _State, t: Array, size: Array) -> Solution:
     problem, tolerance = job.problem, job.tolerance
     whole = lambda v: Vector([*v.leaves, t])
     residual = lambda v, _=None: problem.unknowns(problem.condition(whole(v), None))
@@ -152,9 +146,7 @@ def _finished(job: Job, s: _State, t: Array, size: Array) -> Ending:
     def jumps(offset: Vector) -> Array:
         """The slope of `prox` does where a component is about to enter or leave its active set."""
         sides = [slope(v + offset * sign)(v.scattered(2)) for sign in (-1, 1)]
-        return (sides[0] - sides[1]).exceeds(tolerance.near) | (sides[1] - sides[0]).exceeds(
-            tolerance.near
-        )
+        return abs(sides[0] - sides[1]).exceeds(tolerance.near)
 
     unit = end.factors.natural.columns
     reach = unit * (REACH * (end.error / unit).largest())
@@ -173,7 +165,6 @@ def _is_convex(job: Job, v: Vector, t: Array, slope: Any, jacobian: Any) -> Arra
     hessian, noise = lambda u: slope(jacobian(u)) * t, job.tolerance.eps**0.5
     form = job.tools.condensed
     assert form is not None
-    inverse = (
-        form.around(None).of(hessian, v).factor(Scaling.symmetric(v.full(1)), v.full(noise), True)
-    )
+    operator = form.around(None).of(hessian, v)
+    inverse = operator.factor(Scaling.symmetric(v.full(1)), v.full(noise), True)
     return inverse(slope(v.scattered()), Goal(EVERY_DIRECTION / v.size**0.5, v * 0)).sound

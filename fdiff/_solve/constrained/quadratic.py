@@ -19,13 +19,15 @@ from fdiff._linalg.dense import Dense, columns_of
 from fdiff._linalg.direct import Cholesky
 from fdiff._linalg.factors import times
 from fdiff._linalg.operator import Conditioning, Scaling
+from fdiff._linalg.reductions import largest
 from fdiff._linalg.vector import Vector, positive
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import FRUGAL, SLACK, Candidate
-from fdiff._solve.constrained.barrier import Program, largest
+from fdiff._solve.constrained.barrier import Program
 from fdiff._solve.constrained.linesearch import MOST_CLOSED, to_boundary
-from fdiff._solve.job import Dependence, Ending, Job
+from fdiff._solve.job import Dependence, Job
 from fdiff._solve.problem import Problem
+from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import NEGLIGIBLE
 from fdiff._tracing.closures import stage
 from fdiff._tracing.scattered import scattered
@@ -39,10 +41,8 @@ _STEPS, _EXCHANGES = 30, 4
 def is_quadratic(problem: Problem, x: Vector) -> bool:
     """Whether the code of the Hessian, and of the constraints' Jacobian, does without `x`."""
     limits = [g for g in (problem.eq, problem.ineq) if g]
-    affine = lambda x: (
-        Vector(jax.tree.leaves([problem.evaluate(x)[0], *(g(x) for g in limits)])),
-        0,
-    )
+    rows = lambda x: jax.tree.leaves([problem.evaluate(x)[0], *(g(x) for g in limits)])
+    affine = lambda x: (Vector(rows(x)), None)
     slopes = stage(lambda v, x: problem.linearized(affine, x)[1](v), x, x)
     return not any(dce_jaxpr(slopes.program.jaxpr, True)[1][-len(x.leaves) :])
 
@@ -139,9 +139,8 @@ def _mehrotra(qp: _Model) -> tuple[Array, Array, Array]:
             push = excess / s * qp.present + weights * primal
             dx = factors.solve((-dual - qp.force(push))[None])[0]
             ds, dz = (qp.widened(dx) + primal) * qp.present, -push - weights * qp.widened(dx)
-            length = jnp.minimum(
-                to_boundary(s, ds, MOST_CLOSED), to_boundary(z, dz * qp.present, MOST_CLOSED)
-            )
+            length = to_boundary(s, ds, MOST_CLOSED)
+            length = jnp.minimum(length, to_boundary(z, dz * qp.present, MOST_CLOSED))
             return x + length * dx, s + length * ds, z + length * dz, ds * dz
 
         _, *predicted, second_order = direction(s * z)
@@ -183,7 +182,7 @@ def _exchanged(qp: _Model, near: Array, active: Array) -> tuple[Array, Array]:
     return together(going, turn, (near, active, active & False, 0))[:2]
 
 
-def quadratic(job: Job, program: Program) -> Ending:
+def quadratic(job: Job, program: Program) -> Solution:
     """The ending is `regular` only in the lanes that it has solved."""
     problem, qp, n = job.problem, _model(program, job.start), job.start.size
     near, active, steps = _mehrotra(qp)
@@ -212,7 +211,7 @@ def quadratic(job: Job, program: Program) -> Ending:
     balanced = Scaling(shaped(qp.size / qp.columns), shaped(qp.columns))
     natural = Scaling(*(units * shaped(v.ravel()) for units, v in zip(balanced, natural)))
     known = Conditioning(balanced, natural, largest(solve(scattered(w)[None])))
-    return Ending(
+    return Solution(
         *(z, solved, jnp.int32(Status.CONVERGED), solved, steps, largest(rows * ~held)),
         *(problem.unknowns(z), shaped(verdict.error * qp.columns), verdict.accuracy, shaped(side)),
         factors=known,

@@ -17,7 +17,8 @@ from fdiff._solve.certificate import HASTY, THOROUGH
 from fdiff._solve.dense import family, searches
 from fdiff._solve.dense.equations import Equations, Fit, blank, equations_of
 from fdiff._solve.dense.examine import Examined, ending, examine, examine_fit
-from fdiff._solve.job import Ending, Job
+from fdiff._solve.job import Job
+from fdiff._solve.solution import Solution
 from fdiff._tracing.closures import stage
 from fdiff._tracing.scattered import scattered
 
@@ -41,7 +42,7 @@ class _State(NamedTuple):
     rank: Array
     hidden: Array
     # Of the last turn. Its `z` is where the next one is, if that only polishes or returns.
-    end: Ending
+    end: Solution
 
 
 def _only_confirms(job: Job) -> bool:
@@ -79,7 +80,7 @@ def _search(job: Job, eq: Equations, s: _State) -> searches.End:
     return searches.End(end.at, far.steps + end.steps, trial, far.finite & end.finite)
 
 
-def _following(job: Job, s: _State, end: Ending, seen: Examined, improves: Array) -> Array:
+def _following(job: Job, s: _State, end: Solution, seen: Examined, improves: Array) -> Array:
     """The next turn's attempt: the same again, if it is to polish this one's answer."""
     verdict, left = seen.verdict, end.steps < job.max_steps
     news = seen.met & (verdict.hidden > 2 * s.hidden).any()
@@ -109,12 +110,12 @@ def _turn(job: Job, eq: Equations, s: _State) -> _State:
     return _State(attempt, polishes, best, rank, seen.verdict.hidden, end)
 
 
-def _attempts(job: Job) -> Ending:
+def _attempts(job: Job) -> Solution:
     eq, none = equations_of(job), jnp.int32(0)
     start = eq.flat(job.start)
     attempt = none + (_FIRST if job.is_nest and not _only_confirms(job) else _PLAIN)
-    unset: Any = dict.fromkeys(Ending._fields)
-    brief = lambda z, steps: Ending(**unset | {"z": z, "steps": steps})
+    unset: Any = dict.fromkeys(Solution._fields)
+    brief = lambda z, steps: Solution(**unset | {"z": z, "steps": steps})
     unranked = jnp.full_like(start, jnp.inf, shape=())
     first = _State(attempt, none, start, unranked, jnp.zeros_like(start), brief(start, none))
     first = vary(first, varying(start))
@@ -124,7 +125,7 @@ def _attempts(job: Job) -> Ending:
     return iterate(lambda s: s.attempt < _OVER, advance, first).end
 
 
-def _hasty(job: Job) -> Ending:
+def _hasty(job: Job) -> Solution:
     """Plain steps and a cheap, strict certificate. The lanes that it refuses get every attempt."""
     eq = equations_of(job)
     found = searches.plain(eq, eq.flat(job.start), job.max_steps, lambda *_: None)
@@ -137,12 +138,12 @@ def _hasty(job: Job) -> Ending:
     return where_needed(~end.regular, _attempts, job, end)
 
 
-def dense(job: Job) -> Ending:
+def dense(job: Job) -> Solution:
     hasty = job.wide and job.check and job.isolated and not job.is_nest and job.radius is None
     return _shaped(job, (_hasty if hasty else _attempts)(job))
 
 
-def as_it_is(job: Job) -> Ending:
+def as_it_is(job: Job) -> Solution:
     """The start on trust, with the factors for a derivative there."""
     eq, no = equations_of(job), jnp.zeros((), bool)
     x = eq.flat(job.start)
@@ -150,11 +151,11 @@ def as_it_is(job: Job) -> Ending:
     factors = eq.exact(at, eq.unit(at), False)[1] if job.isolated else family.inverse(eq, at, ~no)
     status = jnp.where(at.is_finite, Status.STALLED, Status.NON_FINITE).astype(jnp.int32)
     unknown = jnp.full_like(x, jnp.inf)
-    end = Ending(x, no, status, no, jnp.int32(0), largest(at.r), x, unknown, unknown[0], at.side)
+    end = Solution(x, no, status, no, jnp.int32(0), largest(at.r), x, unknown, unknown[0], at.side)
     return _shaped(job, end._replace(factors=factors if job.tools.form else None))
 
 
-def _shaped(job: Job, end: Ending) -> Ending:
+def _shaped(job: Job, end: Solution) -> Solution:
     shaped = equations_of(job).like.unravel
     return end._replace(
         z=shaped(end.z),

@@ -92,9 +92,8 @@ class Equations:
 
     def admissible(self, x: Array) -> Array:
         """Within the bounds, and without the multipliers of `eq`, which an answer must not need."""
-        return jnp.where(
-            jnp.arange(len(x)) < self.problem.unknowns(self.like).size, self.clip(x), 0
-        )
+        is_unknown = jnp.arange(len(x)) < self.problem.unknowns(self.like).size
+        return jnp.where(is_unknown, self.clip(x), 0)
 
     def flat(self, x: Vector) -> Array:
         return x.join(self.like.split(len(x.leaves))[1]).ravel()
@@ -239,9 +238,8 @@ class Fit(Equations):
         bend = self._jacobian(pulled, at.x)[1]
         # Where they do not exist, as on a kink that an integration grazes, the triangle stands.
         free = True if at.side is None else (at.side == 0) & (at.side == 0)[:, None]
-        return at._replace(
-            factors=(s, along, jacobian), bend=jnp.where(free & (bend == bend), bend, 0)
-        )
+        bend = jnp.where(free & (bend == bend), bend, 0)
+        return at._replace(factors=(s, along, jacobian), bend=bend)
 
     def slack(self, at: Model, change: Array) -> Array:
         moved = times(abs(at.matrix), change)

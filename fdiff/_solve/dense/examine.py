@@ -17,7 +17,8 @@ from fdiff._solve.certificate import Candidate, Certificate, Effort
 from fdiff._solve.dense import family
 from fdiff._solve.dense.equations import Equations, Fit, Model
 from fdiff._solve.dense.searches import End
-from fdiff._solve.job import Ending, Job, status_of
+from fdiff._solve.job import Job, status_of
+from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
 from fdiff._tracing.closures import stage
 
@@ -49,9 +50,8 @@ def examine(job: Job, eq: Equations, at: Model, effort: Effort) -> Examined:
 
     condition = stage(partial(simplified, eq.condition), z)
     sample = sampling.sampler(eq.problem, condition, effort.draws)
-    candidate = Candidate(
-        z, solve, moved, partial(eq.terms, at), unit, jnp.maximum(abs(eq.origin), 1)
-    )
+    widest = jnp.maximum(abs(eq.origin), 1)
+    candidate = Candidate(z, solve, moved, partial(eq.terms, at), unit, widest)
     seen, rows, better = certificate.evidence(sample, candidate, effort.tangents, job.is_nest)
     # The tolerance follows only the noise that is seen now.
     seen = seen._replace(unit=jnp.maximum(seen.unit - eq.hidden, abs(at.x)))
@@ -80,17 +80,14 @@ def examine_fit(eq: Fit, at: Model, effort: Effort) -> Examined:
     assert isinstance(factors, Augmented)
     inverse = factors.hessian.solve(jacobian)
     terms = lambda sizes: times(abs(jacobian), sizes) / n
-    widest = jnp.maximum(abs(eq.origin), 1)
-    candidate = Candidate(
-        at.x, lambda rows: times(rows, inverse), at.x.__add__, terms, unit, widest
-    )
+    solve, widest = lambda rows: times(rows, inverse), jnp.maximum(abs(eq.origin), 1)
+    candidate = Candidate(at.x, solve, at.x.__add__, terms, unit, widest)
     sample = sampling.sampler(eq.problem, stage(eq.residuals, at.x), effort.draws)
     seen = certificate.evidence(sample, candidate, effort.tangents, looped=False)[0]
     condition = seen.condition.max()
     misfit = jnp.sqrt(2 * at.value) / (eq.sizes(at) * unit).max()
-    seen = seen._replace(
-        drift=seen.drift * (1 + condition * misfit), sensitivity=seen.sensitivity * condition
-    )
+    drift, sensitivity = seen.drift * (1 + condition * misfit), seen.sensitivity * condition
+    seen = seen._replace(drift=drift, sensitivity=sensitivity)
     verdict = certificate.judge(seen, eq.tolerance, effort.margin)
     return Examined(verdict, factors, s, verdict.converged, None)
 
@@ -101,15 +98,11 @@ def _within_bounds(eq: Equations, unit: Array, verdict: Certificate) -> Certific
         return verdict
     x = eq.admissible(verdict.x)
     kept = (abs(x - verdict.x) <= jnp.maximum(verdict.error, eq.tolerance.floor(x, unit))).all()
-    return verdict._replace(
-        x=x,
-        converged=verdict.converged & kept,
-        regular=verdict.regular & kept,
-        accuracy=jnp.where(kept, verdict.accuracy, jnp.inf),
-    )
+    verdict = verdict._replace(x=x, accuracy=jnp.where(kept, verdict.accuracy, jnp.inf))
+    return verdict._replace(converged=verdict.converged & kept, regular=verdict.regular & kept)
 
 
-def ending(job: Job, eq: Equations, end: End, seen: Examined, diagnosed: bool = True) -> Ending:
+def ending(job: Job, eq: Equations, end: End, seen: Examined, diagnosed: bool = True) -> Solution:
     """Unless it is to be `diagnosed`, the status of a failure may be any."""
     at, verdict, convex = end.at, seen.verdict, jnp.ones((), bool)
     converged, factors = verdict.converged, seen.factors
@@ -131,7 +124,7 @@ def ending(job: Job, eq: Equations, end: End, seen: Examined, diagnosed: bool = 
         finite=end.finite | seen.met,
         out_of_steps=(end.steps >= job.max_steps) & ~seen.met,
     )
-    return Ending(
+    return Solution(
         z=x,
         converged=converged,
         status=status,

@@ -52,12 +52,8 @@ def inverse(eq: Equations, at: Model, singular: Array | float) -> Factors:
         if eq.problem.is_fixed_point:  # `x - f(x)` is rounded as `x` is.
             rows = jnp.maximum(rows, unit)
         left, values, right = svd(tame(at.matrix * unit / rows[:, None]))
-        return Outer(
-            right.T * kept(values, jnp.maximum(values[0], 1)) * unit[:, None],
-            left / rows[:, None],
-            rows,
-            unit,
-        )
+        inverted = right.T * kept(values, jnp.maximum(values[0], 1)) * unit[:, None]
+        return Outer(inverted, left / rows[:, None], rows, unit)
     basis, middle = _balanced(eq, at)
     values, vectors = eigh(tame(middle))
     right = times(basis, vectors)
@@ -89,9 +85,8 @@ def is_member(eq: Equations, at: Model, factors: Factors) -> Array:
     tolerance = eq.tolerance
     leeway = NEGLIGIBLE * positive(abs(eq.origin)) + (tolerance.given_atol or 0)
     leeway += abs(at.x) * (tolerance.given_rtol or 0)
-    within = lambda rows, more: (
-        abs(rows[0]) <= positive(SLACK * abs(rows[1:]).max(0) + more, 0)
-    ).all()
+    allowed = lambda rows, more: positive(SLACK * abs(rows[1:]).max(0) + more, 0)
+    within = lambda rows, more: (abs(rows[0]) <= allowed(rows, more)).all()
     met = within(rows, eq.slack(at, leeway))
     if not isinstance(eq, Minimum):
         return met

@@ -82,9 +82,8 @@ def guarded(eq: Equations, start: Array, most: Array, second: Array, report: Rep
         new = eq.linearize(trial, jnp.where(first, abs(trial) + eq.least, old.size))
         gain, better, fruitful, finite = region.progress(eq, old, new, second)
         taken = (better & finite | first) & ~s.over
-        plan = either(
-            taken, lambda: region.planned(eq, old, new, gain, second, first), old.shortened
-        )
+        planned = lambda: region.planned(eq, old, new, gain, second, first)
+        plan = either(taken, planned, old.shortened)
         aim = eq.tolerance.aim(plan.x, plan.size)
         left, beyond, moves, lost = anywhere(
             ~(abs(plan.newton) <= jnp.minimum(aim, _COARSEST * plan.size)),

@@ -72,13 +72,10 @@ def descend(job: Job, start: Vector, memory: int) -> Approach:
         def accept() -> _State:
             side = box.pressed(x, gradient)
             guess = s.memory._replace(scale=(x.norm() + 1) / 10 / nonzero(gradient.norm()))
-            learnt = choose(
-                first, guess, s.memory.learn(step, free(side, gradient - s.gradient, 0))
-            )
+            change = free(side, gradient - s.gradient, 0)
+            learnt = choose(first, guess, s.memory.learn(step, change))
             direction = free(side, learnt.direction(free(side, gradient, 0)), 0)
-            return s._replace(
-                x=x, value=value, gradient=gradient, memory=learnt, direction=direction
-            )
+            return _State(x, value, gradient, learnt, direction, s.steps, s.settled)
 
         s = either(moved, accept, lambda: s._replace(direction=s.direction * 0.3))
         job.report(s.steps + 1, s.gradient)

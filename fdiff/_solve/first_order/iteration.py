@@ -69,10 +69,9 @@ def iterate_map(job: Job, start: Vector, memory: int = 0, slowest: Any = None) -
         record = s.steps.astype(x.dtype)
         best, least, record = choose(size < s.least, (x, size, record), (s.best, s.least, s.record))
         x = choose(broken, s.x, x)
-        s = s._replace(
-            x=x, trial=job.problem.box.clip(image), r=r, size=size, best=best, least=least
-        )
+        s = s._replace(x=x, trial=job.problem.box.clip(image), r=r, size=size, best=best)
         return s._replace(
+            least=least,
             record=record,
             steps=s.steps + ~leads,
             lead=s.lead - leads,
@@ -86,11 +85,8 @@ def iterate_map(job: Job, start: Vector, memory: int = 0, slowest: Any = None) -
     first = _State(start, start, zeros, far, start, far, far, empty, empty, *counts, no, no, no)
     end = iterate(lambda s: ~s.settled & (s.steps < job.max_steps), advance, first)
     lost = end.growing & end.settled
-    return Approach(
-        choose(lost & hands_over, end.best, end.x),
-        end.steps,
-        (end.settled | end.near & hands_over) & ~lost,
-    )
+    settled = (end.settled | end.near & hands_over) & ~lost
+    return Approach(choose(lost & hands_over, end.best, end.x), end.steps, settled)
 
 
 def _accelerated(s: _State, r: Vector, size: Array) -> tuple[_State, Vector, Array]:

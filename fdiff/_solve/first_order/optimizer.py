@@ -42,9 +42,8 @@ def staged(
         return pack(optax.apply_updates(params, updates)), state
 
     init = stage(begin, start)
-    value = (
-        problem.f.result if problem.kind == "minimum" else jax.eval_shape(objective, unpack(start))
-    )
+    is_given = problem.kind == "minimum"
+    value = problem.f.result if is_given else jax.eval_shape(objective, unpack(start))
     return Optimizer(init, stage(update, start, start, value, init.result))
 
 

@@ -14,7 +14,8 @@ from fdiff._linalg.operator import EVERY_DIRECTION, Conditioning, Scaling
 from fdiff._linalg.vector import nonzero
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import Evidence
-from fdiff._solve.job import Ending, Job
+from fdiff._solve.job import Job
+from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import NEGLIGIBLE
 
 # A perturbation may take twice the iteration's steps to die away, and at least this many.
@@ -23,7 +24,7 @@ _DECAY = 100
 _FOLDS = 4
 
 
-def contraction(job: Job, steps: Array) -> Ending:
+def contraction(job: Job, steps: Array) -> Solution:
     """For the start, which the iteration has reached in so many `steps`."""
     problem, x, tolerance = job.problem, job.start, job.tolerance
     r, matvec, _ = problem.linearized(problem.evaluate, x)
@@ -49,7 +50,9 @@ def contraction(job: Job, steps: Array) -> Ending:
     seen = Evidence(zeros, x, zeros, error, unit, unit, variation, variation, condition)
     verdict = certificate.judge_leaves(seen, tolerance, 1)
     status = jnp.where(verdict.converged, Status.CONVERGED, Status.STALLED).astype(jnp.int32)
-    balanced = scaling.levelled(unit)
+    balanced = scaling.correction(unit)[0]  # The units, without the scatter of their estimates.
     known = Conditioning(Scaling(balanced, balanced), Scaling(unit, unit), condition)
     found = status, verdict.regular, jnp.int32(0), r.largest(), x, error, verdict.accuracy
-    return Ending(x, verdict.converged, *found, None, known, singular=no, isolated=verdict.isolated)
+    return Solution(
+        x, verdict.converged, *found, None, known, singular=no, isolated=verdict.isolated
+    )

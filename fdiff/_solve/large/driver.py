@@ -12,11 +12,12 @@ from fdiff._errors import Status
 from fdiff._linalg.operator import Conditioning
 from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.dense.driver import LONGEST_FOR_ROOT, NUDGE, POLISHES
-from fdiff._solve.job import Ending, Job, status_of
+from fdiff._solve.job import Job, status_of
 from fdiff._solve.large.equations import Equations, equations_of
 from fdiff._solve.large.examine import Examined, examine
 from fdiff._solve.large.search import End, Manner, blank_leftover, search
 from fdiff._solve.problem import free
+from fdiff._solve.solution import Solution
 
 # A quick search; one that goes on from there to the limit of rounding; a cautious one from the
 # user's start; and one from beside the best point so far, which may be a saddle or too symmetric.
@@ -33,27 +34,19 @@ class _State(NamedTuple):
     known: Conditioning
     leftover: Vector | None
     # The ending that best explains a failure, and its rank: the lower, the better.
-    end: Ending
+    end: Solution
     rank: Array
 
 
-def large(job: Job) -> Ending:
+def large(job: Job) -> Solution:
     eq = equations_of(job)
     if not job.judged:
         quick = Manner(False, False, False, False, not job.isolated)
         return unexamined(eq, search(eq, eq.start, eq.unknown(), job.max_steps, quick, job.report))
-    return with_honest_error(attempts(job, eq, retries=job.check and job.radius is None))
+    return attempts(job, eq, retries=job.check and job.radius is None)
 
 
-def with_honest_error(end: Ending) -> Ending:
-    """An estimate of the error means nothing unless the answer is isolated."""
-    error, accuracy = choose(
-        end.isolated, (end.error, end.accuracy), (end.z.full(jnp.inf), jnp.inf)
-    )
-    return end._replace(error=error, accuracy=accuracy)
-
-
-def on_trust(job: Job) -> Ending:
+def on_trust(job: Job) -> Solution:
     """The start as it is."""
     eq = equations_of(job)
     r, value = eq.evaluate(x := eq.start)
@@ -63,7 +56,7 @@ def on_trust(job: Job) -> Ending:
     return unexamined(eq, end)
 
 
-def unexamined(eq: Equations, end: End, evaluated: bool = True) -> Ending:
+def unexamined(eq: Equations, end: End, evaluated: bool = True) -> Solution:
     """A failure without evidence. Unless it is to be `evaluated`, no bound holds it."""
     x, no = end.x, jnp.zeros((), bool)
     side = x.full(0, jnp.int8) if eq.minimises and not eq.box.absent else None
@@ -73,10 +66,10 @@ def unexamined(eq: Equations, end: End, evaluated: bool = True) -> Ending:
     status = jnp.where(broken, Status.NON_FINITE, Status.STALLED).astype(jnp.int32)
     unknown, trial = jnp.full((), jnp.inf, x.dtype), eq.unknowns(end.trial)
     found = x, no, status, no, end.steps, unknown, trial, x.full(jnp.inf), unknown, side
-    return Ending(*found, end.known, end.leftover, singular=no, isolated=no)
+    return Solution(*found, end.known, end.leftover, singular=no, isolated=no)
 
 
-def attempts(job: Job, eq: Equations, retries: bool, undamped: Any = False) -> Ending:
+def attempts(job: Job, eq: Equations, retries: bool, undamped: Any = False) -> Solution:
     none, known, leftover = jnp.int32(0), eq.unknown(), blank_leftover(eq)
     blank = unexamined(eq, End(eq.start, known, leftover, none, eq.start, none == 0), False)
     first = _State(none, none, blank.residual, eq.start, known, leftover, blank, blank.residual)
@@ -99,11 +92,8 @@ def _search(job: Job, eq: Equations, undamped: Any, s: _State) -> End:
 def _turn(job: Job, eq: Equations, undamped: Any, s: _State) -> _State:
     found = _search(job, eq, undamped, s)
     seen = examine(job, eq, found, jnp.where(s.polishes > 0, s.length, jnp.inf))
-    end, verdict = (
-        _ending(job, eq, found._replace(steps=s.end.steps + found.steps), seen),
-        seen.verdict,
-    )
-    left = end.steps < job.max_steps
+    end = _ending(job, eq, found._replace(steps=s.end.steps + found.steps), seen)
+    verdict, left = seen.verdict, end.steps < job.max_steps
     polish = ~verdict.regular & verdict.unfinished & (s.polishes < POLISHES) & left
     polish &= verdict.isolated | ~end.converged & ~seen.singular
     # At the limit of rounding, no other search can do better.
@@ -125,7 +115,7 @@ def _turn(job: Job, eq: Equations, undamped: Any, s: _State) -> _State:
     return _State(attempt, polishes, seen.length, start, known, seen.leftover, end, rank)
 
 
-def _ending(job: Job, eq: Equations, found: End, seen: Examined) -> Ending:
+def _ending(job: Job, eq: Equations, found: End, seen: Examined) -> Solution:
     verdict = seen.verdict
     converged = verdict.converged | seen.member
     z = choose(converged, choose(verdict.isolated, verdict.x, eq.admissible(found.x)), found.x)
@@ -139,9 +129,6 @@ def _ending(job: Job, eq: Equations, found: End, seen: Examined) -> Ending:
         out_of_steps=(found.steps >= job.max_steps) & ~seen.met,
     )
     trial = eq.unknowns(found.trial)
+    reached = z, converged, status, verdict.regular, found.steps, seen.residual, trial
     known = verdict.error, verdict.accuracy, seen.side, seen.known, seen.leftover
-    return Ending(
-        *(z, converged, status, verdict.regular, found.steps, seen.residual, trial, *known),
-        singular=seen.singular,
-        isolated=verdict.isolated,
-    )
+    return Solution(*reached, *known, singular=seen.singular, isolated=verdict.isolated)

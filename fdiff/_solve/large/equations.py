@@ -42,9 +42,8 @@ class Equations:
         self.is_fixed_point = job.problem.is_fixed_point and not self.surplus
         self.origin, self.start = self._longer(job.origin, 0), self._longer(job.start, 0)
         lower, upper = job.problem.box
-        self.box = Box(
-            lower and self._longer(lower, -jnp.inf), upper and self._longer(upper, jnp.inf)
-        )
+        lower = lower and self._longer(lower, -jnp.inf)
+        self.box = Box(lower, upper and self._longer(upper, jnp.inf))
 
     def _longer(self, x: Vector, fill: float) -> Vector:
         extra = lambda c: jnp.full(c.shape, fill, c.dtype)

@@ -6,6 +6,7 @@ most of them take no iteration at all.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -107,9 +108,8 @@ def examine(job: Job, eq: Equations, end: End, last_step: Array) -> Examined:
     verdict = certificate.judge_leaves(judged, tolerance, _effort(eq).margin)
     x = eq.admissible(verdict.x)
     kept = ~abs(x - verdict.x).exceeds(verdict.error.at_least(tolerance.floor(x, natural.columns)))
-    verdict = verdict._replace(
-        x=x, converged=verdict.converged & kept, regular=verdict.regular & kept
-    )
+    converged, regular = verdict.converged & kept, verdict.regular & kept
+    verdict = verdict._replace(x=x, converged=converged, regular=regular)
 
     noise = draws.map(lambda rows: abs(rows).max(0))
     met = ~abs(r).exceeds((noise * SLACK + natural.rows * tolerance.loose).positive_or(0))
@@ -162,7 +162,7 @@ def _looks(eq: Equations, place: _Place) -> tuple:
     """
     at, side, operator, (balanced, (terms, unit), _), z = place
     count, zeros = _effort(eq).draws, unit.full(0)
-    sample = sampling.vector_sampler(eq.problem, stage(eq.condition(at), z))
+    sample = partial(sampling.sampled, eq.problem, stage(eq.condition(at), z))
     noises, solve = pools(count, z.dtype), _solver(eq, place)
     condensed = lambda rows: free(side, eq.condensed(at, rows), 0)
     lifted, product = jax.vmap(lambda v: eq.lifted(at, v)), lambda v: free(side, at.matvec(v), 0)
@@ -260,9 +260,8 @@ def _probe(eq: Equations, place: _Place, here: _Solutions) -> tuple[Vector, Vect
     step, noise = length(newton), length(here.drift) + hidden
     error = draw - newton + weak * (hidden / nonzero(length(weak)))
     # Across a multiple root the slope is the same again: a step within noise is probed behind.
-    span = error * (
-        jnp.where(step > REACH * noise, REACH, -REACH) * (step + noise) / nonzero(length(error))
-    )
+    reach = jnp.where(step > REACH * noise, REACH, -REACH) * (step + noise)
+    span = error * (reach / nonzero(length(error)))
     span *= x.map(certificate.skew, newton)
     inside = eq.box.clip(x + span).map(lambda a, b: a == b, x + span)
     span = inside.where(x + span, eq.box.clip(x - span)) - x

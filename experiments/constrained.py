@@ -9,7 +9,8 @@ the error may be 100 times the usual. *Lasso*: a validation loss in the penalty,
 *Control*: the least cost of steering Van der Pol's oscillator in N steps of RK4, with all states as
 unknowns and limits on a state and the control, and its slope in the start. Both solvers run in
 float64 with their defaults. IPOPT gets CasADi's expanded expressions, and the slope from its
-multipliers.
+multipliers. A *warm* solve starts from the cold one's answer, after the first state has changed by
+1%.
 """
 
 import warnings
@@ -26,7 +27,7 @@ import fdiff
 from experiments.baselines.ipopt import QUIET
 from experiments.constrained_problems import defects, quadratic_programs, steered
 from experiments.harness import race, report, timed
-from experiments.ladder import compare
+from experiments.ladder import compare, compare_quickly
 
 with warnings.catch_warnings(action="ignore"):
     import jaxopt
@@ -89,8 +90,12 @@ def control(n):
         return solver, lambda: solver(p=1, lbg=0, ubg=0, **box)
 
     ours, (solver, theirs) = jax.jit(jax.value_and_grad(by_fdiff, has_aux=True)), for_ipopt()
-    first, ((value, info), slope) = timed(lambda: ours(1.0))
-    found, times = theirs(), race({"fdiff": lambda: ours(1.0), "IPOPT": theirs}, 3)
+    zeros = (jnp.zeros(n),) * 3
+    first, ((value, (path, info)), slope) = timed(lambda: ours(1.0, zeros))
+    (moved, (_, warm)), _ = ours(1.01, path)
+    np.testing.assert_allclose(moved, ours(1.01, zeros)[0][0], rtol=1e-8)
+    calls = {"cold": lambda: ours(1.0, zeros), "warm": lambda: ours(1.01, path), "IPOPT": theirs}
+    found, times = theirs(), race(calls, 1.5)
     return {
         "N": n,
         "value": f"{value:.6f}",
@@ -100,8 +105,10 @@ def control(n):
         "steps": int(info.steps),
         "IPOPT's steps": solver.stats()["iter_count"],
         "first answer, s": first,
-        "call, s": times["fdiff"],
-        "over IPOPT": times["fdiff"] / times["IPOPT"],
+        "call, s": times["cold"],
+        "over IPOPT": times["cold"] / times["IPOPT"],
+        "warm steps": int(warm.steps),
+        "warm over cold": times["warm"] / times["cold"],
     }
 
 
@@ -109,5 +116,5 @@ if __name__ == "__main__":
     with jax.enable_x64():
         tables = {"Control": [control(n) for n in (20, 200, 2000)]}
     tables["Quadratic programs"] = compare(programs, slack=100, counted=False)
-    tables["Lasso"] = compare(lasso, counted=False)
+    tables["Lasso"] = compare_quickly(lasso, counted=False)
     report("constrained", __doc__, tables)

@@ -37,9 +37,13 @@ def defects(before, after, u, h):
     return [new - old - dx for new, old, dx in zip(after, before, change)]
 
 
-def steered(n, p):
+def steered(n, p, start=None):
+    """The least cost, the trajectory that has it, and the solve's report."""
     earlier, h = lambda x, first: jnp.append(first, x[:-1]), 10 / n
     eq = lambda v: defects((earlier(v[0], 0.0), earlier(v[1], p)), v[:2], v[2], h)
     box = (-0.25, None, -1), (None, None, 1)
-    cost, start = lambda v: h * sum(x @ x for x in v), (jnp.zeros(n),) * 3
-    return fdiff.min_value(cost, start, eq=eq, bounds=box, full_output=True)
+    cost, start = lambda v: (h * sum(x @ x for x in v), v), start or (jnp.zeros(n),) * 3
+    (value, path), info = fdiff.min_value(
+        cost, start, eq=eq, bounds=box, has_aux=True, full_output=True
+    )
+    return value, (path, info)

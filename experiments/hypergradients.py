@@ -23,7 +23,7 @@ from scipy.special import expit
 
 import fdiff
 from experiments.harness import report
-from experiments.ladder import compare
+from experiments.ladder import compare, compare_quickly
 
 with warnings.catch_warnings(action="ignore"):
     import jaxopt
@@ -138,8 +138,8 @@ def equilibrium(watch, budget=False, batch=128, width=256):
 
 if __name__ == "__main__":
     tables = {
-        "Logistic": compare(logistic),
-        "Equilibrium": compare(equilibrium),
+        "Logistic": compare_quickly(logistic),
+        "Equilibrium": compare_quickly(equilibrium),
         "On a budget": compare(partial(equilibrium, budget=True), slack=np.inf),
     }
     report("hypergradients", __doc__, tables)

@@ -24,6 +24,15 @@ def compare(problem, slack=1, counted=True, dtypes=tuple(ACCURACY), loosest=0.1)
     return rows
 
 
+def compare_quickly(problem, **options):
+    """Without the rungs that are too loose for any library, each of which costs a compilation."""
+    starts = {"float32": 1e-1, "float64": 1e-4}
+    each = (
+        compare(problem, dtypes=[dtype], loosest=tol, **options) for dtype, tol in starts.items()
+    )
+    return [row for rows in each for row in rows]
+
+
 def _error(gradient, args, exact):
     try:
         return np.linalg.norm(gradient(*args) - exact) / np.linalg.norm(exact)

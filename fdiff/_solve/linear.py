@@ -78,7 +78,7 @@ class LinearSolve(Construct):
 
     def run(self, system: System, wanted: Array, b: Vector) -> Vector:
         x, accurate = self._solved(system, choose(wanted, free(system.side, b, 0), b.full(0)))
-        if system.origin:
+        if system.origin and system.singular is not None:
             (problem, z), solve = system.origin, lambda r: self._solved(system, r)[0]
             test = partial(is_multiple, problem, z, system.side, system, solve, self.tolerance.near)
             accurate &= ~when(system.singular & wanted, test, accurate & False)

@@ -213,7 +213,8 @@ def _solutions(
         sums = s.pooled + drawn, s.drift + abs(drawn) / draws.astype(x.dtype)
         return k + 1, condition, _Solutions(*pair, *sums, s.undone.at[k].set(undone))
 
-    blank = _Solutions(*[row(0).full(0)] * 4, jnp.zeros_like(wanted))
+    zeros = row(0).full(0)
+    blank = _Solutions(zeros, zeros, zeros, zeros, jnp.zeros_like(wanted))
     return iterate(lambda state: state[0] < 2 + draws, advance, (0, condition, blank))[1:]
 
 

@@ -29,9 +29,14 @@ def _is_paired(x: Array, most: float = np.inf) -> bool:
     return isinstance(x.size, int) and _SHORT < x.size <= most and jax.typeof(x).sharding.mesh.empty
 
 
+@partial(jax.jit, static_argnums=0)
+def _paired(combine: Callable, x: Array) -> Array:
+    return combine(*_together(combine, (x, x)))
+
+
 def rough_sum(x: Array) -> Array:
     """A sum that may add its terms in turn, and that is not to be differentiated."""
-    return lax.add(*sums(x, x)) / 2 if _is_paired(x, _LONG) else jnp.sum(x)
+    return _paired(lax.add, x) / 2 if _is_paired(x, _LONG) else jnp.sum(x)
 
 
 def sums(*arrays: Array) -> tuple[Array, ...]:
@@ -47,7 +52,7 @@ def peaks(*arrays: Array) -> tuple[Array, ...]:
 def maximum(x: Array) -> Array:
     """Of booleans, or of numbers that are at least zero."""
     if _is_paired(x):
-        return lax.max(*_together(lax.max, (x, x)))
+        return _paired(lax.max, x)
     return jnp.any(x) if x.dtype == bool else jnp.max(x, initial=0)
 
 

@@ -57,8 +57,8 @@ PROGRAMS = {
     "batch of fits": (lambda: batch(batches.fits), 7863, 697),
     "scalar roots": (scalar_roots, 1339, 89),
     "leader chain": (lambda: (jax.jit(leader_chain.chain("fdiff", 3)), (0.0,)), 3975, 232),
-    "large minimum": (lambda: sensitivity(large_minimum, 5000), 3432, 647),
-    "large root": (lambda: sensitivity(large_root, 5000), 3675, 982),
+    "large minimum": (lambda: sensitivity(large_minimum, 5000), 3432, 490),
+    "large root": (lambda: sensitivity(large_root, 5000), 3675, 768),
     "constrained minimum": (lambda: sensitivity(in_a_ball, 3), 7014, 888),
     "lasso": (lambda: sensitivity(lasso, 20), 3511, 470),
 }

@@ -40,7 +40,7 @@ class Lanes(NamedTuple):
 
     def dot(self, a: Vector, b: Vector) -> Array:
         if self.apart is None:
-            return a.dot(b)
+            return a.inner(b)
         each = sum(x.sum(range(1, x.ndim)) for x in (a * b).leaves)
         return jnp.where(self.apart, each, jnp.sum(each))
 
@@ -48,6 +48,5 @@ class Lanes(NamedTuple):
         return v.map(lambda x: x * _column(factors, x))
 
     def choose(self, flags: Array, yes: Vector, no: Vector) -> Vector:
-        return yes.map(
-            lambda a, b: jnp.where(_column(flags, a) | jnp.zeros_like(a, bool), a, b), no
-        )
+        chosen = lambda a, b: jnp.where(_column(flags, a) | jnp.zeros_like(a, bool), a, b)
+        return yes.map(chosen, no)

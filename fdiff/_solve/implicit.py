@@ -45,9 +45,8 @@ def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
     join = lambda v, last: v and v.join(last)
     longer = lambda units, unit: Scaling(*(join(v, s.full(unit)) for v in units))
     if isinstance(known := found.factors, Conditioning):
-        known = Conditioning(
-            longer(known.balanced, 1), longer(known.natural, jnp.inf), known.number
-        )
+        units = longer(known.balanced, 1), longer(known.natural, jnp.inf)
+        known = Conditioning(*units, known.number)
     side = join(found.side, s.full(0, jnp.int8))
     return found._replace(z=join(found.z, s), side=side, factors=known)
 
@@ -74,7 +73,9 @@ def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) ->
     surplus = 0 if symmetric or problem.eq is None else len(problem.eq.result.leaves)
     repeated = found.dependence and found.dependence.repeated
     singular = repeated if solve.isolated else found.singular | (not solve.check)
-    parts = side, form, found.factors, given, singular, problem.modes, surplus
+    tested = solve.check and not solve.isolated and not given
+    origin = lax.stop_gradient((problem, z)) if tested else ()
+    parts = side, form, found.factors, given, singular, origin, problem.modes, surplus
     system = System(stage(matvec, z), *parts)
     definite = problem.minimises and problem.is_plain and solve.check
     traits = solve.name, symmetric, definite, solve.tolerance, solve.check

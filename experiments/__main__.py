@@ -63,7 +63,9 @@ BENCHMARKS = {
         ),
     ),
     "ensembles": Section(paragraphs=2),
-    "switching": Section(paragraphs=3),
+    "switching": Section(
+        paragraphs=None, ranges=(("Second derivatives, first answer", "seconds", "ratio"),)
+    ),
     "quadrature": Section(ranges=(("The ratio", "least", "median", "most"),)),
     "hidden": Section(paragraphs=2),
     "accelerator": Section(),

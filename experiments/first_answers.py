@@ -2,7 +2,8 @@
 
 The seconds from the first call of a `jit` function until its value and gradient are ready, in
 float64, each in a new process after its imports. *Cached* is a second process that finds the first
-one's programs in JAX's persistent cache, and so only traces and lowers.
+one's programs in JAX's persistent cache, and so only traces and lowers. *Level 0* is cold with
+`XLA_FLAGS=--xla_backend_optimization_level=0`.
 
 The unit is optimistix's first answer for the *small minimum*, which is that of
 [the small solves](#small-solves-the-first-answer-and-a-call). The *constrained* problem is the
@@ -13,8 +14,10 @@ Robertson's problem to `t = 40`; diffrax runs Kvaerno5 in both of its modes, wit
 Every value is checked.
 """
 
+import os
 from functools import partial
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import diffrax
 import jax
@@ -84,9 +87,12 @@ def first_answer(name, directory):
 
 
 def row(name):
+    run = partial(in_fresh_process, "experiments.first_answers", "first_answer", name)
     with TemporaryDirectory() as directory:
-        run = partial(in_fresh_process, "experiments.first_answers", "first_answer")
-        return {"job": name, "cold": run(name, directory), "cached": run(name, directory)}
+        found = {"job": name, "cold": run(directory), "cached": run(directory)}
+    quick = patch.dict(os.environ, XLA_FLAGS="--xla_backend_optimization_level=0")
+    with TemporaryDirectory() as directory, quick:
+        return found | {"level 0": run(directory)}
 
 
 if __name__ == "__main__":

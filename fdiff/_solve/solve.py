@@ -1,5 +1,6 @@
 """The construct behind every solver: run a method, judge its answer, attach the derivative."""
 
+import sys
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
@@ -46,6 +47,8 @@ class Solve(Settings):
         return nests and contains(problem.f.program.jaxpr, {construct_p.name})
 
     def run(self, problem: Problem, start: Vector, tools: Tools) -> Solution:
+        if tools.progress:  # This code is traced only when it is about to be compiled.
+            print(f"{self.name} at {self.site}: compiling...", file=sys.stderr)
         end = self._ending(problem, start, tools)
         z, side, regular, touches = end.z, end.side, end.regular, end.touches
         if tools.progress:

@@ -48,4 +48,6 @@ def test_progress_under_jit(capsys):
     solve = jax.jit(lambda p: fdiff.fixed_point(lambda x: jnp.cos(p * x), 0.0, progress=True))
     assert solve(1.0) == pytest.approx(0.73908513321516)
     jax.effects_barrier()
-    assert "fixed_point: 100%" in capsys.readouterr().err
+    before, _, bar = capsys.readouterr().err.partition("compiling...")
+    assert "test_notebooks.py" in before
+    assert "fixed_point: 100%" in bar

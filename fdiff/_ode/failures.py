@@ -72,7 +72,8 @@ _ROUNDING = (
 )
 _ZERO_TIMES_INFINITY = (
     " JAX's derivative of sqrt(maximum(y, 0)) is NaN below 0: write where(y > 0, sqrt(where(y > 0, "
-    "y, 1)), 0)."
+    "y, 1)), 0). In float32, reverse mode can also overflow where a tiny state has grown very "
+    "much: use float64 or forward mode."
 )
 _JUMP = (
     "f {does} near {t}, at a time that depends on the state or on a value being differentiated, "

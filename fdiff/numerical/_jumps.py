@@ -7,6 +7,7 @@ moved. The change in its result is added to that result's error.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from jax.interpreters import ad
 from fdiff._jaxpr.construct import construct_p
 from fdiff._jaxpr.rounding import shake_p
 from fdiff._jaxpr.walker import CALLBACKS, ELEMENTWISE, bind, holds
+from fdiff._tracing.scattered import scattered
 from fdiff._tracing.trees import is_inexact
 
 # The estimate is so many times the mean size of the draws. It balances how often the true error is
@@ -88,7 +90,7 @@ def jumped(pool: Array, eqn: JaxprEqn, values: list[Any], outs: list[Any]) -> li
         dxs = [None if is_inexact(x) and not decides else dx for x, dx in zip(xs, dxs)]
         if all(dx is None for dx in dxs):
             return dy
-        again = lambda side: bind(eqn, list(map(partial(_moved, side), xs, dxs)))[k]
+        again = lambda side: bind(eqn, list(map(partial(_moved, side), xs, dxs, count())))[k]
         other = again(1)
         return dy + jump(y, jnp.where(other == y, again(-1), other) if decides else other)
 
@@ -114,7 +116,7 @@ def jump(y: Array, other: Array) -> Array:
     return jnp.where(other == y, 0, jnp.where(jnp.isfinite(other - y), other - y, jnp.nan))
 
 
-def _moved(side: int, x: Array, dx: Array | None) -> Array:
+def _moved(side: int, x: Array, dx: Array | None, position: int) -> Array:
     if dx is None:
         return x
     if x.dtype == bool:
@@ -124,4 +126,8 @@ def _moved(side: int, x: Array, dx: Array | None) -> Array:
     limits = jnp.finfo(x.dtype)
     # Every zero that was computed has an error of underflow, which puts no guard in doubt.
     dx = jnp.where((x == 0) & (abs(dx) < float(limits.tiny) ** 0.75), 0, dx)
-    return jnp.where(jnp.isnan(dx), side * float(limits.max), x + side * MARGIN * dx)
+    # Numbers with an unknown error, as after an overflow, may be in either order.
+    share = side * scattered(x, position)
+    moved = jnp.where(jnp.isnan(dx), share * float(limits.max), x + side * MARGIN * dx)
+    # The tangent of an overflow is the least size that it may have.
+    return jnp.where(jnp.isinf(x) & (abs(dx) > 0), jnp.sign(x) * abs(dx) * ((3 + share) / 4), moved)

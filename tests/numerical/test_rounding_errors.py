@@ -371,3 +371,10 @@ def test_a_large_integer_is_rounded_by_its_cast(float32):
     elapsed = fdiff.numerical.rounding(lambda t, t0: t.astype(float) - t0.astype(float))
     assert elapsed(jnp.int32(1_700_000_050), jnp.int32(1_700_000_000)).error >= 50
     assert elapsed(jnp.int32(1050), jnp.int32(1000)).error == 0
+
+
+def test_two_numbers_that_overflowed_may_be_in_either_order(float32):
+    larger = lambda x: jnp.where(jnp.exp(x[1]) > jnp.exp(x[0]), 1.0, 0.0)
+    for f in larger, lambda x: 1.0 * jnp.argmax(jnp.exp(x)):
+        value, error = rounding(f)(jnp.array([100.0, 101.0]))
+        assert error >= abs(value - 1) > 0

@@ -12,30 +12,30 @@ import numpy as np
 from fdiff._device.lanes import when
 from fdiff._device.mesh import iterate, vary, varying
 
-# A matrix is singular to within its rounding if changing each entry's last digit moves a solution
-# by the first share with random signs, or by the second with the worst signs. The worst signs are
-# realistic where one element's matrix was rounded and then used throughout a mesh.
+# A matrix is numerically singular if a change in each entry's last digit moves a solution by the
+# first fraction with random signs, or by the second with worst-case signs. The worst case is
+# realistic where one finite element's matrix was rounded and then used throughout a mesh.
 _BY_CHANCE, _AT_WORST = 0.2, 3
 # A float32 number whose mantissa is a multiple of this is assumed not to have been rounded.
 _SHORT = 2**8
 # Equal mantissas are grouped by hashing, into a bucket for each entry but at least this many.
 _KINDS = 509
-# For this many rounds, each equation must hold to within its own terms. One whose terms should all
-# be zero never does, so after that an equation with no right-hand side is excused some rounding.
+# For this many rounds, each residual must be small beside its own equation's terms. That never
+# holds if they should all vanish, so later an equation with a zero right-hand side gets a margin.
 _STRICT = 4
 
 
 def doubt(left: Any, right: Any, values: Any, places: Any) -> Any:
     """The relative error that rounding leaves in a solution along the `weakest` direction.
 
-    Unlike a condition number it does not depend on the units. It is infinite if `values`, the
-    entries at these `places`, are less precise than the factors and their rounding decides.
+    Unlike a condition number it is invariant to scaling. It is infinite if `values`, the entries at
+    `places`, are less precise than the factors and singular to within their own rounding.
     """
     xp, terms = values.__array_namespace__(), left[places[0]] * values * right[places[1]]
     error = xp.sqrt((abs(terms) ** 2).sum()) * float(np.finfo(terms.dtype).eps)
     if values.dtype == terms.dtype:
         return error
-    # Equal mantissas were rounded alike, so any multiple of an exact matrix stays regular.
+    # Equal mantissas share one rounding error, so a multiple of an exact matrix stays nonsingular.
     mantissas = abs(values).ravel().view(np.int32) % 2**23
     terms = xp.where(mantissas % _SHORT == 0, 0, terms.real.ravel())
     kinds = mantissas % (count := max(values.size | 1, _KINDS))
@@ -45,7 +45,8 @@ def doubt(left: Any, right: Any, values: Any, places: Any) -> Any:
 
 
 def weakest(factors: Any, probe: Any) -> tuple[Any, Any]:
-    """A change `dA` moves the solution for a random `probe` by the share `left @ dA @ right`."""
+    """Vectors such that `left @ dA @ right` is the relative change that a perturbation `dA` causes
+    in the solution for the random right-hand side `probe`."""
     right = factors.solve(probe[None] * factors.rows)
     balanced = right / factors.columns
     weights = balanced.conj() / (abs(balanced) ** 2).sum() / factors.columns
@@ -57,10 +58,10 @@ def refined(
 ) -> tuple:
     """The solutions by iterative refinement, and a column of their relative errors.
 
-    `times(entries, x, transposed)` is the matrix's product. The error is the larger of the last
-    correction and the backward error, which is the residual as a share of each equation's terms.
-    Factors that have lost an equation give no correction for it, and only its residual shows that.
-    Rounds go on while the error is above `enough` and halves. With `None` there is one round.
+    `times(entries, x, transposed)` multiplies by the matrix. The error is the larger of the last
+    correction and the componentwise backward error: factors that have lost an equation give no
+    correction for it, and only its residual shows that. Refinement continues while the error is
+    above `enough` and keeps halving. If `enough` is `None`, there is one round.
     """
     xp, unit = b.__array_namespace__(), 1 / factors.rows if transposed else factors.columns
     info, sizes = np.finfo(b.dtype), abs(entries)
@@ -70,7 +71,7 @@ def refined(
     def corrected(state: tuple) -> tuple:
         x, error, _, count = state
         step = factors.solve(residual := b - times(entries, x, transposed), transposed)
-        # A component is negligible only if it is so in both the user's units and the balanced ones.
+        # A component is negligible only if it is so both before and after equilibration.
         scale = xp.minimum(largest(size := abs(x)), largest(size / unit) * unit) + info.tiny
         terms = times(sizes, size + least, transposed) + abs(b) + least
         excused = lambda: terms + unloaded * info.eps * times(sizes, scale, transposed)

@@ -21,17 +21,17 @@ from fdiff._linalg.sparse import Sparse
 from fdiff._linalg.vector import Vector
 from fdiff._sparse.plan import Plan
 
-# In narrower blocks, a turn of the loop costs more than its arithmetic.
+# The minimum block width. Below it, the loop's overhead costs more than its arithmetic.
 _NARROWEST = 16
 
 _times = partial(jnp.dot, precision=lax.Precision.HIGHEST)
 
 
 class _Layout(NamedTuple):
-    """Each unknown's `place`, the unknown at each place, and the entries of rows of three blocks.
+    """Index tables: `place` and its inverse `order`, and the `sources` of each block row's entries.
 
-    The number past the last unknown's is padding, and the two past the last entry's stand for zero
-    and one. The blocks come in parts of this `length`.
+    An index one past the last unknown is padding, and the two indices past the last entry stand for
+    zero and one. `length` is the number of blocks in each partition.
     """
 
     place: np.ndarray
@@ -67,7 +67,7 @@ class Banded(Sparse):
         return lambda b, goal: Solved.directly(b.unravel(found(b)))
 
     def shifted(self, shifts: Shifts) -> ShiftedInverse:
-        """A shift makes the diagonal blocks safe to pivot on, so parts can run side by side."""
+        """The shift makes pivoting within blocks safe, so partitions are factored in parallel."""
         place, order, sources, length = _layout(self.plans[0], self.flipped, True)
         constants = np.tile(np.array([0, 1], shifts.dtype), (len(shifts.values), 1))
         entries = jnp.concatenate([self.shifted_entries(shifts), constants], 1)
@@ -110,7 +110,7 @@ def _by_cholesky(rows: Array) -> Callable[[Array], Array]:
 
 
 def _by_lu(rows: Array) -> Callable[[Array], Array]:
-    """With partial pivoting, which looks into the next row of blocks and fills in one more."""
+    """Block LU with partial pivoting, which searches the next block row and fills in one block."""
     width = rows.shape[1]
     shifted = lambda block: jnp.pad(block, ((0, 0), (0, width)))
     following = lambda blocks: jnp.concatenate([blocks[1:], blocks[:1] * 0])

@@ -1,4 +1,4 @@
-"""Many small matrices at once, by elementwise arithmetic alone. Their two axes come first."""
+"""Batches of small matrices, in elementwise arithmetic. The two matrix axes come first."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from fdiff._device.lanes import read
 
-# A chain of up to this many blocks is eliminated from end to end.
+# A block tridiagonal system of up to this many blocks is eliminated sequentially.
 _SHORT = 24
-# A longer one is cut into parts of this share of its length's square root. A step along the parts
-# does more work than one along the separators, so the parts are the shorter.
+# A longer one is partitioned, into parts of this multiple of the square root of its length. It is
+# below one because a step along the parts does more work than a step along the separators.
 _PART_SHARE = 0.5
 
 
@@ -20,7 +20,7 @@ def _size(x: Array) -> Array:
 
 
 def inverted(matrices: Array) -> Array:
-    """By Gauss and Jordan's elimination with scaled partial pivoting. Not finite if singular."""
+    """The inverses, by Gauss-Jordan with scaled partial pivoting. Not finite if singular."""
     n = len(matrices)
     index = lambda axis: lax.broadcasted_iota(jnp.int32, matrices.shape, axis)
     rows, identity = index(0)[:, :1], (index(0) == index(1)).astype(matrices.dtype)
@@ -46,16 +46,16 @@ def times(a: Array, b: Array) -> Array:
 
 
 def part_length(blocks: int) -> int:
-    """The number of blocks in a chain must be a multiple of this."""
+    """The number of blocks in each part. The caller pads the total to a multiple of it."""
     return 1 if blocks <= _SHORT else max(round(_PART_SHARE * blocks**0.5), 2)
 
 
 def chain_solver(lower: Array, diagonal: Array, upper: Array, length: int) -> Callable:
-    """The solver of block tridiagonal systems, whose blocks lie along the last axis.
+    """A solver for block tridiagonal systems, whose blocks lie along the last axis.
 
-    The last block of each part of this `length` separates it from the next. All parts are
-    eliminated side by side and then the separators, so that a loop turns about as often as the
-    square root of the blocks. Pivots are sought within a block only.
+    The system is cut into parts of `length` blocks, and the last block of each is a separator. All
+    parts are eliminated in parallel, and then the separators, so the number of sequential steps is
+    about the square root of the number of blocks. Pivots are sought within a block only.
     """
     if length == 1:
         solve = _by_elimination(*(jnp.moveaxis(x, -1, 0) for x in (lower, diagonal, upper)))
@@ -64,7 +64,7 @@ def chain_solver(lower: Array, diagonal: Array, upper: Array, length: int) -> Ca
     lower, diagonal, upper = map(parts, (lower, diagonal, upper))
     inside = _by_elimination(lower[:-1], diagonal[:-1], upper[:-1])
     at = lambda block, i: jnp.pad(block[None], [(i, length - 2 - i)] + [(0, 0)] * block.ndim)
-    # How each part answers to the separators before and after it.
+    # The spikes: each part's response to the separators before and after it.
     ends = jnp.concatenate([at(lower[0], 0), at(upper[-2], length - 2)], 2)
     before, after = jnp.split(inside(ends), 2, 2)
     to_next = lambda x: times(upper[-1], _moved(x[0], -1))
@@ -82,7 +82,7 @@ def chain_solver(lower: Array, diagonal: Array, upper: Array, length: int) -> Ca
 
 
 def _moved(x: Array, by: int) -> Array:
-    """Along the last axis, with zeros moving in."""
+    """`x` shifted by `by` places along the last axis, and filled with zeros."""
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - 1) + [(by, -by, 0)])
 
 

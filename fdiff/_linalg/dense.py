@@ -67,7 +67,7 @@ class Dense(Operator):
         return lambda b: (jnp.stack([solve(c).T for solve, c in zip(solvers, b.mT / sizes)]), None)
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
-        """Tikhonov's, which does not depend on the order of the equations."""
+        """Tikhonov regularisation, which does not depend on the order of the equations."""
         whole = jnp.concatenate([_scaled(self.matrix, scaling), jnp.diag(held.ravel() + shift)])
         solve = lambda b: divided(*triangle(whole, jnp.pad(b, (0, len(b)))))
         return lambda b, goal: Solved.directly(b.unravel(solve(b.ravel())))

@@ -1,7 +1,7 @@
-"""The inverse of a dense matrix as a pytree of its factors, which can leave a loop or a solve.
+"""Dense factorisations as pytrees, so that a loop or a solve can return them.
 
 Each `solve` takes its right-hand sides as rows, and gives NaN or infinity if there is no inverse.
-`rows` and `columns` are units of the equations and the unknowns in which the matrix is balanced.
+`rows` and `columns` are the scales of the equations and unknowns that equilibrate the matrix.
 """
 
 from collections.abc import Callable
@@ -17,18 +17,19 @@ from fdiff._linalg.factors import cholesky, divided, exchanged, times
 from fdiff._linalg.reductions import largest
 from fdiff._linalg.vector import nonzero
 
-# Up to this many exchanges of rows are written out.
+# The loop that turns pivots into a permutation is unrolled for up to this many rows.
 _UNROLLED = 16
-# Up to this many rows, an order is inverted by comparing all pairs, which XLA fuses.
+# Up to this many rows, a permutation is inverted by comparing all pairs, which XLA fuses.
 _COMPARED = 32
-# At the factor of 4 each that a certificate shows, these gain the digits of float32.
+# The certificate shows that each refinement gains a factor of 4, so this many gain all 24 bits of a
+# float32.
 _REFINEMENTS = 12
-# A solution times each of these is rounded afresh.
+# Multiplying a solution by each of these gives a new sample of the rounding in its product.
 _STRETCHES = 1, 1.13, 1.37, 1.61, 1.83
 
 
 class LU(NamedTuple):
-    """Of `matrix / rows`."""
+    """The LU factors of `matrix / rows`, packed in `both`, with the row permutation `order`."""
 
     both: Array
     order: Array
@@ -53,7 +54,7 @@ class LU(NamedTuple):
 
 
 class Pivoted(NamedTuple):
-    """The same, with the rows' exchanges in place of their order, which takes a loop to find."""
+    """Like `LU`, but with the pivots in place of the permutation, which takes a loop to find."""
 
     both: Array
     pivots: Array
@@ -72,7 +73,7 @@ class Pivoted(NamedTuple):
 
 
 def _order(pivots: Array) -> Array:
-    """JAX's own loop is seven kernels on a CPU."""
+    """The permutation that `pivots` describes. JAX's own loop takes seven kernels on a CPU."""
     if (n := len(pivots)) > _UNROLLED:
         return lax.linalg.lu_pivots_to_permutation(pivots, n)
 
@@ -89,7 +90,7 @@ def _permuted(b: Array, order: Array) -> Array:
 
 
 class Cholesky(NamedTuple):
-    """Of a symmetric matrix, which is to be positive definite."""
+    """The Cholesky factor of a symmetric matrix; NaN unless that is positive definite."""
 
     lower: Array
 
@@ -124,9 +125,10 @@ class Outer(NamedTuple):
 
 
 class Augmented(NamedTuple):
-    """Of a fit's system `[[bend, Jᵀ], [J, -I]]`, given the inverse of its Hessian `JᵀJ + bend`.
+    """The inverse of the augmented least-squares system `[[bend, Jᵀ], [J, -I]]`.
 
-    Refinement on this system, unlike that on the Hessian, does not square the condition of `J`.
+    `hessian` inverts `JᵀJ + bend`, where `bend` is the second-order term. Iterative refinement on
+    this system, unlike that on the Hessian, does not square the condition number of `J`.
     """
 
     jacobian: Array
@@ -144,7 +146,7 @@ class Augmented(NamedTuple):
 
     @property
     def columns(self) -> Array:
-        """Of the unknowns alone."""
+        """The scales of the unknowns only, without those of the residuals."""
         return self.hessian.columns
 
 
@@ -153,16 +155,16 @@ Factors = LU | Cholesky | Outer | Augmented
 
 class Refined(NamedTuple):
     x: Array
-    # The last correction over the solution, which is about its relative error.
+    # The last correction relative to the solution, which estimates the relative error.
     change: Array
-    # The largest component of any right-hand side, in the factors' units.
+    # The maximum norm of a right-hand side, after the factors' row scaling.
     measure: Callable[[Array], Array]
 
 
 def refined(
     factors: Factors, matvec: Callable, b: Array, transposed: bool, enough: float
 ) -> Refined:
-    """The solution for `matvec`, from factors of a matrix that is nearly it or its transpose."""
+    """Solve with `matvec` by refinement, from factors that approximate it or its transpose."""
     rows, columns = factors.rows, factors.columns
     rows, columns = (1 / columns, 1 / rows) if transposed else (rows, columns)
     length, measure = lambda x: largest(x[: len(columns)] / columns), lambda r: largest(r / rows)

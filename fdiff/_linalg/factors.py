@@ -1,4 +1,4 @@
-"""Dense factorisations: by LAPACK or its like, but written out for a batch of small matrices."""
+"""Dense factorisations by LAPACK or the like, but unrolled for a batch of small matrices."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -49,7 +49,7 @@ def times(a: Array, b: Array) -> Array:
 def divided(
     triangle: Array, b: Array, lower: bool = False, unit: bool = False, transposed: bool = False
 ) -> Array:
-    """The solution of a triangular system, whose diagonal may be taken for `unit`."""
+    """Solve a triangular system. With `unit`, its diagonal is taken to be all ones."""
 
     def written(triangle: Array, b: Array) -> Array:
         x: dict[int, Array] = {}
@@ -73,7 +73,7 @@ def triangle(matrix: Array, b: Array) -> tuple[Array, Array]:
         return both[:n, :n], both[:n, n]
 
     def written(matrix: Array, b: Array) -> tuple[Array, Array]:
-        """Modified Gram-Schmidt on both together is as stable as Householder's reflections."""
+        """Modified Gram-Schmidt on `[matrix, b]`, which is as stable here as Householder QR."""
         columns, rows = [*matrix.T, b], []
         for j in range(n):
             overlaps = [(columns[j] * column).sum() for column in columns[j:]]
@@ -123,17 +123,17 @@ def cholesky(matrix: Array) -> Array:
 
 
 def lu(matrix: Array) -> tuple[Array, Array]:
-    """Both factors in one array, and the order of the rows. The matrix may be tall."""
+    """The packed LU factors and the row permutation. The matrix may be tall."""
     return _either(lambda m: lax.linalg.lu(m)[::2], lambda m: _lu(m)[::2], matrix)
 
 
 def exchanged(matrix: Array) -> tuple[Array, Array]:
-    """Likewise, with the row that each step exchanged. The matrix may be wide."""
+    """The packed LU factors and the pivot row of each step. The matrix may be wide."""
     return _either(lambda m: lax.linalg.lu(m)[:2], lambda m: _lu(m)[:2], matrix)
 
 
 def inverse_of(matrix: Array, definite: bool) -> Callable[[Array], Array]:
-    """It gives NaN if the matrix is singular, or is to be definite and is not."""
+    """A solver for `matrix`. It gives NaN if that is singular, or wrongly called `definite`."""
     if definite:
         lower = cholesky((matrix + matrix.T) / 2)
         return lambda b: divided(lower.T, divided(lower, b, lower=True))

@@ -37,7 +37,7 @@ def _times(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _upwards(batches: list[Batch], entries: np.ndarray) -> Iterator[tuple]:
-    """Each batch with the blocks of its fronts. What is left in `E` then goes to their parents."""
+    """Yield each batch with its fronts' four blocks, then add the updated `E` to the parents."""
     workspace = np.zeros(max(batches[-1].span.stop, 1))
     for batch in batches:
         stack, p = workspace[batch.span], batch.pivots.shape[1]
@@ -49,7 +49,7 @@ def _upwards(batches: list[Batch], entries: np.ndarray) -> Iterator[tuple]:
 
 
 def _inverse_factors(blocks: np.ndarray) -> np.ndarray:
-    """The inverses of their Cholesky factors; NaN from the first pivot on that is not positive."""
+    """The inverse Cholesky factor of each block; NaN from the first non-positive pivot on."""
     if blocks.shape[1] == 1:
         return np.where(blocks > 0, blocks, np.nan) ** -0.5
     if blocks.shape[1] < _WIDE:
@@ -66,7 +66,8 @@ def _inverse_factors(blocks: np.ndarray) -> np.ndarray:
 
 
 class Cholesky:
-    """Of the symmetric part of a matrix. `indefinite` is the row that shows it to be so, if any."""
+    """The factors of a matrix's symmetric part. If that is not positive definite, `indefinite` is
+    the row whose pivot failed."""
 
     def __init__(self, pattern: Pattern, entries: np.ndarray) -> None:
         self.batches, self.terms = batches_of(pattern), list[_Term]()
@@ -105,9 +106,9 @@ class Cholesky:
         return solutions[:, :-1]
 
     def inverse(self, series: np.ndarray) -> np.ndarray:
-        """The series of the inverse's entries, from that of the matrix's.
+        """The power series of the inverse's entries, given that of the matrix's entries.
 
-        Each axis but the first counts the powers of one variable.
+        The first axis runs over the entries, and each other axis over the powers of one variable.
         """
         powers = list(np.ndindex(series.shape[1:]))
         terms = {powers[0]: self.terms}
@@ -129,7 +130,7 @@ class Cholesky:
         return found
 
     def _higher(self, terms: dict, power: Power, entries: np.ndarray) -> Iterator[_Term]:
-        """From `D G = I`, `D W = B` and `V D = C`, given the lower powers."""
+        """The terms of `power`, from the lower ones, by `D G = I`, `D W = B` and `V D = C`."""
         for k, (_, d, b, c, e) in enumerate(_upwards(self.batches, entries)):
             first, own = self.terms[k], _Term(d, d, d, d.copy(), c.copy())
             pairs = [(terms[i][k] if any(j) else own, terms[j][k]) for i, j in _pairs(power)[1:]]
@@ -141,12 +142,12 @@ class Cholesky:
 
 
 def _pairs(power: Power) -> list[tuple[Power, Power]]:
-    """The powers whose product is this one. In the first pair, the left one is the constant."""
+    """All pairs of exponents that add up to `power`. The first pair is `(0, power)`."""
     lefts = np.ndindex(tuple(n + 1 for n in power))
     return [(left, tuple(n - i for n, i in zip(power, left))) for left in lefts]
 
 
 def _sum(pairs: Any) -> np.ndarray:
-    """Of their products."""
+    """The sum of the matrix products of the pairs."""
     first, *rest = (_times(a, b) for a, b in pairs)
     return sum(rest, first)

@@ -23,13 +23,13 @@ from fdiff._device.mesh import vary, varying
 
 # Earlier factors are kept up to this many bytes, since reverse mode needs them again for each lane.
 ROOM = 2**28
-# Each is counted with this many bytes more, for its Python objects.
+# The bytes added to each cached factorisation's size, to allow for its Python objects.
 _OVERHEAD = 2**16
 # This many patterns are kept, with their orderings.
 PATTERNS = 16
 
 _lock = threading.Lock()
-# There are two, so that the two matrices of a stiff step are factored at the same time.
+# Two threads own the factors, so that a stiff step's two matrices are factored concurrently.
 _owners = itertools.cycle([ThreadPoolExecutor(1, "fdiff-factors") for _ in range(2)])
 
 
@@ -41,7 +41,7 @@ class Contents(bytes):
 
 
 class Pattern:
-    """The places of some `given` entries, of their mirror images and of the diagonal, by rows.
+    """A symmetric sparsity pattern, by rows: the `given` entries, their mirrors and the diagonal.
 
     As in a `BCOO`, entries in one place add up, and those outside the matrix are padding.
     """
@@ -57,7 +57,7 @@ class Pattern:
         self.diagonal = places[2 * len(i) :].copy()
         self.mirror = np.lexsort((self.rows, self.columns))
         ones = np.ones(len(i)), (places[: len(i)], self.inside)
-        # Its product with the given entries is their sum at each place, in double precision.
+        # Multiplying the given entries by this matrix sums their duplicates, in double precision.
         self.sums = csr_array(ones, (len(keys), len(indices)))
         self.probe = np.random.default_rng(0).normal(size=size)
         blank = csr_array((np.ones(len(keys), bool), self.columns, self.starts), (size, size))
@@ -97,16 +97,16 @@ def _blas() -> Any:
 
 @contextmanager
 def turn() -> Iterator[None]:
-    """One caller at a time uses the kept factors.
+    """A lock, so that one caller at a time uses the cached factors.
 
-    BLAS gets no threads: on blocks this small they wait for each other, for minutes under load.
+    BLAS is held to one thread: on such small blocks, threads wait for minutes under load.
     """
     with _lock, _blas().limit(limits=1), np.errstate(all="ignore"):
         yield
 
 
 class Owned:
-    """Makes `box[0]` and frees it in one thread. Otherwise SciPy leaks SuperLU's factors."""
+    """Creates and frees `box[0]` on the same thread. Otherwise SciPy leaks SuperLU's factors."""
 
     def __init__(self, make: Callable[[], Any]) -> None:
         self.owner, box = next(_owners), list[Any]()
@@ -121,13 +121,13 @@ class Owned:
 
 
 class Store:
-    """The latest factors, and earlier ones up to `room` bytes. One job may use it at a time."""
+    """A cache of the latest factors, and older ones up to `room` bytes. Not thread-safe."""
 
     def __init__(self, room: int) -> None:
         self.room, self.used, self.held = room, 0, dict[Hashable, tuple]()
 
     def kept(self, make: Callable[[], Any], kind: Hashable, *arrays: np.ndarray) -> Any:
-        """`make()`, unless that is still held for these arrays. It must have an `nbytes`."""
+        """The result of `make()`, cached by `kind` and `arrays`. It must have an `nbytes`."""
         key = kind, *((x.dtype, Contents(np.ascontiguousarray(x))) for x in arrays)
         if (found := self.held.pop(key, None)) is None:
             while self.used > self.room:

@@ -1,7 +1,7 @@
 """Iterative linear solvers on `Vector`s.
 
-They are fdiff's own because each must say how far it got, watch a weighted residual too, and use
-only operations that keep arrays sharded.
+JAX's own do not serve, because each must report the residual that it reached, monitor a weighted
+residual too, and use only operations that keep arrays sharded.
 """
 
 from collections.abc import Callable
@@ -20,12 +20,12 @@ from fdiff._linalg.vector import Vector, nonzero
 _HIGHEST = lax.Precision.HIGHEST
 # Exact arithmetic needs no more iterations than unknowns; rounding can take several times as many.
 _PER_UNKNOWN, _MOST_ITERATIONS = 10, 20_000
-# The most steps of BiCGStab without a new least residual. In haste: these few, and as many as it
-# took to reach the last. GMRES, whose steps cost far more, then has as many.
+# BiCGStab stops after `_PATIENCE` steps without a new smallest residual, and GMRES, whose steps
+# cost far more, then gets as many. An impatient solve waits `_HASTE` plus the steps so far.
 _PATIENCE, _HASTE = 2000, 40
-# A cycle of GMRES that leaves more than this share of its residual has stagnated.
+# A GMRES cycle that leaves more than this fraction of its residual has stagnated.
 _GAIN, _HASTY_GAIN = 0.99, 0.9
-# The most numbers in the basis of GMRES, and the range of its depth.
+# The most elements in the GMRES basis, and the range of the restart length.
 _BASIS, _DEPTHS = 2**22, (30, 200)
 
 
@@ -34,7 +34,7 @@ def _budget(b: Vector) -> int:
 
 
 class _Meter(NamedTuple):
-    """Measures residuals for a right-hand side of length one, weighted and not."""
+    """The stopping test, on plain and weighted residuals, for a right-hand side of norm one."""
 
     share: Array
     weights: Vector
@@ -44,8 +44,8 @@ class _Meter(NamedTuple):
         return jnp.sqrt(jnp.maximum(r.inner(r), weighted.inner(weighted)))
 
     def unmet(self, r: Vector, left: Array) -> Array:
-        # A recurrence's residual goes on falling below rounding, which lets it reach components
-        # that others dwarf. That ends where its square underflows.
+        # The recursively updated residual keeps falling below the rounding level, which lets it
+        # resolve components far smaller than the rest. That ends when its square underflows.
         limits = jnp.finfo(r.dtype)
         return (left > self.share) & (r.inner(r) > limits.tiny / limits.eps)
 
@@ -66,7 +66,7 @@ class _Stabilised(NamedTuple):
     direction: Vector
     rho: Array
     left: Array
-    # Each lane's least squared residual, and unless patient, the iterate that had it.
+    # Each lane's smallest squared residual and, in an impatient solve, the iterate that had it.
     least: Array
     best: Vector | None
     patience: Array
@@ -112,7 +112,7 @@ class Krylov(NamedTuple):
         zeros, one = b.full(0), dot(b, b)
         first = _Conjugate(zeros, b, zeros, one, b.inner(b), jnp.int32(0), one >= 0)
         end = iterate(going, advance, first)
-        # Go on from the last iterate along the direction of negative curvature, as far again.
+        # If negative curvature was found, add a step along it that is as long as the last iterate.
         length = nonzero(end.x.norm()) / nonzero(end.direction.norm())
         x = end.x + times(end.direction, jnp.where(end.curved, 0, length))
         return Solved(x, end.left, end.curved.all(), end.steps)
@@ -130,13 +130,13 @@ class Krylov(NamedTuple):
             x, r = s.x + times(s.direction, alpha) + times(half, omega), half - times(second, omega)
             rho, squared = dot(b, r), dot(r, r)
             direction = r + times(s.direction - times(image, omega), rho / s.rho * alpha / omega)
-            # After a breakdown, or growth that rounding will not undo, the last iterate stands.
+            # After a breakdown, or growth too large to recover from, keep the previous iterate.
             sound = (squared < 1 / limits.eps) & (s.patience > 0)
             x, r = self.lanes.choose(sound, x, s.x), self.lanes.choose(sound, r, s.r)
             better = sound & (squared < s.least)
             patience = jnp.where(better, patient(s.steps), s.patience - 1) * sound
             if self.lanes.apart is not None:
-                # A lane that has done its part must not go on to break down.
+                # Stop a lane that has converged, or it might go on to break down.
                 weighted = dot(r * meter.weights, r * meter.weights)
                 patience *= jnp.maximum(squared, weighted) * squared.size > meter.share**2
             least, left = jnp.where(better, squared, s.least), meter.left(r)
@@ -156,7 +156,8 @@ class Krylov(NamedTuple):
     def _general(self, b: Vector, meter: _Meter) -> Solved:
         matvec, limits = lambda v: self.matvec(self._inverted(v)), jnp.finfo(b.dtype)
         end = self._stabilised(b, meter)
-        # GMRES knows no weights. It aims lower by as much as they have raised this residual.
+        # GMRES ignores the weights, so its target is lowered by the factor by which they have
+        # raised this residual.
         plain = end.r.norm()
         share = meter.share * jnp.fmin(plain / end.left / 2, 1 / 2)
         failed = (end.left > meter.share) & (plain > limits.eps)
@@ -179,7 +180,7 @@ def _depth(b: Vector) -> int:
 
 
 def least_residual(matvec: Callable, b: Vector, products: int) -> Vector:
-    """The best solution that so many products find."""
+    """The solution of least residual that GMRES finds within this many `products`."""
     size, eps, depth = b.norm(), jnp.finfo(b.dtype).eps, _depth(b)
     if products > depth:
         return gmres(matvec, b, size * eps, products, depth, 1)[0]
@@ -189,10 +190,10 @@ def least_residual(matvec: Callable, b: Vector, products: int) -> Vector:
 def gmres(
     matvec: Callable, b: Vector, enough: Array, products: Array | int, depth: int, gain: float
 ) -> tuple[Vector, Vector, Array]:
-    """The solution, its residual, and how many of the allowed `products` it took.
+    """Restarted GMRES: the solution, its residual, and how many of the `products` it used.
 
-    It restarts for as long as a cycle leaves less than the share `gain` of its residual. If `gain`
-    is below one, it also stops when further cycles like the last would not reach `enough`.
+    It restarts while each cycle leaves less than the fraction `gain` of its residual. If `gain` is
+    below one, it also stops when the remaining cycles, at this rate, would not reach `enough`.
     """
     depth = min(depth, b.size)
 
@@ -215,7 +216,7 @@ def gmres(
 def _cycle(
     matvec: Callable, b: Vector, depth: int, share: Array, most: Array | int = _MOST_ITERATIONS
 ) -> tuple[Vector, Array]:
-    """The best solution in one Krylov space of the unit vector `b`, and that space's size."""
+    """One GMRES cycle for the unit vector `b`: the solution, and the Krylov dimension used."""
     rows = jnp.arange(depth + 1, dtype=jnp.int32)
     project = lambda basis, v: sum(map(_overlaps, basis.leaves, v.leaves))
     mixed = lambda q, weights: jnp.tensordot(weights, q, 1, precision=_HIGHEST)
@@ -225,7 +226,7 @@ def _cycle(
     def advance(state: tuple) -> tuple:
         k, basis, v, _, triangle, rotation = state
         v, heights = matvec(v), jnp.zeros(depth + 1, b.dtype)
-        for _ in range(2):  # Gram-Schmidt twice is orthogonal to rounding.
+        for _ in range(2):  # Two passes of Gram-Schmidt are orthogonal to working precision.
             overlap = project(basis, v)
             v, heights = v - combine(basis, overlap), heights + overlap
         length = v.norm()
@@ -237,7 +238,7 @@ def _cycle(
         rotation = rotation.at[k].set(cos * upper + sin * lower)
         rotation = rotation.at[k + 1].set(cos * lower - sin * upper)
         entries = jnp.where(rows < k, turned, jnp.where(rows == k, nonzero(radius), 0))
-        # Written after it has been read, the basis is updated in place.
+        # The basis is written only after it has been read, so that XLA updates it in place.
         v /= nonzero(length)
         return k + 1, stored(basis, v, k + 1), v, length, triangle.at[:, k].set(entries), rotation
 

@@ -1,7 +1,7 @@
 """Independent systems along the leading axis of one array, as in a layer's batch.
 
-With inner products of its own, each converges at its own rate. With shared ones, all converge as
-slowly as one system that has all their eigenvalues.
+Given its own inner products, each system converges at its own rate. With shared inner products, all
+converge as slowly as a single system that has all their eigenvalues.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jax import Array
 
 from fdiff._linalg.vector import Vector
 
-# The roundings by which two products may differ and still be the same.
+# Two products count as equal if their relative difference is within this multiple of eps.
 _ROUNDINGS = 256
 
 
@@ -21,13 +21,13 @@ def _column(each: Array, like: Array) -> Array:
 
 
 class Lanes(NamedTuple):
-    """Whether the systems are independent; `None` if the leaves share no leading axis."""
+    """`apart` says if the systems are independent. It is `None` without a common leading axis."""
 
     apart: Array | None = None
 
     @classmethod
     def of(cls, matvec: Callable, like: Vector) -> "Lanes":
-        """They are if the operator commutes with a random factor for each."""
+        """Test for independence: the operator must commute with a random scaling of the lanes."""
         shapes = [x.shape for x in like.leaves]
         if len({s[:1] for s in shapes}) > 1 or max(map(len, shapes)) < 2 or shapes[0][0] == 1:
             return cls()

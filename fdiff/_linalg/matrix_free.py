@@ -17,10 +17,11 @@ from fdiff._linalg.operator import Goal, Inverse, Operator, Scaling, ShiftedInve
 from fdiff._linalg.vector import Vector
 from fdiff._tracing.closures import Closure, stage
 
-# A row's terms may cancel in one random product. That they all but cancel in this many is rare.
+# The random products that estimate a row's size. Its terms may cancel in one, but rarely in all.
 _SAMPLES = 4
-# Shifted solves are the inner part of an iteration, which a shorter time step also helps. They aim
-# to leave this much of a unit, within these shares of their residual, in one space of this depth.
+# Shifted solves are the inner part of an iteration, which a shorter time step also helps. So they
+# take one GMRES cycle of `_DEPTH`, to a scaled residual of `_NEGLIGIBLE`, with the relative
+# residual kept within the range `_FORCING`.
 _NEGLIGIBLE, _FORCING, _DEPTH = 1e-3, (1e-6, 1e-3), 40
 
 
@@ -29,12 +30,12 @@ _NEGLIGIBLE, _FORCING, _DEPTH = 1e-3, (1e-6, 1e-3), 40
 class MatrixFree(Operator):
     matvec: Any = None
     transposable: bool = field(default=True, metadata={"static": True})
-    # The user's `(x, r) ->` roughly the inverse at `x` times `r`, with its transpose; and that `x`.
+    # The user's preconditioner `(x, r) -> J(x)⁻¹ r` and its transpose, and the point `x`.
     precondition: Any = None
     point: Any = None
     flipped: bool = field(default=False, metadata={"static": True})
     patient: bool = field(default=True, metadata={"static": True})
-    # How many of its last leaves are the residuals of a fit, which a solve eliminates.
+    # How many trailing leaves are least-squares residuals, which a solve eliminates.
     eliminated: int = field(default=0, metadata={"static": True})
     explicit = False
 
@@ -78,7 +79,7 @@ class MatrixFree(Operator):
         return partial(krylov.Krylov(scaled, inverse, lanes, self.patient).solve, definite=definite)
 
     def shifted(self, shifts: Shifts) -> ShiftedInverse:
-        """GMRES on the real and imaginary parts. `|s|` in place of `s` makes a preconditioner."""
+        """GMRES on the real and imaginary parts, preconditioned with the real shift `|s|`."""
         units = shifts.units
         plain = lambda operator, x: operator(Vector([x])).leaves[0]
         mass = (lambda x: x) if shifts.mass is None else partial(plain, shifts.mass)
@@ -106,7 +107,7 @@ class MatrixFree(Operator):
         return solve
 
     def _by_elimination(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        """Refined, these are the corrected seminormal equations, which are as good as QR."""
+        """With refinement, these are the corrected seminormal equations, as accurate as QR."""
         parts = lambda v: v.split(-self.eliminated)
         (like, residuals), units = parts(shift * 0), Scaling(*(parts(v)[0] for v in scaling))
         forward = lambda v: parts(self(v.join(residuals)))[1]
@@ -123,7 +124,7 @@ class MatrixFree(Operator):
         return solve
 
     def _roughly_inverted(self, scaling: Scaling, shift: Vector) -> Callable:
-        """The preconditioner in these units. It leaves held components and multipliers alone."""
+        """The scaled preconditioner. It is the identity on held components and multipliers."""
         closure = self.precondition[self.flipped]
         count, held = len(closure.result.leaves), shift.map(lambda s: s >= 1)
         first = lambda v: Vector(v.leaves[:count])

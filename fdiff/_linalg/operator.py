@@ -9,14 +9,14 @@ from jax import Array
 
 from fdiff._linalg.vector import Vector
 
-# A random vector of n components has about 1/√n of its length along any one direction. A solve
-# that leaves this much of that has met every direction, the weakest too, in all but
-# about one case in a thousand.
+# A random vector of n components has about 1/√n of its length along any one direction. If a solve
+# for it reaches a relative residual of this number over √n, it has resolved every direction,
+# including the nearest to singular, in all but about one case in a thousand.
 EVERY_DIRECTION = 2e-3
 
 
 class Scaling(NamedTuple):
-    """A unit for each equation and each unknown. `A` in these units is `A * columns / rows`."""
+    """A scale, or *unit*, for each equation and unknown. Scaled, `A` is `A * columns / rows`."""
 
     rows: Vector
     columns: Vector
@@ -33,10 +33,10 @@ class Scaling(NamedTuple):
 class Conditioning(NamedTuple):
     """What is known of an operator beforehand."""
 
-    # The units that equilibrate it, and those in which its solutions matter.
+    # The scaling that equilibrates it, and the one in which its solutions' errors are judged.
     balanced: Scaling
     natural: Scaling
-    # Its condition number in the former; infinite if unknown.
+    # Its condition number after equilibration; infinite if unknown.
     number: Array
 
     @property
@@ -45,7 +45,7 @@ class Conditioning(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """The share of a right-hand side that an iteration may leave, also after weighting both."""
+    """The relative residual, `share`, that an iteration must reach with and without `weights`."""
 
     share: Array | float
     weights: Vector
@@ -53,16 +53,16 @@ class Goal(NamedTuple):
 
 class Solved(NamedTuple):
     x: Vector
-    # The share of the weighted right-hand side that is left: zero for a direct solve.
+    # The weighted relative residual that was reached; zero for a direct solve.
     left: Array
-    # False if the operator proved singular, or not positive definite although it was to be. An
-    # iteration then returns in `x` a direction of negative curvature.
+    # False if the operator proved singular, or indefinite where it had to be positive definite. In
+    # the second case an iterative solve returns a direction of negative curvature in `x`.
     sound: Array
     products: Array | int = 0
 
     @classmethod
     def directly(cls, x: Vector) -> "Solved":
-        """From factors, which are NaN if there are none."""
+        """The result of a direct solve, in which a failed factorisation shows as NaN."""
         return cls(x, jnp.zeros((), x.dtype), x.finite())
 
 
@@ -72,8 +72,8 @@ Inverse = Callable[[Vector, Goal], Solved]
 class Shifts(NamedTuple):
     """The matrices `s * mass - step * J`, for the real or complex `s` in `values`.
 
-    `mass` has the form of `J`, and `None` is the identity. Only an iteration needs the rest: the
-    unit of each row's residual, and `(s, r) ->` roughly the solution, for the real `s` and `r`.
+    `mass` is stored like `J`, and `None` is the identity. Only iterative solves need `units`, the
+    scale of each row's residual, and `precondition(s, r)`, a rough solve for real `s` and `r`.
     """
 
     values: np.ndarray
@@ -88,13 +88,13 @@ class Shifts(NamedTuple):
         return jnp.result_type(np.complex64, real) if np.iscomplexobj(self.values) else real
 
 
-# From right-hand sides `b[shift, column]` to the solutions, and their largest residual in `units`
-# if they were iterated for.
+# Maps right-hand sides `b[shift, column]` to the solutions and, if the solve is iterative, their
+# largest residual in `units`.
 ShiftedInverse = Callable[[Array], tuple[Array, Array | None]]
 
 
 class Operator:
-    """A pytree. An empty one only names a form, and `of` fills it."""
+    """A pytree. An empty instance only names a storage format, or *form*, and `of` fills it."""
 
     # Whether its entries are stored: sizes are then exact, and a second solve costs little.
     explicit: ClassVar[bool] = True
@@ -104,11 +104,12 @@ class Operator:
         raise NotImplementedError
 
     def around(self, x: Vector | None) -> "Operator":
-        """This form for the Jacobian at `x`. With `None`, for one that no preconditioner fits."""
+        """This form, preconditioned for the Jacobian at `x`. `None` drops the preconditioner."""
         return self
 
     def augmented(self, residuals: Vector) -> "Operator":
-        """The form for a fit's system `[[bend, Jᵀ], [J, -I]]`, whose last leaves are like these."""
+        """This form for the augmented least-squares system `[[bend, Jᵀ], [J, -I]]`, where `bend` is
+        the Hessian's second-order term. Its last leaves are shaped like `residuals`."""
         raise NotImplementedError
 
     def impatient(self) -> "Operator":
@@ -119,7 +120,7 @@ class Operator:
         raise NotImplementedError
 
     def transposed(self, like: Vector) -> "Operator | None":
-        """`None` if JAX cannot transpose it."""
+        """The transposed operator, or `None` if JAX cannot transpose it."""
         raise NotImplementedError
 
     def row_sizes(self, columns: Vector) -> Vector:
@@ -127,11 +128,11 @@ class Operator:
         raise NotImplementedError
 
     def row_sums(self, columns: Vector) -> Vector:
-        """The sum of the sizes of those terms, or a lower estimate of it."""
+        """Each row's sum of absolute terms in a product with `columns`, or a lower estimate."""
         return self.row_sizes(columns).at_least(abs(self(columns)))
 
     def diagonal(self, like: Vector) -> Vector:
-        """Of an explicit operator."""
+        """The diagonal. Only an explicit operator has this."""
         raise NotImplementedError
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
@@ -143,14 +144,14 @@ class Operator:
         raise NotImplementedError
 
     def regularised(self, scaling: Scaling, held: Vector, shift: Array) -> Inverse:
-        """Like `factor`, if it is singular. An uneven shift is less likely to leave it so."""
+        """`factor` for a singular operator. An uneven shift is less likely to leave it singular."""
         return self.factor(scaling, held + abs(held.scattered()) * shift, False)
 
     def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
-        """The singular value, in those units, that rounding cannot tell from zero.
+        """The largest singular value of the scaled operator that rounding cannot tell from zero.
 
-        `JᵀJ` amplifies only the rounding of a fit's residuals, as long as `J` is applied in turn
-        and never squared. `misfit` is their length over the model's; it is 1 if there is no fit.
+        In least squares, `JᵀJ` amplifies only the residuals' rounding, provided that `J` and `Jᵀ`
+        are applied in turn. `misfit` is the residuals' norm over the model's, and otherwise 1.
         """
         eps = jnp.finfo(scaling.rows.dtype).eps
         return eps * jnp.minimum(eps + misfit, 1)

@@ -1,4 +1,4 @@
-"""Reductions in as few kernels as possible, since kernels decide the time to compile."""
+"""Reductions in as few kernels as possible, since the kernel count sets the compile time."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,22 +35,22 @@ def _paired(combine: Callable, x: Array) -> Array:
 
 
 def rough_sum(x: Array) -> Array:
-    """A sum that may add its terms in turn, and that is not to be differentiated."""
+    """A sum that may accumulate sequentially, and so lose digits. Do not differentiate it."""
     return _paired(lax.add, x) / 2 if _is_paired(x, _LONG) else jnp.sum(x)
 
 
 def sums(*arrays: Array) -> tuple[Array, ...]:
-    """Of each of some arrays of one shape."""
+    """The sum of each array, in one reduction. All must have the same shape."""
     return _together(lax.add, arrays)
 
 
 def peaks(*arrays: Array) -> tuple[Array, ...]:
-    """The `largest` of each."""
+    """The `largest` of each array, in one reduction."""
     return _together(lax.max, list(map(_magnitude, arrays)))
 
 
 def maximum(x: Array) -> Array:
-    """Of booleans, or of numbers that are at least zero."""
+    """The maximum of booleans, or of non-negative numbers."""
     if _is_paired(x):
         return _paired(lax.max, x)
     return jnp.any(x) if x.dtype == bool else jnp.max(x, initial=0)
@@ -83,7 +83,7 @@ def _magnitude(x: Array) -> Array:
 
 
 def anywhere(*masks: Array) -> tuple[Array, ...]:
-    """Whether each holds in any element."""
+    """For each mask, whether any of its elements is true."""
     if not jnp.ndim(masks[0]):
         return masks
     return tuple(jnp.stack(masks).any(tuple(range(1, masks[0].ndim + 1))))

@@ -11,14 +11,15 @@ from fdiff._device.mesh import iterate
 from fdiff._linalg.operator import Conditioning, Goal, Inverse, Scaling
 from fdiff._linalg.vector import Vector, nonzero
 
-# Corrections that no longer shrink are samples of the rounding, and one may be small by chance.
+# Corrections that have stopped shrinking sample the rounding error. One may be small by chance.
 _SAMPLES = 3
+# A cap for corrections that keep shrinking, but too slowly to reach the tolerance.
 _MOST_ROUNDS = 12
-# The share of its residual that a correction leaves: it needs only its first digits.
+# The relative residual to which a correction is solved: only its leading digits matter.
 _CORRECTION = 1e-2
-# A correction that leaves more than this share has met the null space, or rounding.
+# A correction that leaves more than this fraction of the residual has hit the null space or noise.
 _SLOW = 0.7
-# Equations below this share of the largest would keep too few digits in an iterative solve.
+# Equations below this fraction of the largest would keep too few digits in an iterative solve.
 _GAP = 1e-3
 
 
@@ -26,7 +27,7 @@ class _State(NamedTuple):
     x: Vector
     r: Vector
     error: Array
-    # The last correction's relative size, the largest since they ceased to halve, and their number.
+    # The last relative correction, the largest since they stopped halving, and the sample count.
     change: Array
     seen: Array
     samples: Array
@@ -34,9 +35,9 @@ class _State(NamedTuple):
 
 
 def _excess(b: Vector) -> Vector:
-    """By how much each equation dwarfs the rest, if there is a gap between them; else ones.
+    """The factor by which each equation exceeds the rest, if their sizes have a gap; else ones.
 
-    An unknown that is zero has next to no natural unit, and its equation would have all the weight.
+    An unknown at zero has a tiny natural scale, so its equation would otherwise get all the weight.
     """
     sizes = abs(b)
     gap = sizes.largest() * _GAP
@@ -47,9 +48,9 @@ def _excess(b: Vector) -> Vector:
 def refined(
     matvec: Callable, inverse: Inverse, known: Conditioning, b: Vector, aim: float, enough: float
 ) -> tuple[Vector, Array]:
-    """The solution and its relative error. `inverse` is approximate, in the balanced units.
+    """The solution and its relative error. `inverse` roughly inverts the equilibrated operator.
 
-    The first solve leaves the share `aim` of `b`. Corrections follow until the error is `enough`.
+    The first solve aims at the relative residual `aim`. Refinement ends at the error `enough`.
     """
     rows, columns = known.balanced
     weights, eps = (rows / known.natural.rows).positive_or(0), jnp.finfo(b.dtype).eps
@@ -60,7 +61,7 @@ def refined(
         share = jnp.where(first, aim, jnp.minimum(_CORRECTION, 1 / known.number) + aim)
         step, left, sound, _ = inverse(s.r, Goal(share, weights / excess))
         x = s.x + step
-        # A multiple of the solution is rounded afresh.
+        # A different multiple of the solution in each round gives a new sample of the rounding.
         stretch = (1 + s.rounds / 7).astype(b.dtype)
         r = (b - matvec(x * columns * stretch) / stretch) / rows
         size = nonzero(x.largest())
@@ -68,7 +69,7 @@ def refined(
         shrinks = change < s.change / 2
         seen = jnp.where(shrinks, change, jnp.maximum(change, jnp.where(s.samples, s.seen, 0)))
         bound = known.number * (r.norm() / size + eps)
-        # A component that the others dwarf shows only in its own equation.
+        # The error in a component far smaller than the rest shows only in its own equation.
         natural = ((b / rows * weights).largest(), (x * columns / known.natural.columns).largest())
         dwarfed = (r * weights).largest() / nonzero(jnp.maximum(*natural))
         samples = s.samples + (~shrinks | (change <= enough))
@@ -79,7 +80,7 @@ def refined(
         done = (jnp.maximum(error, dwarfed) <= enough) & (shrinks | (bound <= enough))
         done = done & ((excess.largest() == 1) | (rest <= enough)) | (samples >= _SAMPLES)
         done |= ~sound | (left > 0.5)
-        # What a solve has met and the next residual shows again is only the rounding of a product.
+        # If the solve met its target, any residual that reappears is only rounding in the product.
         error = jnp.maximum(error, jnp.where(left > share, dwarfed, 0))
         rounds = jnp.where(done, _MOST_ROUNDS, s.rounds + 1)
         return _State(x, r, error, change, seen, samples, rounds)
@@ -94,9 +95,9 @@ def refined(
 def of_singular(
     matvec: Callable, inverse: Inverse, units: Scaling, b: Vector, aim: float
 ) -> tuple[Vector, Vector]:
-    """Some solution, and its residual. `inverse` is that of the operator plus a small shift.
+    """A solution of a singular system, and its residual. `inverse` includes a small shift.
 
-    Corrections undo the shift wherever the operator is not null, until the share `aim` is left.
+    Refinement undoes the shift outside the null space, until the relative residual is `aim`.
     """
     rows, columns = units
     enough = (b / rows).norm() * aim

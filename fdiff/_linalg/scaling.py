@@ -1,6 +1,6 @@
-"""Equilibration: units in which every row and column of an operator has a size near one.
+"""Equilibration: scales, or *units*, that give every row and column a size near one.
 
-Neither a condition number nor the norm of a residual means anything before that.
+A condition number or the norm of a residual is meaningful only after such scaling.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from fdiff._linalg.vector import Vector
 # Sizes within this factor of the typical one are left alone. Estimated sizes scatter about as
 # much, and following that scatter would worsen an operator that is already well scaled.
 _BAND = 4.0
-# A symmetric sweep halves the exponent of an imbalance, so these mend any that floats can hold.
+# A symmetric sweep halves an imbalance's exponent, so this many cover the floating-point range.
 _SWEEPS = 10
 
 
@@ -25,7 +25,7 @@ def _beyond_band(log: Array) -> Array:
 
 
 def correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
-    """What to divide by to bring `sizes` near one, and whether they were alike already."""
+    """The divisors that bring `sizes` near one, and whether the sizes were already similar."""
     known = sizes.map(lambda s: (s > 0) & (s < jnp.inf))
     logs = sizes.positive_or(1).map(jnp.log)
     typical = logs.sum() / jnp.maximum(known.sum(), 1).astype(sizes.dtype)
@@ -35,10 +35,10 @@ def correction(sizes: Vector, exact: bool = False) -> tuple[Vector, Array]:
 
 
 def natural(operator: Operator, x: Vector, symmetric: bool, least: Any = 0) -> Scaling:
-    """The units that a point implies, which change as those of any row or unknown do.
+    """The scaling that the positive point `x` implies, which follows any change of units.
 
-    That of a row is its largest term, and that of an unknown the least size at which it would be
-    the largest term of some row. `x` is positive. No row's unit is below `least`.
+    A row's scale is its largest term, and at least `least`. An unknown's scale is the smallest size
+    at which it would be the largest term of some row.
     """
     rows = operator.row_sizes(x).at_least(least)
     if (transposed := operator if symmetric else operator.transposed(x)) is None:
@@ -48,7 +48,7 @@ def natural(operator: Operator, x: Vector, symmetric: bool, least: Any = 0) -> S
 
 
 def symmetric(operator: Operator, known: Scaling) -> Scaling:
-    """Ruiz's scaling, from the units `known` so far, which stay where a row is empty."""
+    """Ruiz's symmetric equilibration, starting from `known`, which an empty row keeps."""
     if operator.explicit:
         # Jacobi's scaling is the limit for a definite matrix. For any other, one sweep from there
         # leaves no entry above one.
@@ -66,12 +66,12 @@ def symmetric(operator: Operator, known: Scaling) -> Scaling:
 
 
 def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
-    """Rows, then columns, from the best of three guesses of the columns.
+    """Equilibrate rows and then columns, from the best of three starting guesses.
 
     One pass cannot tell a large column from the rows that it crosses, and many passes converge
-    slowly. So if the `known` units fail, or it costs little, it tries columns first, and then the
-    sizes of the positive point `x`. The best leaves the largest determinant. That leaves the
-    units of a banded matrix wide open, so a tie, to within an estimate's scatter, goes to `x`.
+    slowly. So if the `known` scaling fails, or trials are cheap, it also tries scaling columns
+    first, and starting from the positive point `x`. The largest scaled determinant wins. That
+    barely constrains a banded matrix's scaling, so a tie, within the estimates' noise, goes to `x`.
     """
     transposed, exact = operator.transposed(x), operator.explicit
 
@@ -91,6 +91,6 @@ def general(operator: Operator, known: Scaling, x: Vector) -> Scaling:
         return choose(better, Scaling(rows, columns), best), done, guess + 1
 
     best = iterate(lambda state: ~state[1] & (state[2] < 3), attempt, (known, False, 0))[0]
-    # A factor common to both is free, and would drift from one call to the next.
+    # A factor common to rows and columns is arbitrary. Remove it, or it drifts between calls.
     common = jnp.exp(best.columns.map(lax.log).sum() / x.size)
     return Scaling(best.rows / common, best.columns / common)

@@ -1,4 +1,4 @@
-"""Sparse matrices: entries by coloured passes, factors on the host."""
+"""Sparse operators, whose entries come from coloured Jacobian passes. The host factors them."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +25,7 @@ _threads = ThreadPoolExecutor(thread_name_prefix="fdiff-shift")
 
 
 def _shifted(f: Callable[[Vector], Vector], like: Vector) -> Closure:
-    """The whole diagonal is stored, for shifts."""
+    """`f` plus the identity, so that the pattern includes the diagonal, which shifts need."""
     return stage(lambda xs, _: list((f(Vector(xs)) + Vector(xs)).leaves), list(like.leaves), [])
 
 
@@ -35,7 +35,7 @@ def plan_of(f: Callable[[Vector], Vector], like: Vector) -> Plan:
 
 
 def pattern_of(f: Callable[[Vector], Vector], like: Vector) -> Any:
-    """Its pattern alone, which spares the colouring."""
+    """The sparsity pattern of the Jacobian of `f`, without the cost of colouring it."""
     return pattern_for("newton-sparse", _shifted(f, like))
 
 
@@ -43,10 +43,10 @@ def pattern_of(f: Callable[[Vector], Vector], like: Vector) -> Any:
 @dataclass(frozen=True)
 class Sparse(Operator):
     entries: Any = None
-    # An empty one has a plan for each size of operator that it may be asked to hold.
+    # An empty instance has a plan for each size of operator that it may be asked to hold.
     plans: tuple[Plan, ...] = field(default=(), metadata={"static": True})
     flipped: bool = field(default=False, metadata={"static": True})
-    # Whether it is known to be, so that it serves as its own transpose.
+    # Whether it is known to be symmetric, so that it serves as its own transpose.
     symmetric: bool = field(default=False, metadata={"static": True})
     # How many of its last unknowns are the residuals of a fit; see `SparseGram`.
     eliminated: int = field(default=0, metadata={"static": True})
@@ -96,7 +96,7 @@ class Sparse(Operator):
         return entries + jnp.where(rows == columns, shift.ravel()[rows], 0)
 
     def factor(self, scaling: Scaling, shift: Vector, definite: bool) -> Inverse:
-        """The host gets the matrix without the units, so that its factors outlast them."""
+        """The host factors the unscaled matrix, so its cached factors survive a rescaling."""
         rows, columns = self._places
         diagonal = (shift * scaling.rows / scaling.columns).ravel()[rows]
         entries = self.entries + jnp.where(rows == columns, diagonal, 0)
@@ -105,7 +105,7 @@ class Sparse(Operator):
         return lambda b, goal: Solved.directly(solve(b * scaling.rows) / scaling.columns)
 
     def resolution(self, scaling: Scaling, misfit: Array | float) -> Array:
-        """The host squares the Jacobian of a fit, in double precision."""
+        """At least float64's eps, because the host forms a fit's `JᵀJ` in that precision."""
         return jnp.maximum(super().resolution(scaling, misfit), np.finfo(np.float64).eps)
 
     def shifted_entries(self, shifts: Shifts) -> Array:
@@ -148,14 +148,14 @@ def _solved(plan: Plan, flipped: bool, definite: bool, count: int, given: Any, b
     entries, rows = pattern.sums @ given, b.reshape(-1, pattern.size)
     factors = host.kept(lambda: make(pattern, entries), (pattern, definite, count), given)
     x = factors.solve(rows, flipped)
-    # One correction wins back the digits that the choice of pivots may have cost.
+    # One step of refinement recovers the digits that the choice of pivots may have cost.
     return [
         (x + factors.solve(rows - pattern.times(entries, x, flipped), flipped)).reshape(b.shape)
     ]
 
 
 def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: Any) -> list:
-    """Each shift has a thread of its own. The step's own iteration refines the solutions."""
+    """Solve for each shift in its own thread. The stiff step's iteration refines the results."""
     pattern, (mass, step, sides) = host.pattern_of(plan.pattern.shape[0], plan.indices), arrays
 
     @np.errstate(all="ignore")
@@ -171,7 +171,7 @@ def _solved_for_shifts(plan: Plan, flipped: bool, shifts: np.ndarray, *arrays: A
 
 
 class _Condensed(NamedTuple):
-    """Of a symmetric matrix that ends in minus the identity. Its Schur complement is factored."""
+    """The factors of a symmetric matrix with a last diagonal block `-I`, by Schur complement."""
 
     complement: LU | Cholesky
     below: Any

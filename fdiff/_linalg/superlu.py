@@ -11,17 +11,17 @@ from scipy.sparse.linalg import spilu, splu
 
 from fdiff._linalg.host import PATTERNS, Owned, Pattern, band_of
 
-# Up to a half width of this many times the entries of an average row, a band is quicker to factor.
+# Band LU is the faster up to a half bandwidth of this many times the entries of an average row.
 _BAND = 8
-# A pivot is taken from the diagonal, which keeps the factors sparse, unless it is smaller than
-# this share of its column's largest entry. The second is for a matrix whose diagonal starts out
-# below it, whose columns are ordered so as to allow any pivots.
+# Thresholds for pivoting. The diagonal is preferred, which keeps the factors sparse, unless it is
+# below this fraction of its column's largest entry. The second applies to a matrix whose diagonal
+# starts out below it; the columns are then ordered so as to allow any pivots.
 _DIAGONAL_SHARE, _WEAK_SHARE = 0.01, 0.1
-# A row is dense if it has this many times the square root of the size in entries, as in AMD.
+# As in AMD, a row is dense if it has more than this many times √n entries.
 _DENSE_ROW = 10
 # Equilibration ends once the columns' sums are within this factor of one, or after these sweeps.
 _BALANCED, _SWEEPS = 3, 30
-# SuperLU's own panels and supernodes are for far denser factors than those of a mesh.
+# SuperLU's default panel and supernode sizes suit far denser factors than those of a mesh.
 _BLOCKING = {"panel_size": 4, "relax": 2}
 
 # The order of the unknowns, a solver for columns in that order, and the bytes that it holds.
@@ -30,13 +30,13 @@ _Factors = tuple[np.ndarray, Callable[[np.ndarray, bool], np.ndarray], int]
 
 @lru_cache(PATTERNS)
 def _ordered(pattern: Pattern) -> tuple[np.ndarray, csc_array]:
-    """The order of minimum degree, and the pattern in it, holding each entry's number from one."""
+    """The minimum degree ordering, and the reordered pattern with its entries numbered from one."""
     # Dense rows go last without a search, which would take quadratic time on them.
     lengths = np.diff(pattern.starts)
     dense = lengths > _DENSE_ROW * pattern.size**0.5
     order = np.flatnonzero(~dense)
     if len(order):
-        # SciPy gives the order only with factors, so these are the cheapest that it can make.
+        # SciPy returns the ordering only with a factorisation, so ask for the cheapest one.
         dominant = np.where(pattern.rows == pattern.columns, 4.0 * lengths.max(), 1)
         rest = pattern.matrix(dominant)[order][:, order].tocsc()
         search: Any = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
@@ -48,7 +48,7 @@ def _ordered(pattern: Pattern) -> tuple[np.ndarray, csc_array]:
 
 
 def units(pattern: Pattern, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sinkhorn's scaling, in which rows and columns sum to one, so that no dense row is a pivot."""
+    """Sinkhorn scaling: rows and columns sum to about one, so no dense row becomes a pivot."""
     sizes, columns = pattern.matrix(abs(entries)), np.ones(pattern.size)
     transposed, positive = pattern.matrix(sizes.data, True), lambda x: np.where(x > 0, x, 1)
     for _ in range(_SWEEPS):
@@ -126,9 +126,9 @@ def _by_superlu(pattern: Pattern, entries: np.ndarray) -> _Factors | None:
 
 
 def _matches(matrix: csc_array) -> bool:
-    """Whether each column can have a row of its own. `structural_rank` may take minutes on this."""
+    """Whether the matrix has full structural rank. SciPy's `structural_rank` can take minutes."""
     n, ends = matrix.shape[0], matrix.indptr
-    # A flow from a source, through the columns and then the rows, to a sink.
+    # Find a perfect matching as a flow from a source, through columns and rows, to a sink.
     targets = np.r_[matrix.indices + n, np.full(n, 2 * n + 1), :n].astype(np.intc)
     starts = np.r_[ends, ends[-1] + np.r_[1 : n + 1, 2 * n, 2 * n]].astype(np.intc)
     network = csr_array((np.ones_like(targets), targets, starts), (2 * n + 2,) * 2)

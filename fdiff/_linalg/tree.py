@@ -13,19 +13,19 @@ from scipy.sparse import csr_array
 
 from fdiff._linalg.host import PATTERNS, Pattern
 
-# A round eliminates among this share of the unknowns that have the fewest neighbours, and any
-# others with up to this many times the fewest. Stricter choices mean less fill, but more rounds.
+# A round's candidates are this fraction of the unknowns with the lowest degree, and any others with
+# up to this many times the minimum degree. Stricter choices mean less fill, but more rounds.
 _SHARE, _SLACK = 0.25, 1.5
-# A front takes in its children until it has this many pivots for each unknown of its boundary.
+# A front absorbs its children until it has this many pivots for each unknown of its boundary.
 _PIVOTS = 0.5
 # The last this many unknowns make one front, since further rounds would cost more than they save.
 _LAST = 64
-# The numbers in a batch, unless one front has more. They then stay in a processor's cache.
+# The most elements in a batch, unless one front has more, so that it fits in a processor's cache.
 _BATCH = 2**18
 
 
 class Batch(NamedTuple):
-    """Fronts that do not depend on each other. The unknown past the last pads them to one size."""
+    """Mutually independent fronts, padded to one size with the index past the last unknown."""
 
     pivots: np.ndarray
     boundary: np.ndarray
@@ -49,13 +49,13 @@ class Batch(NamedTuple):
 
 
 def _grouping(labels: Any) -> tuple[np.ndarray, csr_array]:
-    """The distinct labels, and the matrix that joins the rows which share each."""
+    """The distinct labels, and the matrix that merges the rows with the same label."""
     distinct, groups = np.unique(labels, return_inverse=True)
     return distinct, csr_array((np.ones(len(groups), bool), (groups, np.arange(len(groups)))))
 
 
 def _fronts(graph: csr_array) -> tuple[csr_array, csr_array]:
-    """Rows of pivots and of boundaries. Each round of minimum degree eliminates many at once."""
+    """Each front's pivots and boundary, as rows, by minimum degree with multiple elimination."""
     members, pivots, boundaries = sparse.eye_array(graph.shape[0], dtype=bool, format="csr"), [], []
     marks = np.random.default_rng(0).integers(2**40, size=graph.shape[0])
     while count := graph.shape[0]:
@@ -81,7 +81,7 @@ def _fronts(graph: csr_array) -> tuple[csr_array, csr_array]:
 
 
 def _parents(pivots: csr_array, boundaries: csr_array) -> np.ndarray:
-    """A root is its own."""
+    """The parent of each front. A root is its own parent."""
     parents, inner = np.arange(pivots.shape[0]), np.diff(boundaries.indptr) > 0
     owners = (pivots.T @ parents)[boundaries.indices]
     parents[inner] = np.minimum.reduceat(owners, boundaries.indptr[:-1][inner])
@@ -89,7 +89,7 @@ def _parents(pivots: csr_array, boundaries: csr_array) -> np.ndarray:
 
 
 def _amalgamated(pivots: csr_array, boundaries: csr_array) -> tuple[csr_array, csr_array]:
-    """A front with few pivots would move its boundary's whole square for little arithmetic."""
+    """Merge small fronts into their parents: they would move much data for little arithmetic."""
     own, around = (np.diff(x.indptr).tolist() for x in (pivots, boundaries))
     into = list(range(len(own)))
     for front, parent in enumerate(_parents(pivots, boundaries).tolist()):
@@ -103,7 +103,8 @@ def _amalgamated(pivots: csr_array, boundaries: csr_array) -> tuple[csr_array, c
 
 
 def _batched(parents: np.ndarray, widths: np.ndarray) -> list[tuple[np.ndarray, bool]]:
-    """Fronts of one height and about one width, from the leaves up; and if they have children."""
+    """Group the fronts into batches of equal height in the tree and similar width, from the leaves
+    up. Each batch comes with whether its fronts have children."""
     heights = [0] * len(parents)
     for front, parent in enumerate(parents.tolist()):
         heights[parent] = max(heights[parent], heights[front] + (parent != front))
@@ -124,7 +125,7 @@ def _padded(sets: csr_array) -> np.ndarray:
 
 @lru_cache(PATTERNS)
 def batches_of(pattern: Pattern) -> list[Batch]:
-    """In the order of elimination. The last one's `span` ends where the workspace does."""
+    """The batches in elimination order. The last one's `span` ends where the workspace does."""
     pivots, boundaries = _amalgamated(*_fronts(pattern.matrix(np.ones(len(pattern.rows), bool))))
     parents, count = _parents(pivots, boundaries), pivots.shape[0]
     number, offset, start, width = np.zeros((4, count), int)

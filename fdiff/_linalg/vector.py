@@ -1,4 +1,4 @@
-"""The unknowns as a vector that keeps its leaves, so that scalars stay scalar and shards apart."""
+"""A vector kept as separate leaves, so that scalars stay scalar and arrays stay sharded."""
 
 import operator
 from collections.abc import Callable, Iterable
@@ -94,7 +94,7 @@ class Vector:
         return self.map(lambda x: jnp.full_like(x, value, dtype or x.dtype))
 
     def scattered(self, seed: Any = 0) -> "Vector":
-        """Fixed pseudo-random components, of magnitude 1/2 to 1: a direction of no symmetry."""
+        """Fixed pseudo-random components of magnitude 1/2 to 1, for use as a generic direction."""
         if self.size == 1:
             return self.full(1)
         firsts = accumulate((x.size for x in self.leaves), initial=0)

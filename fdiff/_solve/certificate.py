@@ -1,9 +1,9 @@
-"""The certificate: Kantorovich's test in floating point, and the only judge of an answer.
+"""The certificate: a Kantorovich test in floating point, which alone accepts an answer.
 
-Newton's step from a point is its error, provided that the Jacobian is about the same for a few
-errors around it. There is then exactly one solution in that ball. So the certificate solves for the
-residual and for draws of its rounding error, and looks at the Jacobian again at a *probe* a few
-errors away. A multiple root, a member of a family and a plateau all fail that look.
+The Newton step from a point estimates its error, provided that the Jacobian is nearly constant in a
+ball a few times that size. The ball then holds exactly one solution. So the certificate solves for
+the residual and for random samples (*draws*) of its rounding error, and evaluates the Jacobian
+again at a *probe* a few errors away. A multiple root, a member of a family and a plateau all fail.
 """
 
 from collections.abc import Callable
@@ -21,52 +21,52 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve.tolerance import ZERO, Tolerance
 from fdiff._tracing.scattered import scattered
 
-# The probe's distance over the error. Beside a double root the Jacobian then changes by all of
-# itself.
+# The probe's distance as a multiple of the error. Near a double root, the Jacobian changes by 100%
+# over that distance.
 REACH = 4
-# The most that it may change. The theorem allows twice this at a quarter of the distance; the rest
-# is for the directions that were not tried.
+# The largest relative change of the Jacobian that passes. The theorem allows twice this at a
+# quarter of the distance; the margin is for the directions that were not sampled.
 KANTOROVICH = 0.25
-# A search ends within this many typical errors of its equations.
+# A search ends with a residual within this multiple of its typical rounding error.
 SLACK = 16
 
 
 class Effort(NamedTuple):
-    """How many random samples are taken, and how far below the truth their mean may be."""
+    """The numbers of rounding samples and of test directions, and the samples' safety factor."""
 
     draws: int
     tangents: int
     margin: float
 
 
-# The rounding pass overstates errors about twofold. With this margin, the mean of the draws
-# understates one about once in a thousand times.
+# The rounding model overstates errors about twofold. With this margin, the mean of the draws
+# underestimates the error about once in a thousand times.
 THOROUGH = Effort(8, 3, 3)
-# One unknown is seldom ill-conditioned, so it can afford fewer draws and a wider margin. So can a
-# first look at a wide batch, since what that refuses is looked at again. In a nest of scalars,
-# each draw adds a quarter to the time to compile.
+# A scalar problem is seldom ill-conditioned, so it can afford fewer draws and a wider margin. So
+# can the first pass over a wide batch, since the lanes that it rejects are examined again. In
+# nested scalar solves, each draw adds a quarter to the compile time.
 SCALAR, HASTY, NESTED = Effort(2, 1, 8), Effort(2, 1, 16), Effort(1, 1, 16)
 # In a large problem, each draw may cost a linear solve.
 FRUGAL = Effort(3, 1, 5)
 
 
 class Evidence(NamedTuple):
-    """What was seen at a point and its probe. Vectors are in the units of the unknowns."""
+    """The measurements at a point and at its probe. Vectors are in the space of the unknowns."""
 
     # Newton's step, and the point that it leads to.
     step: Any
     x: Any
     # How far rounding typically moves the solution.
     drift: Any
-    # By how much Newton's step from the probe misses `x`. It shows noise that the jaxpr does not.
+    # How far the Newton step from the probe misses `x`. This reveals noise hidden from the jaxpr.
     miss: Any
-    # The size at which each unknown matters in the equations, and the largest that noise may claim.
+    # Each unknown's scale in the equations, and a cap on any scale that is inferred from noise.
     unit: Any
     widest: Any
     # The relative error of the inverse at the probe, and that of the Jacobian anywhere in the ball.
     variation: Array
     sensitivity: Array
-    # How much a relative error of the unknowns is amplified, for each of them.
+    # The componentwise condition number: how much each unknown's relative error is amplified.
     condition: Any
 
 
@@ -80,19 +80,19 @@ class Certificate(NamedTuple):
     regular: Array
     # The least `rtol` that the error would meet.
     accuracy: Array
-    # Whether Newton's step is no more than noise, and whether it is more and likely to succeed.
+    # Whether the Newton step is mere noise, and whether it is larger and likely to succeed.
     settled: Array
     unfinished: Array
-    # Each unknown's unit where its noise shows one far above that in the Jacobian; else 0.
+    # Each unknown's scale as inferred from noise, if far above the Jacobian's estimate; else 0.
     hidden: Any
 
 
 def judge(seen: Evidence, tolerance: Tolerance, margin: float) -> Certificate:
     step = abs(seen.step)
     error = jnp.maximum(margin * seen.drift, abs(seen.miss)) + seen.variation * step
-    # Noise shows terms that the Jacobian does not, as the 1 in `exp(x) - 1`.
+    # Rounding noise reveals terms that the Jacobian does not, such as the 1 in `exp(x) - 1`.
     hidden = jnp.minimum(seen.drift / (tolerance.eps * seen.condition), seen.widest)
-    # A unit holds only as far as the function is linear.
+    # A scale is valid only over the range in which the function is nearly linear.
     unit = jnp.maximum(seen.unit, hidden) * jnp.minimum(tolerance.loose / seen.sensitivity, 1)
     worst = jnp.maximum(error, step)
     beyond, long, gainful = anywhere(
@@ -124,12 +124,12 @@ class Candidate(NamedTuple):
     """Where a search has ended. `z` is the unknowns, followed by any multipliers."""
 
     z: Array
-    # From rows of residuals to rows of changes in `z`, by the search's factors.
+    # Maps rows of residuals to rows of changes in `z`, using the search's factors.
     solve: Callable[[Array], Array]
     # `z` after a change, whose components are reversed where they would leave the bounds.
     moved: Callable[[Array], Array]
-    # The size of each equation's terms if the unknowns have these sizes; or several rows of them,
-    # for the tangents to take in turn.
+    # Maps the unknowns' sizes to the size of each equation's terms. It may return several rows,
+    # which the tangents use in turn.
     terms: Callable[[Array], Array]
     # A first guess of the units, above zero.
     unit: Array
@@ -139,8 +139,8 @@ class Candidate(NamedTuple):
 def evidence(
     sample: Callable, at: Candidate, k: int, looped: bool
 ) -> tuple[Evidence, Array, Array]:
-    """From `k` tangents. Also gives the rows of `sample(z, tangents)` at the candidate, and `z`
-    after Newton's step."""
+    """The evidence from `k` test directions, the rows of `sample(z, tangents)` at the candidate,
+    and `z` after the Newton step."""
     tangents, unit, condition = _tangents(at, k)
     z, n, scale = at.z, len(unit), 1 / unit
 
@@ -149,7 +149,7 @@ def evidence(
         solved = at.solve(rows)
         drift, error = abs(solved[1 + k :, :n]).mean(0), pooled(solved[1 + k :]) - solved[0]
         step, noise, both = peaks(*(v[:n] * scale for v in (solved[0], drift, error)))
-        # Across a multiple root the slope is the same again: a step within noise is probed behind.
+        # The slope can recur across a multiple root, so probe backwards if the step is mere noise.
         reach = jnp.where(step > REACH * noise, REACH, -REACH) * (step + noise) / nonzero(both)
         probe = at.moved(error * reach * skew(z, solved[0]))
         return probe, (rows, solved[:, :n], drift, noise, (probe - z)[:n], z - solved[0])
@@ -170,11 +170,11 @@ def evidence(
         *(jnp.broadcast_to(v, (k, n)) for v in (growth, span * scale, condition, z[:n])),
     )
     blur, eps = blur / distance, jnp.finfo(z.dtype).eps
-    # Rounding may make a singular matrix regular, and then agree with itself by chance.
+    # Rounding can make a singular matrix look nonsingular, and by chance equally so at the probe.
     variation += blur + weakest * (REACH * eps)
-    # Each entry of the Jacobian is off by half a rounding at least, which no probe can show.
+    # Storing the Jacobian costs each entry a relative error of eps / 2, which no probe reveals.
     entries = weakest * (eps / 2)
-    # The answer is off by the noise, and by the share of the step that the variation gives.
+    # The answer's error is the noise, plus the step times the Jacobian's relative variation.
     sensitivity = bend * jnp.minimum(REACH * noise / distance + variation / REACH, 1)
     sensitivity += jnp.maximum(blur, entries)
     unit = capped(unit, at.widest + greatest, z[:n], here[0], drift)
@@ -185,29 +185,31 @@ def evidence(
 
 
 def capped(unit: Array, most: Array, x: Array, step: Array, drift: Array) -> Array:
-    """An unknown that is clearly not zero gets no unit beyond any size that the user has seen."""
+    """Cap `unit` at `most`, the largest size that the user has seen, for the unknowns that are
+    clearly not zero."""
     zero = (abs(x) <= SLACK * drift) | (abs(x - step) <= abs(step))
     return jnp.where(zero, unit, jnp.minimum(unit, most))
 
 
 def pooled(draws: Array) -> Array:
-    """One draw from several, since any one of them may have underflowed."""
+    """Combine several draws into one of the same variance, since any one may have underflowed."""
     return reduce(jnp.add, draws) / len(draws) ** 0.5
 
 
 def skew(x: Array, step: Array) -> Array:
-    """Uneven factors for the unknowns that Newton's step wipes out; 1 for the others.
+    """Pseudo-random factors for the unknowns that the Newton step takes to zero; 1 for the rest.
 
-    A homogeneous function sends the step to zero, and has the same Jacobian all along that ray.
+    If the function is homogeneous of degree one, the step leads to zero and the Jacobian is
+    constant along that whole ray. These factors move the probe off it.
     """
     return jnp.where(abs(x - step) < abs(step) / SLACK, 1 + scattered(x), 1)
 
 
 def _tangents(at: Candidate, k: int) -> tuple[Array, Array, Array]:
-    """Directions of unit length to test the Jacobian in; each unknown's unit, and its condition.
+    """Normalised directions in which to test the Jacobian, and each unknown's scale and condition.
 
-    The inverse turns random residuals towards its weakest directions. What it makes of those once
-    more is Bauer's condition number, which no choice of units changes.
+    Solving for random residuals favours the directions in which the Jacobian is nearest to
+    singular. A second solve estimates Bauer's condition number, which is invariant to scaling.
     """
     n = len(at.unit)
 

@@ -23,17 +23,17 @@ _METHODS = dict.fromkeys(("argmin", "argmax", "min_value", "max_value"), _MINIMA
 }
 # The most unknowns for which the default forms the matrix.
 _DENSE_FIXED_POINT, _DENSE_MINIMUM, _DENSE = 250, 500, 1000
-# The same with multipliers, where iterations converge slowly.
+# The same limit for unknowns plus multipliers. It is higher since Krylov solves converge slowly.
 _DENSE_CONSTRAINED = 2500
-# From this many unknowns and multipliers on, a band is looked for. It is used if its width is at
-# most this share of their number, and this much.
+# From this many unknowns and multipliers on, the matrix is tested for a band. The band is used if
+# its half width is at most this fraction of their number, and at most `_WIDEST`.
 _BANDED_FROM, _BAND_SHARE, _WIDEST = 150, 1 / 8, 400
-# The most numbers that forming it may hold at once.
+# The most array elements that forming the dense matrix may hold at once.
 _DENSE_WORKSPACE = 2**26
 
 
 def family(name: str, method: Any, bounded: bool, extras: list[str]) -> str | None:
-    """The method's name, "optax" or "given" (a callable); refuses what cannot be honoured."""
+    """The method's name, "optax" or "given" (a callable). Raises on options that it cannot obey."""
     if "prox" in extras and (bounded or len(extras) > 1):
         raise ValueError(f"{name}: prox takes no bounds, eq or ineq beside it; let it project too")
     if method is None:
@@ -58,7 +58,7 @@ def family(name: str, method: Any, bounded: bool, extras: list[str]) -> str | No
 def settle(
     name: str, kind: str | None, problem: Problem, start: Vector, preconditioned: bool
 ) -> tuple[str, Tools]:
-    """The method's name in `core`, and the forms of its operators; none for one unknown."""
+    """The method's name in `core`, and how to store its operators (`None` for one unknown)."""
     if problem.minimises and problem.is_constrained:
         return "interior-point", _constrained(kind, problem, start, preconditioned)
     form: Operator | None
@@ -92,7 +92,7 @@ def _matrix_free(problem: Problem) -> MatrixFree:
 
 
 def _constrained(kind: str | None, problem: Problem, start: Vector, preconditioned: bool) -> Tools:
-    """The first-order conditions may need another form than the search's condensed matrix."""
+    """Storage for the KKT matrix and for the search's condensed matrix, which may differ."""
     default = kind not in _NEWTON and not preconditioned
     if kind == "newton-sparse" or (default and _is_banded(problem, start, preconditioned)):
         form = _sparse(problem, start, banded=default)
@@ -125,7 +125,7 @@ def _is_banded(problem: Problem, start: Vector, preconditioned: bool) -> bool:
 
 
 def _sparse(problem: Problem, start: Vector, banded: bool = False) -> Operator:
-    """The patterns are found now: inside the solve, constant indices and matrices are traced."""
+    """Find the patterns now, because inside the solve constant indices and matrices are tracers."""
     from fdiff._linalg.banded import Banded
     from fdiff._linalg.sparse import Sparse, plan_of
 
@@ -164,7 +164,7 @@ def _suits_dense(problem: Problem, start: Vector, limit: int) -> bool:
 
 
 def _is_split(leaf: Any) -> bool:
-    """Whether it is known to lie across devices, so that a matrix would gather it."""
+    """Whether `leaf` is known to be sharded, so that a dense matrix would have to gather it."""
     if isinstance(leaf, jax.Array) and is_concrete(leaf):
         return not leaf.is_fully_replicated
     return any(jax.typeof(leaf).sharding.spec)

@@ -32,11 +32,11 @@ def joined(tree: PyTree, join: Callable = lax.complex) -> PyTree:
 
 
 def on_parts(f: Callable) -> Callable:
-    """`f`, with its arguments and its result in parts."""
+    """`f`, with its arguments and its result split into real and imaginary parts."""
     return lambda *args: apart(f(*joined(args)))
 
 
 def solver_on_parts(solve: Callable) -> Callable:
-    """Likewise for a `(function, x) -> x` of the user's, which gets a complex function."""
+    """Wrap a user's solver `(function, x) -> x`, so that it still sees complex values."""
     whole = lambda f: lambda z: joined(f(apart(z)))
     return lambda f, x: apart(solve(whole(f), joined(x)))

@@ -32,7 +32,7 @@ class Multipliers:
 
 
 def has_vague_prices(solve: Settings, found: Solution) -> Any:
-    """Whether nearly parallel constraints, which determine the unknowns, blur their multipliers."""
+    """Whether nearly parallel constraints determine the unknowns but not their multipliers."""
     if found.dependence is None:
         return False
     allowed = (abs(found.z) + found.factors.natural.columns) * solve.tolerance.derivative
@@ -51,7 +51,7 @@ def multipliers_of(
         forces += problem.unknowns(problem.condition(z, found.side))
     values = Vector([*forces.leaves, *z.leaves[len(forces.leaves) :]])
     if found.dependence is not None:
-        # Repeated constraints share their price in any way.
+        # The multipliers of redundant constraints are not unique.
         masks = has_vague_prices(solve, found), found.dependence.repeated
         values += values.map(lambda x: solve.undefined(x, *masks, raises=solve.raises))
     forces, rest = problem.unknowns(values), iter(values.leaves[len(forces.leaves) :])

@@ -1,4 +1,4 @@
-"""From a method's name to its search. Another may come near, and Newton's method finishes."""
+"""Dispatch on a method's name. Other methods approach the answer, and Newton's finishes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,9 +25,9 @@ from fdiff._solve.solution import Solution, Tools
 
 # How many Newton steps may follow another method.
 _FINISHING_STEPS = 200
-# An iteration that contracts by less than this in a step is slower than Newton's method.
+# An iteration whose contraction factor is above this is slower than Newton's method.
 _SLOW = 0.9
-# An iteration that is to pick a member of a family, and has not settled by now, never will.
+# The most iterations spent on choosing among non-isolated fixed points. More would not settle.
 _LONGEST_LEAD = 10_000
 
 _APPROACHES: dict[str, Callable[[Job, Vector], Approach]] = {
@@ -63,7 +63,7 @@ def _newton(job: Job) -> Solution:
 
 
 def _finish(job: Job, near: Approach) -> Solution:
-    """Newton's method, unless a contraction speaks for itself where linear solves are costly."""
+    """Newton's method, unless the solve is matrix-free and a contraction test certifies it."""
     form, problem = job.tools.form, job.problem
     if not problem.is_fixed_point or problem.eq or form is None or form.explicit:
         return _newton(job)
@@ -94,11 +94,11 @@ def _after_approach(method: str, job: Job) -> Solution:
 
 
 def _after_iterating(job: Job) -> Solution:
-    """The iteration leads while it is quick, so that the fixed point tends to be one that attracts.
+    """Iterate while that converges fast, to favour an attracting fixed point; then use Newton.
 
-    Among a family it leads to the end, since Newton's method would find another member.
+    With `isolated=False` it iterates to the end, since Newton's method would find another solution.
     """
-    # Newton's steps are as cheap as the iteration's for one unknown, which takes only its lead.
+    # For one unknown a Newton step is as cheap as an iteration, which then only starts it off.
     alone, patient = job.tools.form is None, not job.isolated and job.problem.eq is None
     most = 1 if alone else _LONGEST_LEAD if patient else _FINISHING_STEPS
     lead = replace(job, max_steps=jnp.minimum(most, job.max_steps))

@@ -241,7 +241,7 @@ def _configured(name: str, method: str, eps: float, start: Vector, options: Any)
 def _equipped(
     tools: Tools, solve: Solve, layout: Layout, problem: Problem, start: Vector, options: Any
 ) -> Tools:
-    """With the user's own parts."""
+    """`tools`, with the user's preconditioner, optimizer, linear solve and progress bar."""
     if (inverse := options.get("precondition")) and isinstance(tools.form, MatrixFree):
         inverse = plugins.stage_precondition(layout, inverse, start, problem.kind != "root")
         tools = tools._replace(form=replace(tools.form, precondition=inverse))

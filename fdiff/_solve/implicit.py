@@ -36,7 +36,7 @@ def is_lifted(problem: Problem, form: Operator | None) -> bool:
 
 
 def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
-    """With a sum of squares' residuals as multipliers, so that no step squares its Jacobian."""
+    """Append a fit's residuals to the solution as multipliers, to avoid the normal equations."""
     if tools.linear_solve or not is_lifted(problem, tools.form):
         return found
     s = problem.f(problem.box.pin(found.z, found.side))
@@ -52,7 +52,7 @@ def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
 
 
 def _poison(solve: Settings, found: Solution) -> Vector:
-    """Zeros, or NaN if there is no derivative; a multiple of `z`, so NaN at every order."""
+    """Zeros, or NaN if there is no derivative. As a multiple of `z`, it is NaN at every order."""
     zero = np.zeros((), found.z.dtype)
     return found.z * solve.undefined(zero, found.usable & ~found.regular, raises=solve.raises)
 
@@ -87,7 +87,7 @@ def _rule(solve: Settings, *args: Any) -> Vector:
     return simplified(partial(_tangent, solve), *args)
 
 
-# A nest asks for the same rule again at each order, so its trace is kept. `site` is part of that.
+# Nested derivatives need the same rule at each order, so its trace is cached, with `site` as a key.
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _traced_once(solve: Settings, site: str, *args: Any) -> Vector:
     return _rule(solve, *args)
@@ -105,16 +105,16 @@ def tangent(
     """The change of the solution for a change `dproblem` of the closed-over values and bounds."""
     if not is_concrete((problem, tools, found)):
         return _traced_once(solve, solve.site, problem, tools, found, dproblem)
-    found = found._replace(**_REPORTED)  # Each operand adds to the call.
+    found = found._replace(**_REPORTED)  # Each operand adds to the cost of the call.
     known, dvalues = (code_of(problem), values_of(problem), tools, found), values_of(dproblem)
     ends = like(dvalues), like(found.z)
     return Linear(_eager_rule, solve, ends, site=solve.site, raises=solve.raises)(known, dvalues)
 
 
 def _ties_broken(solve: Settings, problem: Problem, found: Solution, dproblem: Problem) -> Any:
-    """NaN times the changes that would part inequalities which now coincide: a kink.
+    """NaN for the tangents that would separate coinciding inequalities, which is a kink.
 
-    The linear system has no solution then, but its transpose cannot show that.
+    The linear system then has no solution, but its transpose cannot reveal that.
     """
     without_f: Any = partial(replace, f=None)
     posed, dposed = without_f(lax.stop_gradient(problem)), without_f(dproblem)
@@ -139,8 +139,8 @@ def _tangent(
     solve: Settings, problem: Problem, tools: Tools, found: Solution, dproblem: Problem
 ) -> Vector:
     if solve.full_output:
-        # A failed lane may sit where the derivatives are NaN. Selecting on the way in and on the
-        # way out keeps that from both modes.
+        # A failed lane may sit where the derivatives are NaN. Masking both the inputs and the
+        # output keeps that NaN out of forward and reverse mode.
         leaves, directions, frame = perturbed(problem, dproblem)
         problem = frame.fill(constant_unless(found.usable, leaves))
         dproblem = frame.blank().fill([jnp.where(found.usable, d, 0) for d in directions])

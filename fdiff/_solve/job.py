@@ -20,21 +20,21 @@ from fdiff._solve.tolerance import ZERO, Tolerance
 @dataclass(frozen=True)
 class Job:
     problem: Problem
-    # Where the user started, and where the search is to: another method may have led there.
+    # The user's start, and this search's start, which another method may have produced.
     origin: Vector
     start: Vector
     max_steps: Array
-    # If that was the user's own method, how far from its answer the solution may lie.
+    # If that was the user's own method, the furthest that the solution may lie from its answer.
     radius: Vector | None
     tools: Tools
     tolerance: Tolerance = static()  # noqa: RUF009
     check: bool = static()
-    # Whether anything depends on the verdict, and whether that demands an isolated answer.
+    # Whether the certificate's verdict is used, and whether the answer must be isolated.
     judged: bool = static()
     isolated: bool = static()
-    # Whether an answer that is not isolated must still be the lowest point around.
+    # Whether an answer that is not isolated must still be the lowest point nearby.
     lowest: bool = static()
-    # Whether it runs in so many lanes that the time of a call matters more than that to compile.
+    # Whether the batch has so many lanes that run time matters more than compile time.
     wide: bool = static()
 
     @property
@@ -51,7 +51,7 @@ class Job:
             self.tools.progress(steps, Vector(jax.tree.leaves(r)).largest(), False)
 
     def aim(self, x: Vector, start: Vector) -> Vector:
-        """For a method without a Jacobian, and so without a unit for each unknown."""
+        """The stopping tolerance for a method that has no Jacobian to scale the unknowns by."""
         return self.tolerance.aim(x, ZERO * jnp.maximum(x.norm(), start.norm()) / x.size**0.5)
 
 
@@ -65,16 +65,16 @@ class Approach(NamedTuple):
 
 
 class Dependence(NamedTuple):
-    """Among the active constraints."""
+    """Linear dependence among the active constraints."""
 
-    # Whether some repeat the others, while the unknowns are still determined.
+    # Whether some constraints are redundant, while the unknowns are still determined.
     repeated: Array
     # Weights under which they cancel, if an inequality or a bound is among them; else zeros.
     weights: Vector
 
 
 def failed(end: Solution, wrong: Array, status: Any) -> Solution:
-    """With this `status`, if it has converged and is `wrong`."""
+    """`end`, turned into a failure with this `status` if it has converged but is `wrong`."""
     status = jnp.where(end.converged & wrong, status, end.status).astype(jnp.int32)
     return end._replace(converged=end.converged & ~wrong, status=status)
 
@@ -82,7 +82,7 @@ def failed(end: Solution, wrong: Array, status: Any) -> Solution:
 def status_of(
     *, converged: Array, singular: Array, convex: Array, finite: Array, out_of_steps: Array
 ) -> Array:
-    """The first cause that holds, from the end of this list."""
+    """The status for these flags. In the list below, later causes take precedence."""
     status = lax.full_like(converged, Status.STALLED, jnp.int32)
     for holds, cause in (
         (out_of_steps, Status.MAX_STEPS),

@@ -23,7 +23,7 @@ from fdiff._solve.tolerance import Tolerance
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import push
 
-# A singular value within this many roundings of zero belongs to a family's null space.
+# A singular value within this many eps of zero belongs to the null space of a solution family.
 _NULL = 8
 
 
@@ -44,7 +44,7 @@ class System:
     # transpose needs no test: it has a solution only for a result that ignores the null space.
     origin: tuple
     modes: str = static()
-    # How many of the last leaves only make it square: a solution must not need them.
+    # How many trailing leaves only make the system square. They must vanish in a solution.
     surplus: int = static(default=0)
     flipped: bool = static(default=False)
 
@@ -57,9 +57,9 @@ class System:
 
 
 def _is_within(known: Conditioning, r: Vector, bound: Array, tolerance: Tolerance) -> Array:
-    """Whether the residual's length is, or it is no more than the rounding of an equation.
+    """Whether the residual's norm is within `bound`, or within the rounding of an equation.
 
-    A cotangent that should be zero, as that of a dual value, is such rounding and nothing else.
+    A cotangent that should be zero, such as that of a dual value, consists only of such rounding.
     """
     rows = known.balanced.rows
     rounding = (known.natural.rows / rows).positive_or(0).largest() * tolerance.eps**0.75
@@ -103,7 +103,7 @@ class LinearSolve(Construct):
         return when(system.singular, singular, when(~system.singular, regular, (b, b.finite())))
 
     def _by_factors(self, system: System, b: Vector) -> tuple[Vector, Array]:
-        """The search's factors are for a point one step back. Refinement makes up for that."""
+        """Solve by refinement, since the search's factors are for the point one step earlier."""
         tolerance, matvec = self.tolerance, lambda v: system(b.unravel(v)).ravel()
         enough = max(tolerance.loose, min(tolerance.rtol, tolerance.derivative))
         found = direct.refined(system.known, matvec, b.ravel(), system.flipped, enough)
@@ -112,19 +112,19 @@ class LinearSolve(Construct):
             return x, x.finite()
         size, rounding = found.measure(b.ravel()), tolerance.eps**0.75
         if system.singular is not None:
-            # What is left must be small beside `b`, or there is no solution. What no correction
-            # removes must be noise, or a weak direction has been taken for null.
+            # The residual must be small beside `b`, or the system is inconsistent. The part that no
+            # correction removes must be noise, or a small singular value was taken for zero.
             left, noise = direct.leftover(system.known, matvec, b.ravel(), found.x, system.flipped)
             consistent = found.measure(left) <= jnp.minimum(
                 size * enough, _NULL * found.measure(noise) + size * rounding
             )
-            # A cotangent that should be zero, as that of a dual value, is rounding and no more.
-            # That of a root holds its residual too, so only the part that is left counts.
+            # A cotangent that should be zero, such as a dual value's, is only rounding. A root's
+            # cotangent also holds its residual, so only the part that is left over counts.
             doubt = found.measure(left) if system.flipped else size
             consistent |= doubt <= _NULL * tolerance.eps
             accurate = jnp.where(system.singular, consistent, accurate)
         if system.surplus and not system.flipped:
-            # The terms of `b` must cancel in it, as they would not with other signs.
+            # The surplus must vanish by cancellation, so compare with other signs in `b`.
             unknowns, surplus = x.split(-system.surplus)
             others = jnp.stack([abs(b).ravel(), (b * b.scattered()).ravel()])
             uncancelled = abs(system.known.solve(others)[:, unknowns.size :]).max(0)
@@ -143,7 +143,7 @@ class LinearSolve(Construct):
             return x, x.finite() & b.finite()
         x, error = refined(system, inverse, known, b, tolerance.linear, tolerance.rtol)
         if tolerance.eps > jnp.finfo(b.dtype).eps:
-            # Coarse arithmetic rounds the operator itself, the same way in every product.
+            # Low precision rounds the operator alike in every product, unseen by refinement.
             error = jnp.maximum(error, known.number * tolerance.eps)
         accurate = error <= tolerance.derivative
         if system.surplus and not system.flipped:
@@ -157,17 +157,17 @@ class LinearSolve(Construct):
         self, system: System, operator: Operator, known: Conditioning, b: Vector
     ) -> tuple[Vector, Array]:
         tolerance, (rows, columns) = self.tolerance, known.balanced
-        # A checked solve has equilibrated the operator, whose entries may still add up.
+        # Estimate the norm: even after a checked solve's equilibration, entries may add up.
         gain = jnp.maximum((system(columns * b.scattered()) / rows).largest(), float(self.check))
-        # A loose solution leaves the operator that far from singular.
+        # An inexact solution leaves the operator about that far from singular.
         null = max(_NULL * tolerance.eps, tolerance.linear ** (2 if self.check else 1))
         inverse = operator.regularised(known.balanced, free(system.side, b * 0, 1), gain * null)
         aim = tolerance.eps if operator.explicit else max(tolerance.eps**0.75, null)
         x, r = of_singular(system, inverse, known.balanced, b, aim)
         if not self.check:
             return x, r.finite()
-        # What is left must be small beside `b`, or there is no solution. It must also be no more
-        # than the rounding of a product with `x`, or a weak direction has been taken for null.
+        # The residual must be small beside `b`, or the system is inconsistent. It must also be
+        # within the rounding of a product with `x`, or a small singular value was taken for zero.
         consistent = (b / rows).norm() * max(tolerance.loose, tolerance.rtol)
         rounding = gain * (x / columns).norm() * 2 * max(aim, null)
         return x, _is_within(known, r, jnp.minimum(consistent, rounding), tolerance)

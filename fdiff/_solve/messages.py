@@ -20,10 +20,11 @@ _NEAR_MISS = 0.03
 _MARGIN = 4
 # From this condition number on, it is named as the cause.
 _ILL = 100
-# Below this share of the most that rounding allows, the matrix is more likely to have full rank.
+# If the condition number times eps is below this, the matrix more likely has full rank.
 _RANK = 0.2
 # A search that fails this many times further out than it began may be on its way to infinity.
 _FAR = 1000
+# Primitives that are not smooth, so that a search may stall at a minimum on their kink.
 _KINKS = ("abs", "max", "min", "reduce_max", "reduce_min")
 
 _WHAT = {
@@ -172,7 +173,7 @@ def _keywords(tools: Tools, status: Status) -> Iterator[str]:
 
 
 def _is_near(found: Solution, weak: Weakness | None, eps: float, problem: Problem) -> bool:
-    """Whether the search ended beside an answer, or one that rounding blurs."""
+    """Whether the search ended near an answer, or near one that ill-conditioning blurs."""
     accuracy = float(found.accuracy)
     blurred = weak is not None and weak.condition * eps > eps**0.5 and accuracy < math.inf
     return accuracy < _NEAR_MISS or (blurred and not problem.is_constrained)

@@ -28,14 +28,14 @@ from fdiff._tracing.closures import Closure, stage
 _DISTANCES = 2.0 ** np.linspace(-8, 8, 33)
 # The functions whose slope underflows far from zero.
 _FADING = ("erf", "erfc", "exp", "exp2", "expm1", "logistic", "tanh")
-# A tail that grows by less than this factor may only show that a direction is not quite flat.
+# A tail that grows by less than this factor may only mean that the direction is not quite flat.
 _NEARER = 1.001
-# Each step back towards a family gains at least a digit and a half, so these reach rounding.
+# Each Newton step back to a family gains at least 1.5 digits, so this many reach rounding.
 _RETURNS = 8
 
 
 class _HeavyTails(Walker):
-    """Where one of the fading functions has lost its slope, gives it one that hardly fades."""
+    """Where the slope of a `_FADING` function has underflowed, adds a slowly decaying tail."""
 
     custom = Walker.call
 
@@ -58,10 +58,10 @@ def sizes(job: Job, x: Vector) -> Vector:
 
 
 def is_lowest(job: Job, x: Vector, flat: Vector) -> Array:
-    """Whether the value falls neither along the direction `flat` nor across it, and ever rises.
+    """Whether the objective falls neither along `flat` nor across it, and rises somewhere.
 
-    A narrow well may lie between the points that are tried. If its tail has underflowed at `x`, the
-    value falls along `flat` once that tail is restored.
+    A narrow well may lie between the sample points. If its tail has underflowed at `x`, the
+    objective falls along `flat` once `_HeavyTails` has restored that tail.
     """
     problem, unit = job.problem, sizes(job, x)
     ways = flat / nonzero((flat / unit).largest()), unit * x.scattered(1)
@@ -70,7 +70,7 @@ def is_lowest(job: Job, x: Vector, flat: Vector) -> Array:
     point = lambda s: problem.box.clip(x + ways[0] * s[0] + ways[1] * s[1])
     values = lax.map(lambda s: problem.objective(point(s)), shares)
     changes = (values[1:] - values[0]).reshape(2, 2, -1)
-    # The changes across it show the size of the terms whose rounding might pass for a fall.
+    # The changes across `flat` give the size of the terms whose rounding could mimic a decrease.
     terms = jnp.nan_to_num(abs(changes[1]), posinf=0).max(0)
     noise = job.tolerance.linear * (abs(values[0]) + terms + terms[len(terms) // 2])
     lowest = ~(changes < -noise).any() & ~(changes <= noise).all()
@@ -89,8 +89,8 @@ def is_multiple(
 ) -> Array:
     """Whether the singular solution `z` is a multiple root or a flat optimum, not one of a family.
 
-    Newton's steps from a point nearby, by the singular Jacobian's `solve`, lead back to a family.
-    Beside a multiple root they come to rest with a residual that they cannot remove.
+    Newton steps from a nearby point, using the singular Jacobian's `solve`, lead back to a family.
+    Near a multiple root they stall with a residual that they cannot remove.
     """
     count, scale = len(problem.unknowns(z).leaves), jnp.maximum(problem.unknowns(z).largest(), 1)
     size = abs(z).map(lambda s: jnp.where(s > near * scale, s, scale))
@@ -110,7 +110,7 @@ def is_multiple(
         noise += abs(pushed) * jnp.finfo(z.dtype).eps
         unmet = abs(r).map(jnp.greater, (noise + start) * SLACK)
         b = choose(turn == 0, pushed, unmet.where(r, 0))
-        # A shifted solve goes far along the null space. A second, for its product, undoes that.
+        # A shifted solve drifts along the null space. Solving again for its image undoes that.
         removed, step = lax.fori_loop(0, 2, solved, (b, b))
         rests = ~abs(removed).exceeds(abs(r) * near + noise)
         open = unmet.any() & ((point - z).largest() <= SLACK * way.largest())

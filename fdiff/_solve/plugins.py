@@ -22,7 +22,7 @@ from fdiff._tracing.trees import flatten, is_concrete
 def stage_precondition(
     layout: Layout, inverse: Callable, x: Vector, symmetric: bool
 ) -> tuple[Closure, Closure]:
-    """`(x, r) ->` the preconditioner's product with `r`, and its transpose's."""
+    """The preconditioner and its transpose, each as a traced function of `(x, r)`."""
 
     def apply(x: Vector, r: Vector) -> Vector:
         found = inverse(layout.unpack(x), layout.floats(r))
@@ -34,7 +34,7 @@ def stage_precondition(
 
     plain = transposed = stage(apply, x, x)
     if not symmetric:
-        # One that JAX cannot transpose, as on the host, stands in for its transpose.
+        # If JAX cannot transpose it, as with a host callback, it serves as its own transpose.
         with suppress(ValueError):
             transposed = stage(lambda x, r: jax.vjp(partial(plain, x), r * 0)[1](r)[0], x, x)
     return jax.tree.map(lax.stop_gradient, (plain, transposed))

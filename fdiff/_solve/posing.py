@@ -51,7 +51,7 @@ class Layout:
         self.kept = [i for i, t in enumerate(types) if t.size]
         # "eq" or "ineq" -> the frame of what it returns, and the shapes of its floating leaves.
         self.constraints: dict[str, tuple[Frame, list[tuple]]] = {}
-        # Likewise, what the user would call each of those leaves.
+        # "eq" or "ineq" -> the name of each of those leaves, for messages.
         self.labels: dict[str, list[str]] = {}
 
     @property
@@ -65,14 +65,14 @@ class Layout:
         return tuple(("x" + jax.tree_util.keystr(paths[i][0]), self.shapes[i]) for i in self.kept)
 
     def adopt(self, dtype: Any) -> bool:
-        """Give Python scalars this dtype; whether that changed any."""
+        """Give Python scalars this dtype, and return whether that changed any."""
         before = self.dtypes
         self.dtypes = [dtype if weak else own for own, weak in zip(before, self.weak)]
         self.weak = [False] * len(self.weak)
         return before != self.dtypes
 
     def worked(self, leaf: Any) -> Any:
-        """A leaf in the working dtype and place."""
+        """`leaf` in the working dtype, and replicated if the vector is `gathered`."""
         leaf = _cast(leaf, self.dtype)
         if self.gathered and any((sharding := jax.typeof(leaf).sharding).spec):
             return jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
@@ -136,7 +136,7 @@ def _keys(tree: PyTree) -> list[Any]:
 
 
 def _posed(layout: Layout, x: Vector, y: PyTree) -> tuple[Any, list[Any]]:
-    """What `Problem.f` returns, given what the user's function did; and the latter's leaves."""
+    """Convert the user's result `y` to what `Problem.f` returns. Also returns the leaves of `y`."""
     name = layout.name
     leaves = _outputs(name, "f", y)
     out = Vector(map(layout.worked, leaves))

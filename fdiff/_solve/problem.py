@@ -15,8 +15,8 @@ from fdiff._linalg.vector import Vector, nonzero
 from fdiff._tracing.closures import Closure
 from fdiff._tracing.trees import PyTree, perturbed, push
 
-# The gradients of a root's `eq` mostly lie outside its Jacobian's range. Up to this many are tilted
-# by this share to make sure; more stay as they are, and the system as sparse as it was.
+# A root's `eq` borders its Jacobian with gradients, which usually lie outside its range. Up to this
+# many are perturbed by `_TILT` to make sure. More are left alone, to keep the system sparse.
 _DENSE_BORDER, _TILT = 8, 0.05
 
 static = lambda **options: field(metadata={"static": True}, **options)
@@ -73,7 +73,7 @@ class Box(NamedTuple):
 
 
 def _unit(x: Vector) -> Vector:
-    """The direction of one unknown, as a literal where its type allows, for `simplified` to see."""
+    """A scalar's unit tangent, as a literal where its type allows, so `simplified` can fold it."""
     return x.full(1) if varying(x) else Vector([x.dtype.type(1)])
 
 
@@ -102,16 +102,16 @@ class Problem:
     box: Box
     kind: str = static()
     modes: str = static()
-    # Whether a root's `f` is `x` less the user's map.
+    # Whether a root's `f` is `x - g(x)` for the user's map `g`.
     is_fixed_point: bool = static(default=False)
     ineq: Closure | None = None
     # `(v, t) -> x`. The solution is then `v`, followed by `t`.
     prox: Closure | None = None
-    # Whether a root's `f` may press on the box rather than vanish.
+    # Whether a root's `f` may be nonzero where the unknown is on a bound.
     is_complementarity: bool = static(default=False)
     # What the user would call each leaf of `constraints`.
     labels: tuple[str, ...] = static(default=())
-    # And each leaf of the unknowns, with its shape.
+    # The name and shape of each leaf of the unknowns.
     names: tuple[tuple[str, tuple], ...] = static(default=())
 
     @property
@@ -133,7 +133,7 @@ class Problem:
 
     @property
     def has_sides(self) -> bool:
-        """Whether components of the solution may be held."""
+        """Whether components of the solution may be held fixed, as by an active bound."""
         bounded = self.minimises and not self.box.absent
         return bounded or self.is_complementarity or (self.minimises and not self.is_plain)
 
@@ -142,11 +142,11 @@ class Problem:
         return [f for f in (self.f, self.eq, self.ineq, self.prox) if f is not None]
 
     def values(self, z: Vector) -> tuple:
-        """Of the user's functions."""
+        """`f` and the constraints, evaluated at the unknowns in `z`."""
         return self.f(x := self.unknowns(z)), self.constraints(x)
 
     def constraints(self, x: Vector) -> Vector:
-        """`eq`, then `ineq`. An infinite limit makes one that is merely slack."""
+        """`eq`, then `ineq`. An `ineq` of `-inf`, from an infinite limit, becomes a finite -1."""
         limited = lambda c: jnp.where(c == -jnp.inf, -1, c)
         ineq = self.ineq(x).map(limited).leaves if self.ineq else ()
         return Vector((self.eq(x).leaves if self.eq else ()) + ineq)
@@ -193,10 +193,10 @@ class Problem:
         return Vector(z.leaves[: len(self.f.parameters[0].leaves)])
 
     def condition(self, z: Vector, side: Vector | None) -> Vector:
-        """Zero in the free components at the solution `z`, whatever the closed-over values.
+        """The optimality condition, whose free components vanish at the solution `z`.
 
-        The multipliers are those of `constraints`; that of a slack inequality is held at zero.
-        Those of a sum of squares without constraints, if any, are its residuals.
+        The multipliers are those of `constraints`; that of an inactive inequality is held at zero.
+        For unconstrained least squares, the multipliers, if there are any, are the residuals.
         """
         x = self.answer(z, side)
         multipliers = Vector(z.leaves[len(x.leaves) :])
@@ -214,7 +214,7 @@ class Problem:
         return Vector(self.with_gradient(value, x)[0].leaves + self.constraints(x).leaves)
 
     def border(self, eq: Closure, x: Vector, weights: Vector) -> Vector:
-        """A combination of directions that the singular Jacobian of a root is unlikely to span."""
+        """A weighted sum of directions that are unlikely to lie in a singular Jacobian's range."""
         normal = self.with_gradient(lambda x: weights.dot(eq(x)), x)[0]
         if weights.size <= _DENSE_BORDER:
             slopes = self.linearized(lambda x: (eq(x), None), x)[1](x.scattered())
@@ -222,8 +222,8 @@ class Problem:
             normal = sum((x.scattered(k + 1) * size for k, size in enumerate(sizes)), normal)
         if not self.is_fixed_point:
             return normal
-        # The weights are zero but for rounding. Spread evenly, that would swamp the equations of
-        # small unknowns, such as the tail of a distribution.
+        # The weights are zero up to rounding. Spread evenly, that rounding would swamp the
+        # equations of small unknowns, such as the tail of a distribution.
         size = abs(lax.stop_gradient(x))
         return normal * (size / nonzero(size.largest()) + float(jnp.finfo(x.dtype).eps) ** 0.5)
 
@@ -239,7 +239,7 @@ class Problem:
         return y, lambda v: slope * v.leaves[0], aux
 
     def along(self, f: Callable, args: tuple, rows: tuple, batched: bool = True) -> tuple:
-        """`f(*args)`, and its derivatives along the arguments' tangents, or each of their rows."""
+        """`f(*args)` and its directional derivatives: one for each row of tangents if `batched`."""
         axes = varying(args)
         args, rows = vary((args, rows), axes)
         each = partial(jax.vmap, out_axes=(None, 0)) if batched else lambda g: g

@@ -1,4 +1,4 @@
-"""A function with its slopes and draws of its rounding error, all by one pass through it."""
+"""A function's value, directional derivatives and samples of its rounding error, in one pass."""
 
 from collections.abc import Callable
 from typing import Any

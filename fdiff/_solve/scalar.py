@@ -1,8 +1,8 @@
 """One unknown: Newton's method, kept inside a bracket once it has one.
 
-Nests run this very often, and their compile time multiplies with the copies of `f`. So there is one
-small loop, whose evaluation also gives the noise. The point before the last serves the certificate
-as its probe. Where it will not do, the loop ends with probes of its own.
+Nested solves run this very often, and their compile time multiplies with the copies of `f`. So
+there is one small loop, whose evaluation also estimates the rounding error. The previous iterate
+serves as the certificate's probe. If it is unsuitable, the loop ends by evaluating extra probes.
 """
 
 from collections.abc import Callable
@@ -27,15 +27,17 @@ from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import NEGLIGIBLE, PLAIN_STEPS, ROUNDINGS, ZERO, Tolerance
 from fdiff._tracing.closures import stage
 
-# The longest step, in units of `1 + |x|`; and the most of the way to a bracket's end, or of the
-# last step, that Newton's may go.
+# The longest step, relative to `1 + |x|`. The second number limits a Newton step, as a fraction of
+# the distance to the bracket's end or of the previous step.
 _LONGEST, _INSIDE = 100, 0.9
-# `_State.phase`: the search, a probe beside its end, and one a tolerance away on each side.
+# `_State.phase`: the search, a probe near its end, and a probe one tolerance away on each side.
 _SEARCH, _NEAR, _LEFT, _RIGHT, _OVER = range(5)
+# The mask of the three low bits of `_State.flags`, which hold the phase.
 _PHASE = 7
-# Its other bits. The last trial was better; it set the wall; the residual changes sign between the
-# best point and the wall; Newton's steps shrink; the residual is clearly below or above zero on the
-# left; and on the right; and it is clearly smaller to one side, as beside a pole.
+# The other bits of `flags`, in order: the last trial was better; it set the wall; the residual
+# changes sign between the best point and the wall; Newton steps are shrinking; the residual is
+# clearly negative, or positive, on the left; the same on the right; and it is clearly smaller to
+# one side, as near a pole.
 _MOVED, _WALLED, _CROSSED, _SHRINKS, _LEFT_BELOW, _LEFT_ABOVE, _BELOW, _ABOVE, _PEAK = (
     8 << k for k in range(9)
 )
@@ -56,7 +58,7 @@ class _Rules(NamedTuple):
     tolerance: Tolerance
     minimise: bool
     effort: Effort
-    # Whether it may leave a maximum or an inflection. It may not if that is the user's own answer.
+    # Whether it may move on from a maximum or an inflection. Not if the user's method found it.
     roams: bool = True
 
     def grain(self, x: Array, x0: Array) -> Array:
@@ -65,11 +67,11 @@ class _Rules(NamedTuple):
         return 2 * eps * lax.abs(x) + _least(x0) * eps**0.5
 
     def usable(self, slope: Array) -> Array:
-        """The size of the slope, or not above zero where Newton's step would lead astray."""
+        """The slope's magnitude, or a non-positive number if the Newton step is unusable."""
         return slope if self.minimise else lax.abs(slope)
 
     def is_finite(self, at: Point) -> Array:
-        """An infinite slope into a bound is no obstacle."""
+        """For a minimum, an infinite gradient is allowed, since it may point into a bound."""
         return lax.is_finite(at.value) & (at.r == at.r) if self.minimise else lax.is_finite(at.r)
 
 
@@ -90,7 +92,7 @@ class _State(NamedTuple):
     # The best point so far, and the other of the last two.
     at: Point
     other: Point
-    # Beyond which not to look; NaN while there is none.
+    # The bracket's far end, beyond which the search does not look; NaN while there is none.
     wall: Array
     flags: Array
     steps: Array
@@ -109,7 +111,8 @@ def _bit(holds: Array, bit: int) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _trial(rules: _Rules, box: Box, x0: Array, s: _State) -> Array:
-    """Newton's step, or one downhill; half the way to the wall where that leads out; or a probe."""
+    """The next point to evaluate: a Newton step, or else a step downhill; a bisection where that
+    would leave the bracket; or, after the search, a probe."""
     at = s.at
     unit, gap, crossed = lax.abs(at.x) + 1, s.wall - at.x, s.has(_CROSSED)
     downhill = lax.select(at.r > 0, -unit, unit)
@@ -136,15 +139,16 @@ def _scouting(rules: _Rules, box: Box, s: _State) -> tuple | None:
 
 
 def _behind(box: Box, at: Point) -> Array:
-    """The way to the probe. Across a multiple root, the slope could be the same again."""
+    """The offset to the probe. It points away from the root, because on the far side of a multiple
+    root the slope could be the same again."""
     offset = REACH * lax.select(at.r < 0, at.r - at.noise, at.r + at.noise) / at.slope
     offset = lax.select(lax.is_finite(offset), offset, lax.full_like(offset, 0))
     return offset if box.absent else jnp.where(_clip(box, at.x + offset) == at.x, -offset, offset)
 
 
 def _width(rules: _Rules, x0: Array, at: Point) -> Array:
-    """Within this of `x`, a change of sign proves a solution. Where `f` underflows, as it does
-    around a multiple root at zero, the unit is that of the start."""
+    """The distance from `x` within which a sign change proves a solution. Where `f` underflows, as
+    it does around a multiple root at zero, the scale is taken from the start."""
     limits = jnp.finfo(x0.dtype)
     faint = at.noise < limits.tiny / limits.eps
     unit = lax.select(faint, jnp.maximum(lax.abs(x0), 1), _least(x0) * (4 * ROUNDINGS / ZERO))
@@ -189,7 +193,7 @@ def _searched(rules: _Rules, box: Box, x0: Array, most: Array, s: _State, new: P
     enough = lax.select(moved, tolerance.aim(at.x, _least(x0)), tolerance.floor(at.x, 1.0))
     arrived = (size <= at.noise + grain * lax.abs(slope)) & ((slope >= 0) | (not rules.roams))
     arrived |= steady & (size <= enough * slope)
-    # The other point will do as a probe if it is far enough, and the residual follows its slope.
+    # The other point can serve as the probe if it is far enough and the residual fits the slopes.
     telling = REACH * (size + at.noise) <= 2 * lax.abs(span) * slope
     telling &= lax.abs(new.r - old.r - span * (new.slope + old.slope) / 2) <= enough * slope
     gap = lax.select(walled, span, s.wall - at.x)
@@ -206,7 +210,7 @@ def _searched(rules: _Rules, box: Box, x0: Array, most: Array, s: _State, new: P
 
 
 def _flanked(rules: _Rules, box: Box, most: Array, s: _State, new: Point) -> Array:
-    """The flags after a look to one side."""
+    """The flags after a probe to the left or the right."""
     at, left = s.at, s.phase == _LEFT
     # At a pole or a jump, the residual is no smaller between the two sides than on them.
     bar = rules.effort.margin * new.noise + (0 if rules.minimise else 2 * lax.abs(at.r))
@@ -221,7 +225,7 @@ def _flanked(rules: _Rules, box: Box, most: Array, s: _State, new: Point) -> Arr
     flags |= _bit(lax.abs(at.r) > 2 * lax.abs(new.r) + rules.effort.margin * new.noise, _PEAK)
     if not (rules.minimise and rules.roams):
         return flags
-    # At an inflection, the way down goes on.
+    # At an inflection, resume the search downhill.
     onward = lax.select(left, above, below) & (s.steps < most) & (new.value <= at.value)
     return lax.select(onward, jnp.int32(_MOVED | _WALLED), flags)
 
@@ -318,7 +322,7 @@ def _guarded(job: Job) -> Solution:
 
 
 def _plain(job: Job) -> tuple[Array, Array]:
-    """The same steps for as long as they converge, in a loop that carries next to nothing."""
+    """Undamped Newton steps for as long as they converge, in a loop with minimal state."""
     problem, tolerance, (start,) = job.problem, job.tolerance, job.start.leaves
 
     def evaluate(x: Array) -> tuple[Array, Array, Array]:
@@ -332,10 +336,10 @@ def _plain(job: Job) -> tuple[Array, Array]:
         sound = lax.abs(r) < longest * slope * sign
         if problem.minimises:
             sound &= (value <= before) | (lax.abs(r) < tolerance.near * last * slope)
-        # All else follows from this one division, so XLA can update it in place.
+        # The new state all derives from this one division, so XLA can update it in place.
         step = jnp.where(sound, -r, 0) / jnp.where(sound, slope, 1)
         x, size = x + step, lax.abs(step)
-        # The certificate takes the last step: about this one, times its contraction squared.
+        # Leave the last step to the certificate. It is about this one times its ratio squared.
         aim = jnp.minimum(tolerance.aim(x, 0.0), tolerance.near**2 * lax.abs(x))
         going = (REACH * size * (size / last) ** 2 > aim) | (turns == 0)
         return x, size * going, value, steps + sound, turns + 1
@@ -348,7 +352,7 @@ def _plain(job: Job) -> tuple[Array, Array]:
 
 
 def _hasty(job: Job) -> Solution:
-    """Plain steps and the certificate. The lanes that it refuses get the whole search."""
+    """Undamped Newton and the certificate. The lanes that it rejects get the full search."""
     rules, (x0,) = _Rules(job.tolerance, job.problem.minimises, HASTY), job.origin.leaves
     x, steps = _plain(job)
     evaluate = _evaluator(job, HASTY.draws)

@@ -28,7 +28,7 @@ class Settings(Construct):
     isolated: bool
 
     def undefined(self, x: Any, *masks: Any, raises: bool = False) -> Array:
-        """Zero, but NaN from order `k` of its derivatives in `x` on where the `k`th mask holds."""
+        """Zero, whose derivatives in `x` are NaN from order `k` on wherever `masks[k]` holds."""
         flaw = Flaw(_no_derivative, (self.name, self.isolated), site=self.site, raises=raises)
         return flaw(x, *masks)
 
@@ -73,14 +73,14 @@ class Solution(NamedTuple):
     residual: Array
     # The last point evaluated, at which a failure can be replayed.
     trial: Any
-    # Like `z`, and the least `rtol` that it would meet.
+    # The estimated error, shaped like `z`, and the smallest `rtol` that it would meet.
     error: Any
     accuracy: Array
     # -1 or 1 where a lower or upper bound holds a component.
     side: Any = None
-    # For the derivative: a dense solve's factors, or what is known of another's operator.
+    # For the derivative: the factors of a dense solve, or else the operator's `Conditioning`.
     factors: Any = None
-    # The residuals of a sum of squares, less what is only the rounding of `z`.
+    # The least-squares residuals, without the part that is due to the rounding of `z`.
     leftover: Any = None
     # Only with `side`: whether a constraint is weakly active.
     touches: Any = None
@@ -88,12 +88,12 @@ class Solution(NamedTuple):
     dependence: Any = None
     # Whether the Jacobian of several unknowns is singular.
     singular: Any = None
-    # Only if the factors are an operator's: whether there is one solution nearby.
+    # Whether there is exactly one solution nearby. Set only if `factors` is a `Conditioning`.
     isolated: Any = None
 
     @property
     def usable(self) -> Array:
-        """With `check=False`, a solve takes any finite answer for converged."""
+        """Whether the answer may be used. With `check=False`, any finite answer may."""
         return self.converged
 
 

@@ -59,7 +59,7 @@ class Solve(Settings):
         regular = regular if touches is None else regular & ~touches
         regular |= bool(tools.linear_solve) | (not self.check)
         usable = end.converged if self.check else end.status != Status.NON_FINITE
-        # The last step was taken after the last evaluation.
+        # Evaluate the residual again, since the last step came after the last evaluation.
         exact = lambda: free(side, problem.condition(z, side), 0).largest()
         if end.isolated is not None:  # An estimate of the error holds only for an isolated answer.
             unknown = lambda e: jnp.where(end.isolated, e, jnp.inf)
@@ -79,7 +79,7 @@ class Solve(Settings):
         )
 
     def _status(self, problem: Problem, start: Vector, end: Solution) -> Array:
-        """With the causes that no method looks for."""
+        """The status, with two causes that are detected here: divergence and an inner failure."""
         status = end.status
         if problem.minimises and problem.is_plain:
             far = end.z.largest() * self.tolerance.eps**2 > jnp.maximum(start.largest(), 1)
@@ -127,7 +127,7 @@ class Solve(Settings):
         moved = jax.tree.leaves(tangents[0])
         dz = implicit.tangent(self, problem, tools, found, tangents[0]) if moved else None
         if (moves := jax.tree.leaves(tangents[1])) and not self.full_output:
-            # The start changes no solution, but a failure is NaN in every derivative.
+            # The solution does not depend on the start, but a failure is NaN in every derivative.
             total = jnp.where(found.usable, 0, sum(map(jnp.sum, moves)))
             dz = found.z * total if dz is None else dz + found.z * total
         nothing = jax.tree.map(lambda _: None, found)

@@ -10,12 +10,12 @@ from fdiff._linalg.vector import Vector
 
 Sized = TypeVar("Sized", Array, Vector)
 
-# A component that is below this share of its unit counts as zero, and has no relative error.
+# A component below this fraction of its scale counts as zero, and gets an absolute tolerance.
 ZERO = 0.03
-# Below this share of its start, an unknown is not resolved further. A solution of exactly zero
-# offers no other scale; this one leaves room for units of 1e-12 from a start of one.
+# An unknown is not resolved below this fraction of its start. A solution of exactly zero offers no
+# other scale, and this one still resolves sizes of 1e-12 from a start of one.
 NEGLIGIBLE = 1e-15
-# The roundings of its unit that a component is always allowed. It matters only for bfloat16.
+# The error, in eps times its scale, that a component is always allowed. It matters in bfloat16.
 ROUNDINGS = 8
 # Quadratic convergence has reached any tolerance long before this many steps.
 PLAIN_STEPS = 24
@@ -35,7 +35,7 @@ class Tolerance:
 
     @property
     def rtol(self) -> float:
-        """One more of Newton's steps squares this, and so reaches rounding."""
+        """The default is √eps: one more Newton step squares that, and so reaches rounding."""
         return self.eps**0.5 if self.given_rtol is None else self.given_rtol
 
     @property
@@ -50,7 +50,7 @@ class Tolerance:
 
     @property
     def linear(self) -> float:
-        """The share of its right-hand side that an iterative solve for a derivative leaves."""
+        """The relative residual at which an iterative solve for a derivative stops."""
         return self.eps**0.75 if self.given_rtol is None else max(self.rtol, self.eps)
 
     @property

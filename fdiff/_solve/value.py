@@ -1,4 +1,4 @@
-"""An optimal value. Its first derivative is the Lagrangian's, with the solution held still."""
+"""An optimal value. Its first derivative is the Lagrangian's at a fixed solution."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -18,14 +18,14 @@ from fdiff._solve.solution import Settings, Solution, Tools
 from fdiff._solve.solve import Solve
 from fdiff._tracing.trees import perturbed
 
-# Over this many times the distance, a smooth slope changes at least as many times more, and one
-# that jumps by about as much. The square root lies between.
+# Over this many times the distance, a smooth slope changes at least this many times more, while a
+# slope that jumps changes about the same. The square root is the threshold between them.
 _FURTHER = 16
 
 
 @dataclass(frozen=True)
 class Attached(Solve):
-    """`(problem, solution, tools) -> solution`: one that is known, with its derivatives."""
+    """`(problem, solution, tools) -> solution`: attaches derivatives to a known solution."""
 
     def is_nest(self, *_: object) -> bool:  # type: ignore[override]
         return False
@@ -73,7 +73,7 @@ class Optimum(Construct):
 
 
 def _is_kink(solve: Settings, problem: Problem, found: Solution) -> Array:
-    """Whether the slope jumps at a free minimum, as only that of one unknown can converge."""
+    """Whether the slope jumps at an interior minimum. Only a scalar solve converges to one."""
     x = found.z
     if x.size > 1:
         return jnp.zeros((), bool)

@@ -11,16 +11,16 @@ from fdiff._solve.problem import Problem
 
 # A larger matrix would keep the user waiting for a message.
 _MOST_ENTRIES = 2000**2
-# The units are taken from this far away too, as a share of `1 + |x|`, so that flatness shows.
+# The scaling also uses the Jacobian this far away, relative to `1 + |x|`, to reveal flatness.
 _AROUND = 0.01
 # Singular values within this factor of the least, or of rounding, are all weak.
 _WEAK = 30
-# An unknown is named if it has this share of the largest weight, and is among so many.
+# A message names the unknowns with this fraction of the largest weight, up to this many.
 _SHARE, _NAMED = 0.1, 4
 
 
 class Weakness(NamedTuple):
-    # After scaling; for a fit, that of its residuals' Jacobian.
+    # The condition number after equilibration; for least squares, that of the residuals' Jacobian.
     condition: float
     # The unknowns that are least determined, in words.
     unknowns: str
@@ -54,7 +54,7 @@ def weakness(problem: Problem, x: Vector, eps: float) -> Weakness | None:
 
 
 def _jacobian(problem: Problem, answer: Vector, x: Vector) -> jax.Array:
-    """Of the equations, and of the constraints that are active at the `answer`."""
+    """The Jacobian of the equations, and of the constraints that are active at `answer`."""
 
     def equations(flat: jax.Array) -> jax.Array:
         z = x.unravel(flat)

@@ -1,11 +1,11 @@
-"""The barrier problem at one point: its units, and the primal-dual step (Wächter and Biegler 2006).
+"""The barrier problem at one point: its scaling, and the primal-dual step (Wächter, Biegler 2006).
 
-All is in flat arrays. An inequality is `c(x) + s = 0` with a slack `s`. The *gaps* are the
-distances to the lower bounds, those to the upper, and the slacks; `z` are their multipliers.
+All arrays are flat. An inequality is `c(x) + s = 0` with a slack `s`. The *gaps* are the distances
+to the lower bounds, those to the upper bounds, and the slacks; `z` are their multipliers.
 
-The step comes from the condensed matrix `H + Σ + δ + JᵀDJ`. It is positive definite just if the
-whole system has the inertia of a minimum, so Cholesky's method or conjugate gradients both solve
-and test it. A proximal term on the multipliers keeps `D` finite, for repeated constraints too.
+The step comes from the condensed matrix `H + Σ + δ + JᵀDJ`. It is positive definite exactly if the
+KKT matrix has the inertia of a minimum, so Cholesky or conjugate gradients both solve and test it.
+A proximal term on the multipliers keeps `D` finite, even for redundant constraints.
 """
 
 from collections.abc import Callable
@@ -27,17 +27,19 @@ from fdiff._solve.job import Job
 from fdiff._solve.problem import Problem
 from fdiff._tracing.scattered import scattered
 
-# The random products from which a row's size is taken.
+# The number of random products that estimate a row's size, since its terms may cancel in one.
 _SAMPLES = 4
-# Influences within this factor are alike. Each sweep at least halves the exponent of a wider gap.
+# Unknowns whose influences are within this factor count as equilibrated. Each sweep at least halves
+# the logarithm of a larger ratio.
 _BAND, _SWEEPS = 10.0, 6
-# The roundings of its diagonal by which a semidefinite matrix may seem indefinite.
+# A shift of this many eps keeps rounding from making a semidefinite matrix look indefinite.
 _ROUNDINGS = 8
-# An iterative solve could not afford a stiffer penalty than the inverse of this.
+# The least proximal weight for iterative solves, which could not afford a stiffer penalty.
 _SOFTEST = 1e-4
-# The most corrections that undo the proximal term, and the share of the violation that they leave.
+# The most corrections that undo the proximal term, and the fraction of the violation they leave.
 _CORRECTIONS, _LEFT = 40, 1e-2
-# A constraint that resists the step less than this, beside the proximal term, repeats the others.
+# The constraints count as linearly dependent along a direction in which they resist the step by
+# less than this, relative to the proximal term.
 _DEPENDENT = 1e-4
 
 
@@ -47,7 +49,7 @@ def row_sizes(matvec: Callable, columns: Array) -> Array:
 
 
 def amplitude(x: Array, rows: Array, matvec: Callable) -> Array:
-    """One; or for a start of zero, less if these equations mostly vanish much nearer than that."""
+    """The unknowns' scale: one, or less if `x` is zero and the residuals vanish much nearer."""
     logs = jnp.log(jnp.abs(rows) / row_sizes(matvec, jnp.ones_like(x)))
     known = jnp.isfinite(logs)
     typical = jnp.where(known, jnp.minimum(logs, 0), 0).sum() / jnp.maximum(known.sum(), 1)
@@ -57,7 +59,7 @@ def amplitude(x: Array, rows: Array, matvec: Callable) -> Array:
 def balanced(
     unit: Array, most: Array, forward: Callable, backward: Callable, gradient: Array, bend: Callable
 ) -> Array:
-    """`unit`, with that of each unknown that has far less influence than the others raised."""
+    """`unit`, raised for each unknown that has far less influence than the others."""
 
     def sweep(state: tuple) -> tuple:
         unit = state[0]
@@ -100,19 +102,19 @@ class Program(NamedTuple):
 
     @property
     def present(self) -> Array:
-        """Which gaps there are."""
+        """Which gaps exist: finite bounds on unknowns that are not fixed, and inequalities."""
         sides = [jnp.isfinite(side) & ~self.fixed for side in (self.lower, self.upper)]
         return jnp.concatenate([*sides, self.slack])
 
     @property
     def softness(self) -> float:
-        """The proximal term's weight, at which rounding leaves `H` half of its digits."""
+        """The proximal term's weight, chosen so that rounding leaves `H` half of its digits."""
         least = float(jnp.finfo(self.like.dtype).eps) ** 0.5
         return least if self.form.explicit else max(least, _SOFTEST)
 
     @property
     def one_sided(self) -> Array:
-        """Which gaps nothing keeps from growing."""
+        """Which gaps have no opposite bound to keep them from growing."""
         below, above, slack = self.parts(self.present)
         return jnp.concatenate([below & ~above, above & ~below, slack])
 
@@ -154,7 +156,7 @@ class Program(NamedTuple):
         return self._linearized(lambda x: problem.with_gradient(value, x), x)
 
     def inverse(self, matvec: Callable, diagonal: Array, held: Array, unit: Array) -> Callable:
-        """Of `matvec` plus `diagonal` where not `held`; it gives NaN unless that is definite."""
+        """A solver for `matvec + diagonal` where not `held`. NaN unless positive definite."""
         like, eps = Vector([unit]), jnp.finfo(unit.dtype).eps
 
         def whole(v: Vector) -> Vector:
@@ -180,7 +182,7 @@ class Step(NamedTuple):
 
 
 class System(NamedTuple):
-    """`[[H + Σ + δ, Jᵀ], [J, -give]]`, where `give` is what slacks and the proximal term yield."""
+    """The KKT matrix `[[H + Σ + δ, Jᵀ], [J, -give]]`. `give` sums the slack and proximal terms."""
 
     inverse: Callable
     forward: Callable
@@ -194,10 +196,10 @@ class System(NamedTuple):
         return Step(dx, (self.forward(dx) + primal) / self.give)
 
     def step(self, dual: Array, primal: Array, rows: Array, enough: Array) -> Step:
-        """The step that removes both residuals, but for `enough` of the second in its `rows`.
+        """The step that removes both residuals, the primal one to `enough` when scaled by `rows`.
 
-        The proximal term leaves `proximal * dy` of it. Conjugate gradients on that term's centre
-        remove this as far as the constraints are independent.
+        The proximal term leaves a primal residual of `proximal * dy`. Conjugate gradients on that
+        term's centre remove it, as far as the constraints are independent.
         """
         dot = lambda a, b: (a * self.proximal * b).sum()
 

@@ -1,6 +1,6 @@
 """Complementarity problems: Newton's method on the normal map, and where that fails, a homotopy.
 
-The homotopy rounds the map's corners, and sharpens them step by step (Chen and Mangasarian 1996).
+The homotopy smooths the map's corners, and reduces the smoothing (Chen and Mangasarian 1996).
 """
 
 from collections.abc import Callable
@@ -20,11 +20,11 @@ from fdiff._solve.constrained.normal import Blunting, NormalMap, concluded, unfi
 from fdiff._solve.job import Job, failed
 from fdiff._solve.solution import Solution
 
-# The corners' radius in each round, in units of the unknowns. A round without one may end it all.
+# The smoothing radius of each round, relative to the unknowns. Only a round at 0 can succeed.
 _RADII = (0, 1, 0.3, 0.1, 0.01, 1e-3, 0, 10, 3, 1, 1, 0.3, 0.3, 0.1, 0.1, 0.03, 0.01, 1e-3, 1e-5, 0)
-# After this round, each is also drawn towards the last one's answer, which makes `f` more monotone.
+# Later rounds add a proximal term centred on the previous answer, which makes `f` more monotone.
 _SPRINGLESS = 6
-# The steps of a round that is not the last.
+# The step limit of every round but the last.
 _STEPS = 40
 
 
@@ -65,7 +65,7 @@ def complementary(job: Job) -> Solution:
         x = normal.point(s.u)
         blunt = Blunting(unit.at_least(abs(x)) * radius, radius * (s.number > _SPRINGLESS), x)
         end, u = normal.solve(replace(job, max_steps=budget), s.u, unit, blunt=blunt)
-        # The root of a rounded map is no answer. Nor is a place where an equation has underflowed.
+        # Reject a root of the smoothed map, and a point at which an equation has underflowed.
         there, slopes = linearized(end.z)
         faded = (there.ravel() == 0) & (row_sizes(slopes, flat) == 0) & (sizes > 0) & (s.number > 0)
         end = failed(end, (radius > 0) | faded.any(), Status.STALLED)

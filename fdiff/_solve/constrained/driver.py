@@ -1,7 +1,7 @@
-"""Minima under `eq` and `ineq`: the interior-point method comes near, and Newton's method finishes.
+"""Minima under `eq` and `ineq`: an interior-point search, finished by Newton's method.
 
-If it cannot, the barrier falls further and it tries again. From a saddle, or from a point of least
-violation that may be only that, the search begins anew a little way off.
+If Newton's method fails, the barrier parameter is lowered and it tries again. From a saddle, or
+from what may be only a local minimum of the violation, the search restarts at a perturbed point.
 """
 
 from collections.abc import Callable
@@ -31,25 +31,25 @@ from fdiff._solve.problem import free, masked
 from fdiff._solve.solution import Solution
 from fdiff._tracing.scattered import scattered
 
-# The barrier at which Newton's method is first tried is eps to this power, but no more than the
-# active set needs to show. Later attempts lower it evenly, to reach rounding by the last.
+# Newton's method is first tried at a barrier parameter of eps to this power, or at `_COARSEST`,
+# which reveals the active set, if that is less. Later attempts lower it geometrically to eps.
 _FIRST_LEVEL, _COARSEST = 0.45, 3e-5
-# Newton's steps in each attempt. If the active set is wrong, a lower barrier mends it sooner than
-# they do. The last attempts are damped, and have enough to converge linearly to a flat minimum.
+# The Newton steps in each attempt. A lower barrier corrects a wrong active set sooner than more
+# steps do. The last attempts are damped, and long enough to converge linearly to a flat minimum.
 _FINISHING_STEPS = (6, 12, 80, 80)
 _ATTEMPTS = len(_FINISHING_STEPS)
-# The search's steps between two attempts.
+# The most interior-point steps between two attempts.
 _FURTHER_STEPS = 80
-# How often the search begins anew, and the share of its unit by which each unknown is then moved.
+# The most restarts, and the fraction of its scale by which a restart perturbs each unknown.
 _RESTARTS, _KICK = 2, 0.1
-# Beyond an inflection, this share of a change is as good as none.
+# The test for an inflection ignores curvature and violation below this fraction of their scale.
 _SLIGHT = 0.1
-# The shift, as a power of eps, that sets the null space apart from the weakest other direction.
+# The shift, as a power of eps, that separates the null space from the next singular value.
 _NULL = 0.7
-# The turns of inverse iteration, each of which gains the rest of that power.
+# The steps of inverse iteration. Each reduces the error by about eps to the power `1 - _NULL`.
 _FILTERS = 4
-# A constraint takes part in a dependence if its weight is above eps to this power. That is well
-# above the sample's error, and below the angle at which nearly parallel constraints fail.
+# A constraint is part of a linear dependence if its weight exceeds eps to this power. That is well
+# above the null vector's error, and below the angle at which nearly parallel constraints fail.
 _TAKES_PART = 0.6
 
 
@@ -64,7 +64,7 @@ class _Round(NamedTuple):
 
 
 def constrained(job: Job) -> Solution:
-    """The ending's vectors, but for `trial`, hold the multipliers after the unknowns."""
+    """In the result, every vector except `trial` holds the multipliers after the unknowns."""
     hasty = job.wide and isinstance(job.tools.form, Dense) and not job.is_nest
     if not (hasty and is_quadratic(job.problem, job.start)):
         return _attempts(job)
@@ -110,7 +110,7 @@ def _attempt(job: Job, program: Program, s: _Round) -> _Round:
     end, broken = when(arrived, finish, (_unfinished(job, program, found), s.open))
     status, steps = once(end.status, s.attempts), found.steps + end.steps
     solved, spent = status == Status.CONVERGED, steps >= job.max_steps
-    # One of two repeated constraints may have been left all the weight, and the other seem weak.
+    # Of two redundant constraints, one may carry the whole multiplier and the other seem weak.
     doubtful = solved & end.touches & (s.attempts == 0)
     earlier = s.end.converged
     lost = (status == Status.WRONG_CURVATURE) | (found.phase == interior.INFEASIBLE)
@@ -118,7 +118,7 @@ def _attempt(job: Job, program: Program, s: _Round) -> _Round:
     attempts = jnp.where(again, 0, s.attempts + ~(broken & ~s.open).any())
     given_up = ~again & (~arrived | lost | (attempts >= _ATTEMPTS))
 
-    # At an inflection, the way down leads on in the direction of the last steps.
+    # At an inflection, descent continues in the direction of the last steps.
     x = job.problem.unknowns(end.z).ravel()
     unit = jnp.maximum(found.unit, found.units.first_base)
     kick = scattered(x, s.restarts) * unit * _KICK
@@ -137,7 +137,7 @@ def _attempt(job: Job, program: Program, s: _Round) -> _Round:
 
 
 def _normal_map(program: Program, s: State) -> tuple[NormalMap, Vector]:
-    """The first-order conditions, and where the search suggests to start on them."""
+    """The KKT conditions as a normal map, and the start for it that the search suggests."""
     x, unit, (_, rows, size, *_), eps = s.at.x, s.unit, s.units, jnp.finfo(s.y.dtype).eps
     at_lower, at_upper, binds = program.parts(s.active & program.present)
     on_lower, on_upper, on_slack = program.parts(s.z)
@@ -145,8 +145,8 @@ def _normal_map(program: Program, s: State) -> tuple[NormalMap, Vector]:
     held = at_lower | at_upper
     bound, force = jnp.where(at_lower, program.lower, program.upper), on_upper
     force = jnp.where(at_lower, -on_lower, force)
-    # A step that crosses a bound overshoots if the slope is below the curvature. The pressure must
-    # also show beside the bound itself.
+    # A step across a bound overshoots if `slope` is below the curvature. But `force / slope` must
+    # also be large enough to survive rounding when it is added to the bound.
     slope = size / unit / unit
     slope = jnp.where(held, jnp.minimum(slope, jnp.abs(force / bound) * eps**-0.25), slope)
     slack = program.parts(s.at.gaps)[2]
@@ -182,7 +182,8 @@ def _unfinished(job: Job, program: Program, s: State) -> Solution:
 def _finished(
     job: Job, program: Program, s: State, open: Array, undamped: Array
 ) -> tuple[Solution, Array]:
-    """The ending, and the unknowns that prove to be open."""
+    """Finish by Newton's method. Returns the result, and which unknowns prove to be *open*: the
+    gradient is not finite on their bound."""
     problem, (normal, u), count = job.problem, _normal_map(program, s), s.at.x.size
     opened = program.joined(open, jnp.zeros_like(s.y, bool))
     u = opened.where(program.joined(s.at.x, s.y), u)
@@ -197,17 +198,17 @@ def _finished(
     bends = lambda: _is_inflection(job, program, s, end.z, matvec, held)
     convex = _is_convex(job, program, s, matvec, held)
     convex &= ~when(end.converged & ~end.isolated, bends, no)
-    # Repeated constraints leave the multipliers open, and not the unknowns.
+    # Redundant constraints leave the multipliers undetermined, but not the unknowns.
     found = when(end.singular, lambda: _dependence(job, end, matvec), Dependence(no, end.z * 0))
     alone = {"isolated": end.isolated | found.repeated, "regular": end.regular | found.repeated}
     end = end._replace(trial=problem.unknowns(end.trial), dependence=found, **alone)
-    # What only meets the equations, with a regular matrix, may be isolated after more steps.
+    # A point with a small residual and a nonsingular matrix may prove isolated after more steps.
     end = failed(end, job.isolated & ~end.isolated & ~end.singular & convex, Status.SINGULAR)
     return if_accurate(job, failed(end, ~convex, Status.WRONG_CURVATURE)), broken
 
 
 def _is_convex(job: Job, program: Program, s: State, matvec: Callable, held: Array) -> Array:
-    """Whether the Lagrangian curves up along the active constraints."""
+    """The second-order test: whether the Lagrangian is convex along the active constraints."""
     count, (_, rows, size, *_) = s.at.x.size, s.units
     penalty = jnp.where(held[count:], 0, size / rows / rows / program.softness)
     product = lambda x, y: jnp.split(matvec(program.joined(x, y)).ravel(), [count])
@@ -223,11 +224,11 @@ def _is_convex(job: Job, program: Program, s: State, matvec: Callable, held: Arr
 def _is_inflection(
     job: Job, program: Program, s: State, z: Vector, matvec: Callable, held: Array
 ) -> Array:
-    """Whether a flat answer curves down on one side, along the way that Newton's steps took."""
+    """Whether a degenerate answer has negative curvature to one side, along Newton's path."""
     problem, count, distance = job.problem, s.at.x.size, job.tolerance.near
     x, y = jnp.split(z.ravel(), [count])
     way = jnp.where(held[:count], 0, x - s.at.x)
-    # The units have shrunk with an answer of zero.
+    # If the answer is zero, the scales have shrunk with it, so look further out.
     wider = jnp.maximum(distance / largest(s.unit / s.units.first_base), 1)
     way *= wider / nonzero(largest(way / s.unit))
     direction = program.joined(way, y * 0)
@@ -244,7 +245,7 @@ def _is_inflection(
 
 
 def _dependence(job: Job, end: Solution, matvec: Callable) -> Dependence:
-    """From a sample of the null space, found by inverse iteration."""
+    """Detect dependent active constraints, from a null vector found by inverse iteration."""
     assert job.tools.form is not None
     problem, side, units, z = job.problem, end.side, end.factors.balanced, end.z
     shift, tolerance = job.tolerance.eps**_NULL, job.tolerance
@@ -256,7 +257,7 @@ def _dependence(job: Job, end: Solution, matvec: Callable) -> Dependence:
     unmoved = lambda w: (problem.unknowns(w) * 0).join(w.split(len(problem.unknowns(w).leaves))[1])
 
     def filtered(state: tuple) -> tuple:
-        """The last turn is for the multipliers alone."""
+        """One step of inverse iteration. The last starts from the multipliers alone."""
         w, _, turn = state
         moves = problem.unknowns(w).largest()
         w = choose(turn < _FILTERS - 1, w, unmoved(w))

@@ -1,7 +1,7 @@
-"""A primal-dual interior-point method. It only comes near enough to show the active set.
+"""A primal-dual interior-point method, run only until it identifies the active set.
 
-It follows Wächter and Biegler (2006), but in units taken from the problem, and with restoration as
-a phase of the same loop. One turn factors one matrix; if that is indefinite, the next shifts it.
+It follows Wächter and Biegler (2006), but takes its scaling from the problem, and has restoration
+as a phase of the same loop. Each iteration factors one matrix, shifted if the last was indefinite.
 """
 
 from collections.abc import Callable
@@ -28,41 +28,41 @@ from fdiff._solve.constrained.linesearch import (
 from fdiff._solve.job import Job
 from fdiff._tracing.scattered import scattered
 
-# The phases, and the endings.
+# The phases of the search, and then its final states.
 STARTING, ESTIMATING, DESCENDING, RESTORING = 0, 1, 2, 3
 ARRIVED, INFEASIBLE, DIVERGED, NON_FINITE, STALLED = 4, 5, 6, 7, 8
 
-# The share of its unit by which a start keeps off a bound, and the first barrier over the value's.
+# The start's relative distance from a bound, and the first barrier relative to the objective.
 _PUSH, _FIRST_BARRIER = 1e-2, 1e-2
-# A start is tried as a warm one first. A constraint then counts as active within the first share
-# of its unit, and the start as near the answer if the first-order conditions hold to the second.
+# Each start is first tried as a warm start. A constraint then counts as active within the first
+# relative distance, and the start is accepted if the KKT conditions hold to the second.
 _ALMOST_ACTIVE, _WARM = 0.02, 0.1
 # A barrier problem is solved when its residuals are within this many times the barrier.
 _CENTRED = 10
-# The barrier then falls by its own square root, but by a factor between these.
+# The relative barrier is then multiplied by its own square root, clipped to this range.
 _SLOWEST, _FASTEST = 0.2, 0.01
 # The first shift that corrects the inertia, its growth and decay, and the most that can help.
 _FIRST_SHIFT, _GROWTH, _DECAY, _MOST_SHIFT = 1e-3, 8.0, 1 / 3, 1e12
-# A multiplier stays within this factor of the barrier over its gap. An estimate above the second
-# number, in units, comes from nearly dependent constraints and is dropped.
+# A multiplier stays within this factor of `barrier / gap`. A scaled multiplier estimate above the
+# second number comes from nearly dependent constraints, and is dropped.
 _SPREAD, _WILD = 1e10, 1e3
-# So many steps in a row that are cut to less than this share, or fruitless, begin a restoration.
+# Restoration begins after this many steps in a row that are fruitless or cut below this fraction.
 _CRAWLS, _CRAWL = 6, 0.02
-# It ends at this share of the violation, and no later step may go back beyond the second.
+# It ends at the first fraction of its initial violation. Later steps must stay below the second.
 _RESTORED, _RELAPSE = 0.3, 0.9
-# It gives up when its barrier is this share of the squared violation.
+# It reports infeasibility once its barrier is below this fraction of the squared violation.
 _CERTAIN = 1e-4
-# Units are taken anew when the unknowns have grown or shrunk by this factor.
+# The scales are recomputed when the unknowns have grown or shrunk by this factor.
 _DRIFT = 30.0
-# The barrier alone would widen a gap without end. It stops at this many times what the start's
-# violation and the value's fall can explain.
+# The barrier term alone would widen a one-sided gap without limit. Damping stops it at this many
+# times the width that the initial violation and the objective's decrease can explain.
 _ROOM = 10.0
-# The roundings that a residual is allowed.
+# The rounding error allowed in a residual, as a multiple of eps.
 _NOISE = 30
 
 
 class Units(NamedTuple):
-    """Of the unknowns, the constraints and the value; and what the start has shown."""
+    """The scales of the unknowns, constraints and objective, and what they were at the start."""
 
     base: Array
     rows: Array
@@ -70,13 +70,13 @@ class Units(NamedTuple):
     first_base: Array
     first_size: Array
     first_value: Array
-    # How wide each gap might need to become by what the start shows, and by what is known now.
+    # How wide each gap might need to become, as estimated at the start and as estimated now.
     first_room: Array
     room: Array
 
 
 class Local(NamedTuple):
-    """The problem to second order at a point. `pull` and `hessian` are the Lagrangian's."""
+    """The second-order model at a point. `pull` and `hessian` are the Lagrangian's derivatives."""
 
     constraints: Array
     forward: Callable
@@ -101,9 +101,9 @@ class State(NamedTuple):
     suspended: tuple[Array, Array]
     # Whether the last step showed that this barrier problem is solved as far as it can be.
     settled: Array
-    # Whether the barrier has just fallen, so that units are due to be taken anew.
+    # Whether the barrier has just been lowered, so that the scales are due to be recomputed.
     stale: Array
-    # Whether the search only tests whether its start is near the answer, in a single turn.
+    # Whether this is a warm start: one iteration that tests whether it is near the answer.
     warm: Array
     crawls: Array
     steps: Array
@@ -115,13 +115,14 @@ class State(NamedTuple):
 
     @property
     def active(self) -> Array:
-        """Which gaps are smaller than their multipliers, both in units."""
+        """The estimated active set: the gaps below their multipliers, after scaling both."""
         unit = jnp.concatenate([self.unit, self.unit, self.units.rows])
         return self.at.gaps / unit < self.z * unit / self.units.size
 
 
 def begin(program: Program, x: Array, steps: Array, size: Array, warm: bool = False) -> State:
-    """The unit of an unknown that is zero is its bounds' width, or one, or `size` if less."""
+    """The initial state. The scale of an unknown that is zero is the width of its bounds, or else
+    one. A `size` below one caps every scale."""
     lower, upper, width = program.lower, program.upper, program.upper - program.lower
     x = jnp.clip(x, lower, upper)
     base = jnp.where(x != 0, jnp.abs(x), jnp.where((width > 0) & (width < jnp.inf), width, 1))
@@ -141,7 +142,7 @@ def begin(program: Program, x: Array, steps: Array, size: Array, warm: bool = Fa
 
 
 def run(job: Job, program: Program, start: State, level: Array, last: Array) -> State:
-    """Until the barrier is below `level`, in units of the value, or step `last` is taken."""
+    """Iterate until the barrier, relative to the objective, is below `level`, or to step `last`."""
     live = lambda s: (s.phase < ARRIVED) & (s.steps < last)
     return iterate(live, lambda s: _turn(job, program, level, live(s), s), start)
 
@@ -168,7 +169,7 @@ def _turn(job: Job, program: Program, level: Array, live: Array, s: State) -> St
 
 
 def _taken(program: Program, s: State, local: Local, growth: Array, eps: float) -> tuple:
-    """New units for the unknowns, which have grown by this factor, and for the constraints."""
+    """New scales for the unknowns, which have grown by `growth`, and for the constraints."""
     moves, c = ~program.fixed, local.constraints
     unit = jnp.maximum(jnp.abs(s.at.x), s.units.base * growth)
     unit = jnp.maximum(unit, s.units.first_base * eps**0.5)
@@ -176,12 +177,12 @@ def _taken(program: Program, s: State, local: Local, growth: Array, eps: float) 
     bend = lambda v: local.hessian(v * moves) * moves
     unit = balanced(unit, program.upper - program.lower, *slopes, local.gradient, bend)
     sizes = row_sizes(slopes[0], unit)
-    # A row without a slope has only its value to go by.
+    # A constraint whose gradient vanishes is scaled by its value.
     return unit, nonzero(jnp.where(sizes > eps * jnp.abs(c), sizes, jnp.abs(c)))
 
 
 def _measured(job: Job, program: Program, s: State, local: Local) -> tuple[State, Search]:
-    """With units for this point, and for a start its slacks, barrier and multipliers."""
+    """Update the scales. At the start, also initialise the slacks, barrier and multipliers."""
     eps, x, c, moves = job.tolerance.eps, s.at.x, local.constraints, ~program.fixed
     starting, restoring = s.phase == STARTING, s.phase == RESTORING
     bend = lambda v: local.hessian(v * moves) * moves
@@ -198,7 +199,7 @@ def _measured(job: Job, program: Program, s: State, local: Local) -> tuple[State
     size = jnp.where(starting, first[1], size)
     first_barrier = jnp.where(s.warm, program.softness, _FIRST_BARRIER) * size
     barrier = jnp.where(starting, first_barrier, s.barrier)
-    # A barrier that the value has outgrown would jam the search against its bounds.
+    # Raise a barrier that the objective has outgrown, or the search would jam at its bounds.
     needed = (s.at.objective < s.units.first_value) | (largest(s.at.residual / rows) > _PUSH)
     outgrown = drifted & (reach > 1) & needed
     barrier = jnp.where(outgrown, jnp.maximum(barrier, _FIRST_BARRIER * size / _DRIFT), barrier)
@@ -228,10 +229,10 @@ def _measured(job: Job, program: Program, s: State, local: Local) -> tuple[State
 
 
 def _judged(job: Job, program: Program, s: State, local: Local, level: Array) -> State:
-    """With an ending, or with a lower barrier if this one's problem is solved."""
+    """Test for termination, and lower the barrier if the current barrier problem is solved."""
     eps, at, units, barrier = job.tolerance.eps, s.at, s.units, s.barrier
     estimating, restoring = s.phase <= ESTIMATING, s.phase == RESTORING
-    # Where the value flattens out, as for a constant, its unit at the start still sets an end.
+    # If the objective is flat or constant, its initial scale still gives a stopping level.
     scale = jnp.maximum(units.size, units.first_size * eps**0.5)
     violation = largest(at.residual / units.rows)
     on_lower, on_upper, _ = program.parts(s.z * program.present)
@@ -254,7 +255,7 @@ def _judged(job: Job, program: Program, s: State, local: Local, level: Array) ->
         DIVERGED: far & ~restoring & (violation <= job.tolerance.near),
         NON_FINITE: ~jnp.isfinite(units.size + local.value + violation + dual),
         ARRIVED: solved & ~restoring & (barrier <= level * scale),
-        # Far out, the violation may have only ceased to fall by as much as rounding shows.
+        # Far from the start, rounding may merely hide a further decrease of the violation.
         INFEASIBLE: solved & restoring & (barrier <= least) & (extent * eps < 1),
         STALLED: solved & restoring & (barrier <= least),
     }
@@ -272,9 +273,9 @@ def _judged(job: Job, program: Program, s: State, local: Local, level: Array) ->
 
 
 def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
-    """The step, and the slope of the barrier problem's value along it.
+    """The line search's result, and the slope of the barrier objective along its direction.
 
-    To estimate multipliers, the Hessian is one in units and the constraints count as met.
+    When estimating multipliers, the scaled Hessian is the identity and the violation is ignored.
     """
     program, at, barrier, size = search.program, s.at, search.barrier, search.size
     _, forward, backward, pull, gradient, hessian, _ = local
@@ -310,7 +311,7 @@ def _search(search: Search, s: State, local: Local) -> tuple[Found, Array]:
 
 
 def _tested(search: Search, s: State, found: Found) -> State:
-    """A warm start with its multipliers. It has arrived if they all but balance the gradient."""
+    """Give a warm start its multipliers, and accept it if they nearly balance the gradient."""
     step, gaps, present = found.direction, s.at.gaps, search.program.present
     z = jnp.where(present, (s.barrier - s.z * step.gaps) / gaps, 0)
     unit = jnp.concatenate([search.unit, search.unit, search.rows])
@@ -321,7 +322,7 @@ def _tested(search: Search, s: State, found: Found) -> State:
 
 
 def _multipliers(search: Search, s: State, found: Found, sound: Array) -> tuple[Array, Array]:
-    """Those of the constraints and of the gaps, after the step."""
+    """The multipliers of the constraints and of the gaps, after the step."""
     at, new, barrier, step = s.at, found.point, s.barrier, found.direction
     estimating = s.phase <= ESTIMATING
     dz = jnp.where(search.program.present, (barrier - s.z * step.gaps) / at.gaps - s.z, 0)
@@ -334,7 +335,7 @@ def _multipliers(search: Search, s: State, found: Found, sound: Array) -> tuple[
 
 
 def _after(job: Job, search: Search, s: State, found: Found, slope: Array) -> State:
-    """With the step taken, the multipliers moved, and the next phase chosen."""
+    """Take the step, update the multipliers, and choose the next phase."""
     at, new, barrier, restoring = s.at, found.point, s.barrier, search.restoring
     sound, step, estimating = jnp.isfinite(slope), found.direction, s.phase <= ESTIMATING
     moving = sound & ~estimating
@@ -355,7 +356,7 @@ def _after(job: Job, search: Search, s: State, found: Found, slope: Array) -> St
     restored = moving & restoring & (feasible | (violation <= _RESTORED * s.suspended[1]))
     tiny = largest(step.x / search.unit) <= _NOISE * search.eps
     tiny &= largest(step.gaps / at.gaps) <= _PUSH
-    # Newton's decrement measures a restoration's progress in any units.
+    # The Newton decrement measures a restoration's progress independently of scaling.
     flat = restoring & (-slope <= _CENTRED * barrier * jnp.maximum(search.program.present.sum(), 1))
     flat &= s.shift <= job.tolerance.loose
     settled = moving & ~lost & ~restored & (stuck | tiny & (feasible | restoring) | flat)

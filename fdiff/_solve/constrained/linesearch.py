@@ -11,27 +11,28 @@ from fdiff._device.mesh import iterate
 from fdiff._linalg.reductions import largest
 from fdiff._solve.constrained.barrier import Program
 
-# The share of a gap that a step may close, until the barrier is low.
+# The fraction-to-the-boundary rule: how much of a gap a step may close, until the barrier is low.
 MOST_CLOSED = 0.99
 # The entries of the filter; the oldest is dropped.
 _ENTRIES = 16
-# The share of the violation by which it or the value must fall, and Armijo's share of the slope.
+# The filter's margin, as a fraction of the violation, and the constant of Armijo's rule.
 _MARGIN, _ARMIJO = 1e-5, 1e-6
 # Below this violation, a step that promises enough is held to Armijo's rule alone.
 _NEARLY_FEASIBLE = 1e-4
+# The exponents of the switching condition, which decides whether a step promises enough.
 _SLOPE_POWER, _VIOLATION_POWER = 2.3, 1.1
 # No step multiplies a violation of at least one by more than this.
 _CEILING = 10.0
-# The roundings by which two values must differ for that to mean anything.
+# Two values count as different only if they differ by this multiple of eps, relatively.
 _NOISE = 10
 # A first trial moves an unknown by at most this many of its units.
 _LONGEST = 100.0
-# The trials that halve the step. Later ones cut it tenfold.
+# The trials that halve the step, and the most trials in all. Later ones cut it tenfold.
 _HALVINGS, _TRIALS = 6, 14
 
 
 class Filter(NamedTuple):
-    """Pairs of violation and value that no trial may be worse than in both."""
+    """Pairs of violation and objective. A trial must improve on each pair in one of the two."""
 
     violations: Array
     values: Array
@@ -81,16 +82,16 @@ class Found(NamedTuple):
 
 
 class Search(NamedTuple):
-    """One barrier problem, in the units of its unknowns, rows and value.
+    """One barrier problem, with the scales of its unknowns, constraints and objective.
 
-    While `restoring`, the objective is half the squared violation, and there is no other test.
+    While `restoring`, the objective is half the squared violation, and only Armijo's rule applies.
     """
 
     program: Program
     unit: Array
     rows: Array
     size: Array
-    # The barrier of a gap is its logarithm, less the gap times this.
+    # A gap's barrier term is `-(log(gap) - damping * gap)`.
     damping: Array
     barrier: Array
     restoring: Array
@@ -114,7 +115,7 @@ class Search(NamedTuple):
         program = self.program
         x = jnp.clip(at.x + length * direction.x, program.lower, program.upper)
         c, gaps = program.constraints(x), at.gaps + length * direction.gaps
-        # A gap that `x` is too coarse to show is kept apart. A slack may always grow to fit.
+        # A gap too small for `x` to resolve keeps its updated value. A slack may grow to `-c`.
         grain, (below, above, slack) = _NOISE * self.eps * jnp.abs(x), program.parts(gaps)
         seen = lambda gap, kept: jnp.where(gap > grain, gap, jnp.minimum(kept, grain + (x == 0)))
         parts = seen(x - program.lower, below), seen(program.upper - x, above), jnp.fmax(slack, -c)
@@ -124,7 +125,7 @@ class Search(NamedTuple):
     def along(
         self, at: Point, first: Direction, slope: Array, known: Filter, corrected: Callable
     ) -> Found:
-        """Backtracking, with one second-order correction. `corrected` takes a residual."""
+        """Backtrack, with one second-order correction. `corrected` maps a residual to a step."""
         violation, value = self.violation(at), self.value(at)
         scale = jnp.where(self.restoring, 0, jnp.abs(at.objective))
         noise = _NOISE * self.eps * (jnp.abs(value) + scale)

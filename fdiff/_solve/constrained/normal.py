@@ -1,8 +1,8 @@
 """Complementarity as a root of Robinson's normal map, for Newton's method and the certificate.
 
-The map's unknown `u` is the point itself inside the box. Beyond a bound the point stays on it, and
-`u` measures how hard it presses. So Newton's steps also exchange the active constraints, the answer
-lies exactly on its bounds, and a constraint is weakly active just if `u` lies on one.
+Inside the box, the map's unknown `u` is the point itself. Beyond a bound the point stays on it, and
+the excess of `u` measures the multiplier. So Newton steps also update the active set, the answer
+lies exactly on its bounds, and a constraint is weakly active exactly if `u` lies on one.
 """
 
 from collections.abc import Callable
@@ -25,8 +25,8 @@ from fdiff._solve.problem import Box, free
 from fdiff._solve.solution import Solution
 from fdiff._solve.tolerance import ZERO
 
-# A kink counts as met within these roundings, and within the answer's error as long as chance would
-# hardly ever come that near. In float32 it often would, and a batch would seldom have a gradient.
+# An answer is on a kink if it is within `_BLUR` eps of it, plus its own error up to `_RARE`.
+# Without that cap, float32 would often come so near by chance that a batch seldom had a gradient.
 _BLUR, _RARE = 16, 1e-9
 
 
@@ -73,13 +73,13 @@ class Piecewise(Equations):
         return lambda z: self._flat(self.residual(self._shaped(z), self._shaped(at.x)))
 
     def solve(self, job: Job, undamped: Any = False) -> Solution:
-        """Any root will do here: the caller knows what of it must be unique."""
+        """Accept any root, isolated or not. The caller knows which parts must be unique."""
         end = attempts(replace(job, isolated=False, radius=None), self, False, undamped)
         return on_vectors(self._shaped, end)
 
 
 def unfinished(job: Job, z: Vector, status: Any) -> Solution:
-    """A failure at `z`, shaped like the ending of a `Piecewise`."""
+    """A failed result at `z`, with the same structure as that of `Piecewise.solve`."""
     eq = Piecewise(job, lambda u, _: u, z, z, Box())
     start = End(eq.start, eq.unknown(), None, jnp.int32(0), eq.start, jnp.ones((), bool))
     end = unexamined(eq, start)
@@ -87,14 +87,14 @@ def unfinished(job: Job, z: Vector, status: Any) -> Solution:
 
 
 def if_accurate(job: Job, end: Solution) -> Solution:
-    """The unknowns must be, even where the certificate has refused their multipliers."""
+    """Fail if the unknowns are inaccurate, even where the certificate rejected the multipliers."""
     excess = end.error - job.tolerance.floor(end.z, end.factors.natural.columns)
     vague = job.problem.unknowns(excess).exceeds(0) & ~end.regular
     return failed(end, vague & end.isolated & job.isolated, Status.STALLED)
 
 
 def concluded(job: Job, end: Solution) -> Solution:
-    """After the last attempt: with what the user asked of isolation and of the steps."""
+    """The final status after the last attempt, given the user's `isolated` and `max_steps`."""
     end = failed(end, ~end.isolated & job.isolated, Status.SINGULAR)
     end = if_accurate(job, end)
     searching = (end.status == Status.STALLED) | (end.status == Status.MAX_STEPS)
@@ -110,14 +110,14 @@ def blur(job: Job, end: Solution) -> Vector:
 
 
 def _clipped(u: Array, anchor: Array, lower: Array, upper: Array) -> Array:
-    """With the slope that the clip has at the `anchor`."""
+    """Clip `u`, with the derivative that the clip has at `anchor`."""
     inside = u - lax.stop_gradient(u) + jnp.clip(lax.stop_gradient(u), lower, upper)
     held = (anchor < lower) | (lower == upper)
     return jnp.where(held, lower, jnp.where(anchor > upper, upper, inside))
 
 
 def _rounded(u: Array, lower: Array, upper: Array, radius: Array) -> Array:
-    """The clip with its corners rounded, which keeps to the central path inside the box."""
+    """A smoothed clip, which stays inside the box and follows the central path."""
 
     def lift(depth: Array) -> Array:
         known = jnp.where(jnp.isfinite(depth), depth, 0)
@@ -130,7 +130,7 @@ def _rounded(u: Array, lower: Array, upper: Array, radius: Array) -> Array:
 
 
 class Blunting(NamedTuple):
-    """An easier problem: the corners have a `radius`, and a spring pulls towards `centre`."""
+    """An easier problem: corners smoothed by `radius`, and a proximal `pull` towards `centre`."""
 
     radius: Vector
     pull: Array
@@ -138,8 +138,8 @@ class Blunting(NamedTuple):
 
 
 class NormalMap(NamedTuple):
-    """`condition(z) + slope * (u - z)`. A positive slope asks a condition of at least zero on a
-    lower bound. Newton's method works on `u / columns`."""
+    """The map `condition(z) + slope * (u - z)`, where `z` is `u` clipped to the box. A positive
+    slope requires `condition >= 0` on a lower bound. Newton's method works on `u / columns`."""
 
     condition: Callable[[Vector], Vector]
     lower: Vector
@@ -169,28 +169,28 @@ class NormalMap(NamedTuple):
         blunt: Blunting | None = None,
         undamped: Any = False,
     ) -> tuple[Solution, Vector]:
-        """The ending for the point, and `u`. A component that is `open` only nears its bounds."""
+        """The solution, and its `u`. A component marked `open` may only approach its bounds."""
 
         def residual(scaled: Vector, anchor: Vector) -> Vector:
             u = scaled * self.columns
             anchor *= self.columns
             z = self.point(u, anchor, blunt and blunt.radius)
             rows, pressure = self.condition(z), self.slope * (u - z)
-            # Inside the box that is zero, without the rounding that its terms suggest.
+            # Inside the box `pressure` is exactly zero, so no rounding error is to be charged.
             exact = free(self.side(anchor), u * 0, pressure)
             if blunt is None:
                 pressure = exact
             else:
                 pressure = choose(blunt.radius.largest() > 0, pressure, exact)
                 rows += self.slope * (z - blunt.centre) * blunt.pull
-            # An infinite slope into a bound is no obstacle.
+            # An infinite gradient that points into a bound is not a failure.
             wall = rows.map(lambda r, p: jnp.isinf(r) & (r * p < 0), pressure)
             return wall.where(pressure - self.slope * (start - z), rows + pressure)
 
         limit = lambda side, far: side.map(lambda b, o: jnp.where(o, b, far), open) / self.columns
         ends = (self.lower, -jnp.inf), (self.upper, jnp.inf)
         box = Box() if open is False else Box(*(limit(*end) for end in ends))
-        # An equation's multiplier is a derivative, of the value, and need be no more accurate.
+        # An equality's multiplier is a derivative of the optimal value, so has that tolerance.
         ratio = job.tolerance.derivative / (job.tolerance.loose * ZERO)
         eased = lambda slope, lower: jnp.where((slope < 0) & (lower < 0), ratio, 1)
         laxity = self.slope.map(lambda s, a: eased(s, a).astype(s.dtype), self.lower)
@@ -203,11 +203,11 @@ class NormalMap(NamedTuple):
         end = end._replace(error=end.error * self.columns, factors=known)
         near = lambda u, a, b, blur: (a < b) & (jnp.minimum(abs(u - a), abs(u - b)) <= blur)
         touching = u.map(near, self.lower, self.upper, blur(job, end).at_least(0))
-        # The certificate holds for one piece, which its last step may have left.
+        # The certificate holds for one smooth piece, which its last step may have left.
         left = self.side(u).map(jnp.not_equal, self.side(last))
         allowed = job.tolerance.floor(u, known.natural.columns) * job.tolerance.near
         astray = left.where(abs(u - last) - end.error - allowed, 0).exceeds(0)
-        # How hard a component presses matters only as far as it might not press at all.
+        # A held component has an error only in so far as it might not be held at all.
         side, z = self.side(u), self.point(u)
         error = free(side, end.error, (end.error - abs(u - z)).at_least(0))
         found = {"side": side, "trial": self.point(last), "touches": touching.any() | left.any()}

@@ -1,6 +1,6 @@
-"""Minima with a `prox`: accelerated proximal gradient steps come near, Newton's method finishes.
+"""Minima with a `prox`: accelerated proximal gradient steps, finished by Newton's method.
 
-The unknown is the point `v` that `prox` maps to the answer. The step `t` follows it, and is held.
+The unknown is the point `v` that `prox` maps to the answer, followed by the fixed step size `t`.
 """
 
 from dataclasses import replace
@@ -23,11 +23,12 @@ from fdiff._solve.solution import Solution
 
 # A step that proves too long is cut by the first factor. Any other grows by the second.
 _CUT, _GROWTH = 0.5, 1.03
-# Newton's method is first tried when a step is this share of the point. The share is squared and
-# so on for the later attempts, and each has this many steps.
+# Newton's method is first tried at this relative step. Each later attempt raises its exponent by a
+# half. The other two numbers are the most attempts, and the Newton steps in each.
 _FIRST_LEVEL, _ATTEMPTS, _FINISHING_STEPS = 1e-4, 6, 40
-# From a saddle the search goes on this share of the point's size away.
+# From a saddle, the search restarts at this relative distance.
 _KICK = 0.1
+# The relative rounding error of a step, in eps. Less says nothing of curvature or convergence.
 _NOISE = 8
 
 
@@ -68,7 +69,7 @@ def _approach(job: Job, s: _State, level: Array, size: Array) -> _State:
         job.report(new.steps, x - s.ahead)
         return choose(good, new, shorter._replace(steps=new.steps))
 
-    # Short steps may be a slow drift towards another active set. So each attempt doubles the work.
+    # Short steps may be a slow drift to another active set, so each attempt doubles the work.
     fewest = 2 * s.steps
     unmet = lambda s: (s.change > level) | (s.steps < fewest) & (s.change > 0)
     able = lambda s: (s.steps < job.max_steps) & (s.t > 0) & (s.x.largest() < size * eps**-2)
@@ -121,7 +122,7 @@ def proximal(job: Job) -> Solution:
 
 
 def _with_step(job: Job, end: Solution, t: Array, touches: Array) -> Solution:
-    """The ending for `v`, with `t` as one more unknown."""
+    """The result for `v`, with the step size `t` appended as a held unknown."""
     longer = lambda tree, last: on_vectors(lambda v: Vector([*v.leaves, last]), tree)
     return end._replace(
         z=longer(end.z, t),
@@ -144,7 +145,7 @@ def _finished(job: Job, s: _State, t: Array, size: Array) -> Solution:
     v, slope = end.z, lambda v: problem.linearized(mapped, v)[1]
 
     def jumps(offset: Vector) -> Array:
-        """The slope of `prox` does where a component is about to enter or leave its active set."""
+        """Whether the derivative of `prox` jumps within `offset`, as the active set changes."""
         sides = [slope(v + offset * sign)(v.scattered(2)) for sign in (-1, 1)]
         return abs(sides[0] - sides[1]).exceeds(tolerance.near)
 
@@ -152,7 +153,7 @@ def _finished(job: Job, s: _State, t: Array, size: Array) -> Solution:
     reach = unit * (REACH * (end.error / unit).largest())
     offsets = blur(job, end).map(lambda *both: jnp.stack(both), reach)
     touches, astride = jax.vmap(lambda offset: jumps(offset * v.scattered(1) * 2))(offsets)
-    # A probe beyond such a jump says nothing against an answer whose own piece is regular.
+    # A probe beyond such a jump is no evidence against an answer whose own piece is nonsingular.
     excused = (astride | touches) & ~end.singular & (end.accuracy <= tolerance.loose)
     end = end._replace(isolated=end.isolated | excused, regular=end.regular | excused)
     inner = slope(v), problem.linearized(lambda v: (residual(v), None), v)[1]
@@ -161,7 +162,7 @@ def _finished(job: Job, s: _State, t: Array, size: Array) -> Solution:
 
 
 def _is_convex(job: Job, v: Vector, t: Array, slope: Any, jacobian: Any) -> Array:
-    """The slope of `prox` times the condition's Jacobian is the Hessian in `v`."""
+    """Test the Hessian in `v`, which is the Jacobian of `prox` times that of the condition."""
     hessian, noise = lambda u: slope(jacobian(u)) * t, job.tolerance.eps**0.5
     form = job.tools.condensed
     assert form is not None

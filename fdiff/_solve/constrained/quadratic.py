@@ -1,7 +1,7 @@
 """A wide batch of convex quadratic programs, whose matrices need to be evaluated only once.
 
-Mehrotra's predictor and corrector show the active set, and one linear system gives the answer. This
-need not always work: the lanes that the certificate refuses go to the general method.
+Mehrotra's predictor-corrector method finds the active set, and one linear system gives the answer.
+This may fail: the lanes that the certificate rejects go to the general method.
 """
 
 from collections.abc import Callable
@@ -32,14 +32,14 @@ from fdiff._solve.tolerance import NEGLIGIBLE
 from fdiff._tracing.closures import stage
 from fdiff._tracing.scattered import scattered
 
-# The mean product of a gap and its multiplier at which the active set nearly always shows.
+# The mean product of gap and multiplier at which the active set is nearly always identified.
 _GAP = 1e-5
 # A convex program takes about ten steps, and then one or two exchanges of active constraints.
 _STEPS, _EXCHANGES = 30, 4
 
 
 def is_quadratic(problem: Problem, x: Vector) -> bool:
-    """Whether the code of the Hessian, and of the constraints' Jacobian, does without `x`."""
+    """Whether the jaxprs of the Hessian and of the constraints' Jacobian are independent of `x`."""
     limits = [g for g in (problem.eq, problem.ineq) if g]
     rows = lambda x: jax.tree.leaves([problem.evaluate(x)[0], *(g(x) for g in limits)])
     affine = lambda x: (Vector(rows(x)), None)
@@ -48,7 +48,7 @@ def is_quadratic(problem: Problem, x: Vector) -> bool:
 
 
 class _Model(NamedTuple):
-    """In steps from the start, and in units that make its sizes about one."""
+    """The quadratic program in displacements from the start, scaled to sizes of about one."""
 
     hessian: Array
     gradient: Array
@@ -57,7 +57,7 @@ class _Model(NamedTuple):
     gaps: Array
     present: Array
     equal: Array
-    # The units of the unknowns and multipliers; and the value's.
+    # The scales of the unknowns and multipliers, and that of the objective.
     columns: Array
     size: Array
     softness: float
@@ -80,12 +80,12 @@ class _Model(NamedTuple):
         return jnp.block([[self.hessian, self.jacobian.T], [self.jacobian, corner]])
 
     def side(self, active: Array) -> Array:
-        """The multiplier of a slack inequality is held at its lower bound of zero."""
+        """Which components are held. An inactive inequality's multiplier is held at zero."""
         lower, upper, rows = self.parts(active)
         return jnp.concatenate([jnp.where(lower, -1, upper), -1 * ~rows]).astype(jnp.int8)
 
     def inverse(self, held: Array) -> Callable[[Array], Array]:
-        """For rows of first-order conditions. It gives NaN unless their solution is a minimum."""
+        """A KKT solver for rows of right-hand sides. NaN unless the solution is a minimum."""
         n = len(self.gradient)
         jacobian = jnp.where(held[n:, None] | held[:n], 0, self.jacobian)
         hessian = jnp.where(held[:n, None] | held[:n], jnp.eye(n, dtype=bool), self.hessian)
@@ -156,14 +156,14 @@ def _mehrotra(qp: _Model) -> tuple[Array, Array, Array]:
 
 
 def _margins(qp: _Model, active: Array, gaps: Array, rows: Array, y: Array) -> Array:
-    """An active gap's multiplier, and any other's width. All are positive if the set is right."""
+    """The multipliers of active gaps and the widths of the rest: all positive for the right set."""
     force = rows[: len(qp.gradient)]
     margins = jnp.where(active, jnp.concatenate([force, -force, y]), gaps)
     return jnp.where(qp.present, margins, jnp.inf)
 
 
 def _exchanged(qp: _Model, near: Array, active: Array) -> tuple[Array, Array]:
-    """The solution on the right active set, and that set."""
+    """Exchange constraints until the active set is consistent. Returns the solution and the set."""
     (below, above, slack), n = qp.parts(qp.gaps), len(qp.gradient)
 
     def rows(x: Array, y: Array) -> Array:
@@ -183,7 +183,7 @@ def _exchanged(qp: _Model, near: Array, active: Array) -> tuple[Array, Array]:
 
 
 def quadratic(job: Job, program: Program) -> Solution:
-    """The ending is `regular` only in the lanes that it has solved."""
+    """The result is `regular` only in the lanes that this method has solved."""
     problem, qp, n = job.problem, _model(program, job.start), job.start.size
     near, active, steps = _mehrotra(qp)
     found, active = _exchanged(qp, near, active)

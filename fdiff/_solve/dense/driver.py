@@ -1,4 +1,4 @@
-"""The attempts of a dense solve, as turns of one loop, so that each part is compiled once."""
+"""The attempts of a dense solve, as iterations of one loop, so that each part compiles once."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,13 +22,13 @@ from fdiff._solve.solution import Solution
 from fdiff._tracing.closures import stage
 from fdiff._tracing.scattered import scattered
 
-# Plain steps; a guarded search; another from the user's start; one from beside the best point so
-# far, which may be a saddle or too symmetric; and a return to that point, to explain the failure.
+# In order: undamped Newton; a trust-region search; another from the user's start; one from near the
+# best point, which may be a saddle or too symmetric; and a return to it, to explain a failure.
 _PLAIN, _FIRST, _SECOND, _NUDGED, _RETURN, _OVER = range(6)
-# The share of its size by which each unknown is nudged.
+# The relative perturbation of each unknown in the nudged attempt, which breaks any symmetry.
 NUDGE = 0.03
-# A search that takes more steps than this mostly leads to infinity, and must leave some for the
-# next. One in a curved valley needs more than one for a root. The last has no such limit.
+# A longer search is usually diverging, and must leave steps for the next attempt. Minima get more
+# than roots, for the sake of curved valleys. The last attempt has no such limit.
 LONGEST_FOR_ROOT, _LONGEST = 300, 1000
 # How many of the certificate's own Newton steps may follow one search.
 POLISHES = 3
@@ -41,7 +41,7 @@ class _State(NamedTuple):
     best: Array
     rank: Array
     hidden: Array
-    # Of the last turn. Its `z` is where the next one is, if that only polishes or returns.
+    # The last iteration's result. The next starts at its `z`, if it only polishes or returns.
     end: Solution
 
 
@@ -50,13 +50,13 @@ def _only_confirms(job: Job) -> bool:
 
 
 def _guarded(job: Job, eq: Equations, s: _State, needed: Array) -> searches.End:
-    """This attempt's guarded search. Where it is not `needed`, it takes no step."""
+    """This attempt's trust-region search. Where it is not `needed`, it takes no step."""
     size = jnp.maximum(abs(s.best), NUDGE * abs(eq.origin))
     size = positive(size, jnp.minimum(positive(largest(size)), 1))
     x = jnp.where(s.attempt == _SECOND, eq.origin, eq.flat(job.start))
     x = jnp.where(s.attempt == _NUDGED, eq.clip(s.best + NUDGE * size * scattered(x)), x)
     second = s.attempt == _SECOND if eq.minimises else s.attempt > _FIRST
-    # With more unknowns than data, steps that are scaled by influence send the idle ones far off.
+    # With more unknowns than data, scaling by column norms sends the weak unknowns far away.
     second ^= isinstance(eq, Fit) and eq.problem.f.result.size < x.size
     left, longest = job.max_steps - s.end.steps, _LONGEST if eq.minimises else LONGEST_FOR_ROOT
     most = jnp.where(s.attempt == _NUDGED, left, jnp.minimum(left, longest)) * needed
@@ -81,7 +81,7 @@ def _search(job: Job, eq: Equations, s: _State) -> searches.End:
 
 
 def _following(job: Job, s: _State, end: Solution, seen: Examined, improves: Array) -> Array:
-    """The next turn's attempt: the same again, if it is to polish this one's answer."""
+    """The next attempt. It is the same one again if its answer is to be polished."""
     verdict, left = seen.verdict, end.steps < job.max_steps
     news = seen.met & (verdict.hidden > 2 * s.hidden).any()
     polish = ~verdict.regular & (verdict.unfinished | news) & (s.polishes < POLISHES) & left
@@ -126,7 +126,7 @@ def _attempts(job: Job) -> Solution:
 
 
 def _hasty(job: Job) -> Solution:
-    """Plain steps and a cheap, strict certificate. The lanes that it refuses get every attempt."""
+    """Undamped Newton and a cheap, strict certificate. Rejected lanes get the full search."""
     eq = equations_of(job)
     found = searches.plain(eq, eq.flat(job.start), job.max_steps, lambda *_: None)
     at = eq.bent(found.at)
@@ -144,7 +144,7 @@ def dense(job: Job) -> Solution:
 
 
 def as_it_is(job: Job) -> Solution:
-    """The start on trust, with the factors for a derivative there."""
+    """Take the start as the answer without a check, and factor there for the derivative."""
     eq, no = equations_of(job), jnp.zeros((), bool)
     x = eq.flat(job.start)
     at = eq.bent(eq.linearize(x, abs(x) + eq.least))

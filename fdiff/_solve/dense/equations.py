@@ -19,7 +19,7 @@ from fdiff._solve.problem import Problem
 from fdiff._solve.tolerance import NEGLIGIBLE, ZERO
 from fdiff._tracing.closures import Closure, stage
 
-# The rounding of the data and of the factors lifts a singular value of zero by fewer roundings.
+# Rounding in the data and the factors raises a zero singular value by less than this many eps.
 NULL = 32
 # An identity matrix up to this size is a constant, which saves kernels.
 _CONSTANT = 32
@@ -27,18 +27,18 @@ _CONSTANT = 32
 
 class Model(NamedTuple):
     x: Array
-    # What is to vanish: the residual or the gradient. It is 0 where a bound holds an unknown.
+    # The residual or the gradient, which is to vanish. It is 0 where a bound holds an unknown.
     r: Array
     value: Array
-    # The Jacobian of `r`; for a fit, the triangle of its residuals' Jacobian.
+    # The Jacobian of `r`. For least squares (a *fit*), the `R` of the residuals' Jacobian `QR`.
     matrix: Array
-    # For a fit, its residuals, their part along that triangle's rows, and their Jacobian.
+    # The factors of `matrix`. For a fit, the residuals `s`, `Qᵀs`, and their Jacobian.
     factors: Any
-    # Newton's step, or Gauss and Newton's. It is not finite if there is none, or it leads uphill.
+    # The Newton or Gauss-Newton step. It is not finite if there is none, or if it leads uphill.
     step: Array
     # -1 or 1 where a lower or upper bound holds an unknown; `None` if none can.
     side: Array | None
-    # What the Hessian of a fit adds to Gauss and Newton's; only at the end of a search.
+    # The second-order term of a fit's Hessian, beyond `JᵀJ`. It is set only at a search's end.
     bend: Any = None
 
     @property
@@ -47,7 +47,7 @@ class Model(NamedTuple):
 
 
 def blank(x: Array, like: Any) -> Array:
-    """Any array like this one, for a loop to begin with. A copy of `x` needs no kernel."""
+    """A placeholder like `like` to start a loop with. Reusing `x`, if it fits, saves a kernel."""
     same = (x.shape, x.dtype) == (like.shape, like.dtype)
     return x if same else jnp.zeros_like(x, like.dtype, like.shape)
 
@@ -76,8 +76,8 @@ class Equations:
         self.box = None if problem.box.absent else [s.join(extra.full(e)).ravel() for s, e in sides]
 
     def knowing(self, hidden: Array) -> "Equations":
-        """With units that a certificate has found in the noise. A step in such an unknown would
-        otherwise never look small."""
+        """A copy that uses the scales which a certificate inferred from rounding noise. Without
+        them, a step in such an unknown would never look small."""
         known = copy(self)
         known.linearize, known.hidden = self.linearize, hidden
         return known
@@ -91,7 +91,7 @@ class Equations:
         return x if self.box is None else jnp.clip(x, *self.box)
 
     def admissible(self, x: Array) -> Array:
-        """Within the bounds, and without the multipliers of `eq`, which an answer must not need."""
+        """`x` clipped to the bounds, with the multipliers of `eq` at zero, as an answer needs."""
         is_unknown = jnp.arange(len(x)) < self.problem.unknowns(self.like).size
         return jnp.where(is_unknown, self.clip(x), 0)
 
@@ -118,11 +118,11 @@ class Equations:
         return at
 
     def influence(self, at: Model) -> Array:
-        """The root of a minimum's curvature in each unknown."""
+        """The square root of the objective's curvature in each unknown."""
         raise NotImplementedError
 
     def slack(self, at: Model, change: Array) -> Array:
-        """The most that `r` can change if each unknown does by so much."""
+        """A first-order bound on the change in `r` if each unknown moves by up to `change`."""
         return times(abs(at.matrix), change)
 
     def exact(self, at: Model, unit: Array, definite: bool = True) -> tuple[Array, Factors]:
@@ -134,7 +134,7 @@ class Equations:
         return (abs(at.matrix) * unit).max(1)
 
     def unit(self, at: Model) -> Array:
-        """The size at which each unknown would matter in some equation. It is at least its own."""
+        """Each unknown's scale: the size at which it would matter in some equation, or its own."""
         terms = (abs(at.matrix) * abs(at.x)).max(1) + abs(at.r)
         shares = abs(at.matrix) / positive(terms, jnp.inf)[:, None]
         return positive(1 / shares.max(0), abs(at.x)) + self.least / ZERO
@@ -177,7 +177,7 @@ class Minimum(Equations):
         return Model(x, r, value, hessian, factors, step, side)
 
     def influence(self, at: Model) -> Array:
-        """Where the diagonal vanishes, the rest of its row still shows a curvature."""
+        """Where the diagonal vanishes, the curvature is taken from the rest of the row."""
         diagonal = jnp.sqrt(abs(_diagonal(at.matrix)))
         return jnp.maximum(diagonal, (abs(at.matrix) / positive(diagonal, jnp.inf)).max(1))
 
@@ -186,7 +186,7 @@ class Minimum(Equations):
 
 
 class Fit(Equations):
-    """Its condition has the residuals as multipliers, so that nothing squares their Jacobian."""
+    """Least squares, with the residuals as multipliers so that solves avoid squaring `J`."""
 
     minimises = True
 
@@ -205,13 +205,13 @@ class Fit(Equations):
             r, columns = jnp.where(side == 0, r, 0), jnp.where(side[:, None] == 0, columns, 0)
             below = jnp.diag(side != 0).astype(x.dtype)
         upper, along = triangle(jnp.concatenate([columns.T, below]), jnp.pad(s, (0, len(below))))
-        # A column that repeats the others would send the step far off, to fit its own rounding.
+        # A linearly dependent column would give a huge step that only fits its rounding error.
         repeats = abs(_diagonal(upper)) <= NULL * jnp.finfo(x.dtype).eps * abs(upper).max(0)
         step = jnp.where(repeats, jnp.nan, -divided(upper, along[:, None])[:, 0])
         return Model(x, r, (s * s).sum() / 2, upper, (s, along, columns.T), step, side)
 
     def unit(self, at: Model) -> Array:
-        """As for one equation, but with a mean over the residuals that each unknown moves."""
+        """As in the base class, but averaged over the residuals that each unknown affects."""
         s, _, jacobian = at.factors
         terms, sizes = (abs(jacobian) * abs(at.x)).max(1) + abs(s), self.sizes(at)
         unit = times(abs(jacobian.T) / sizes[:, None], terms) / sizes
@@ -221,22 +221,22 @@ class Fit(Equations):
         return jnp.sqrt((at.matrix**2).sum(0))
 
     def sizes(self, at: Model) -> Array:
-        """Likewise with the second derivatives, once they are known; and above zero."""
+        """`influence`, including the second-order term once that is known. Always positive."""
         bend = 0 if at.bend is None else abs(_diagonal(at.bend))
         return positive(jnp.sqrt((at.matrix**2).sum(0) + bend))
 
     def bent(self, at: Model) -> Model:
-        """They are weighted by the residuals that a short step would leave: those that it removes
-        would swamp the curvature along a weak direction."""
+        """Add the residuals' second derivatives, weighted by the residuals left after a short step.
+        The part that the step removes would swamp the curvature in a nearly singular direction."""
         s, along, jacobian = at.factors
         short = (abs(at.step) <= self.tolerance.near * self.unit(at)).all()
         s = jnp.where(short, s + times(jacobian, at.step), s)
-        if not self.isolated:  # A singular fit has no such step; what is only rounding goes.
+        if not self.isolated:  # A singular fit has no such step, so drop residuals that are noise.
             s *= (abs(s) > NULL * self.tolerance.eps * times(abs(jacobian), abs(at.x))).any()
         weighted = lambda x: (self.problem.f(x).ravel() * s).sum()
         pulled = lambda x: self.problem.with_gradient(weighted, self.like.unravel(x))[0].ravel()
         bend = self._jacobian(pulled, at.x)[1]
-        # Where they do not exist, as on a kink that an integration grazes, the triangle stands.
+        # Use Gauss-Newton where they do not exist, as when an integration grazes a kink.
         free = True if at.side is None else (at.side == 0) & (at.side == 0)[:, None]
         bend = jnp.where(free & (bend == bend), bend, 0)
         return at._replace(factors=(s, along, jacobian), bend=bend)
@@ -246,10 +246,10 @@ class Fit(Equations):
         return (abs(at.matrix.T) * moved + abs(at.bend) * change).sum(1)
 
     def whitened(self, at: Model, ridge: float) -> tuple[Array, Array]:
-        """`B` and `BᵀHB` for the Hessian `H`, where `B` is about the inverse of the triangle.
+        """`B` and `BᵀHB` for the Hessian `H`, where `B` is about the inverse of the factor `R`.
 
-        Where that is singular, the second derivatives may still make a minimum. So a diagonal of
-        their size is moved into it, and a relative `ridge`.
+        If `R` is singular, the second-order term may still make this a minimum. So a diagonal of
+        that term's size, plus a relative `ridge`, is moved from it into `R`.
         """
         sizes, one = self.sizes(at), _identity(at.x)
         moved = ((abs(at.bend) / sizes).max(1) + ridge * sizes) * sizes
@@ -267,7 +267,7 @@ class Fit(Equations):
         return jnp.concatenate([at.x, s]), Augmented(jacobian, Outer(left, right, sizes, 1 / sizes))
 
     def terms(self, at: Model, unit: Array) -> Array:
-        """The residuals' and the gradient's, apart, since the first would absorb the second."""
+        """Separate rows for the residuals and the gradient, or the first would swamp the second."""
         s, _, jacobian = at.factors
         rows = (abs(jacobian) * unit).max(1)
         pulls = times(abs(jacobian.T), abs(s) + REACH * self.tolerance.eps * rows)

@@ -30,9 +30,9 @@ class Examined(NamedTuple):
     leftover: Array | None
     # Whether the equations are met, to rounding or the tolerance, whatever the certificate says.
     met: Array
-    # Whether a bound holds an unknown by no more than rounding.
+    # Whether a bound is weakly active: its multiplier is within rounding of zero.
     touches: Array | None
-    # Of each equation.
+    # The rounding error of each equation.
     noise: Any = None
 
 
@@ -53,7 +53,7 @@ def examine(job: Job, eq: Equations, at: Model, effort: Effort) -> Examined:
     widest = jnp.maximum(abs(eq.origin), 1)
     candidate = Candidate(z, solve, moved, partial(eq.terms, at), unit, widest)
     seen, rows, better = certificate.evidence(sample, candidate, effort.tangents, job.is_nest)
-    # The tolerance follows only the noise that is seen now.
+    # Remove the scales inferred earlier: the tolerance follows only the noise at this point.
     seen = seen._replace(unit=jnp.maximum(seen.unit - eq.hidden, abs(at.x)))
     # The rounding of a root's multipliers reaches every unknown, however small its own terms are.
     reached = unit if eq.problem.eq is None else jnp.fmax(unit, seen.unit)
@@ -70,10 +70,10 @@ def examine(job: Job, eq: Equations, at: Model, effort: Effort) -> Examined:
 
 
 def examine_fit(eq: Fit, at: Model, effort: Effort) -> Examined:
-    """By the residuals alone, which costs a third in a wide batch.
+    """A test on the residuals alone, which costs a third as much in a wide batch.
 
-    It is blind to the other half of the Hessian's change, which the condition number bounds, and so
-    it passes only a fit that is well conditioned and has a small misfit.
+    It misses half of the Hessian's change, and bounds that by the condition number. So it accepts
+    only a fit that is well conditioned and has small residuals.
     """
     unit, n, (s, _, jacobian) = eq.unit(at), len(at.x), at.factors
     _, factors = eq.exact(at, unit)
@@ -93,7 +93,7 @@ def examine_fit(eq: Fit, at: Model, effort: Effort) -> Examined:
 
 
 def _within_bounds(eq: Equations, unit: Array, verdict: Certificate) -> Certificate:
-    """A step is cut off at a bound, and the multipliers of a root's `eq` must prove needless."""
+    """Reject the answer if clipping it, or zeroing the multipliers of `eq`, moves it too far."""
     if eq.box is None and eq.problem.eq is None:
         return verdict
     x = eq.admissible(verdict.x)
@@ -103,7 +103,7 @@ def _within_bounds(eq: Equations, unit: Array, verdict: Certificate) -> Certific
 
 
 def ending(job: Job, eq: Equations, end: End, seen: Examined, diagnosed: bool = True) -> Solution:
-    """Unless it is to be `diagnosed`, the status of a failure may be any."""
+    """The search's result. If `diagnosed` is false, the status of a failure is arbitrary."""
     at, verdict, convex = end.at, seen.verdict, jnp.ones((), bool)
     converged, factors = verdict.converged, seen.factors
     x = jnp.where(converged, verdict.x, at.x)

@@ -1,4 +1,4 @@
-"""Answers that are not isolated. Only `is_convex` is traced unless the user allows them."""
+"""Solutions that are not isolated. Only `is_convex` is traced unless the user allows them."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -25,14 +25,14 @@ def _balanced(eq: Equations, at: Model) -> tuple[Array, Array]:
 def is_convex(eq: Equations, at: Model, noise: Array) -> Array:
     """Whether no curvature is clearly negative.
 
-    Beside a curved family some is, slightly. Nor does one count that changes the gradient by no
-    more than its `noise` over the whole size of an unknown.
+    Slightly negative curvature is allowed, since it occurs near a curved family of minima. So is
+    any that changes the gradient by less than its `noise` over the whole size of an unknown.
     """
     if isinstance(eq, Fit):
         hessian, sizes = times(at.matrix.T, at.matrix) + at.bend, eq.sizes(at)
     else:
         hessian, sizes = at.matrix, positive(eq.influence(at))
-        # Where the diagonal all but vanishes, the influences overstate both ends of an entry.
+        # Where the diagonal nearly vanishes, `influence` counts an entry in both row and column.
         sizes *= jnp.sqrt(positive(abs(hessian / sizes).max(1) / sizes))
     faint = SLACK * noise / jnp.maximum(abs(at.x), jnp.maximum(abs(eq.origin), 1))
     lifted = hessian / sizes / sizes[:, None] + jnp.diag(eq.tolerance.loose + faint / sizes**2)
@@ -40,9 +40,9 @@ def is_convex(eq: Equations, at: Model, noise: Array) -> Array:
 
 
 def inverse(eq: Equations, at: Model, singular: Array | float) -> Factors:
-    """The Jacobian's inverse; if it is `singular`, without the directions that rounding hides.
+    """The Jacobian's inverse, or if `singular`, a pseudo-inverse truncated at the rounding level.
 
-    A number in place of the flag widens that cut so many times.
+    If `singular` is a number, it multiplies the threshold of that truncation.
     """
     tame = lambda matrix: jnp.nan_to_num(matrix, posinf=0, neginf=0)
     null, unit = singular * NULL * eq.tolerance.eps, eq.unit(at)
@@ -57,7 +57,7 @@ def inverse(eq: Equations, at: Model, singular: Array | float) -> Factors:
     basis, middle = _balanced(eq, at)
     values, vectors = eigh(tame(middle))
     right = times(basis, vectors)
-    # The rounding of a fit's triangle shows the more, the more `basis` amplifies it.
+    # In a fit, `basis` amplifies the rounding error of `R`, so the threshold rises with it.
     amplified = abs(right * eq.sizes(at)[:, None]).max(0) / 4 if isinstance(eq, Fit) else 0
     left = right * kept(values, jnp.maximum(amplified, abs(values).max()))
     hessian = Outer(left, right, positive(eq.slack(at, unit)), unit)
@@ -65,9 +65,9 @@ def inverse(eq: Equations, at: Model, singular: Array | float) -> Factors:
 
 
 def towards(eq: Equations, at: Model, unit: Array, verdict: Certificate) -> Certificate:
-    """With a step onto the family in place of Newton's, which runs along it.
+    """Replace the Newton step, which runs along the family of solutions, by a step onto it.
 
-    Beside a curved family the least singular value is about the distance, so the cut is generous.
+    Near a curved family the least singular value is about the distance, hence the high threshold.
     """
     factors = inverse(eq, at, eq.tolerance.eps**-0.5 / NULL)
     step = factors.solve(jnp.pad(at.r, (0, len(factors.rows) - len(at.r)))[None])[0]
@@ -90,8 +90,8 @@ def is_member(eq: Equations, at: Model, factors: Factors) -> Array:
     met = within(rows, eq.slack(at, leeway))
     if not isinstance(eq, Minimum):
         return met
-    # Far along a valley that falls without end, the rounding of `x` hides its slope from each
-    # equation. What no step can remove must be small beside the terms at the start too.
+    # Far along a valley that is unbounded below, the rounding of `x` hides the slope from each
+    # equation. So the residual that no step removes must also be small beside the initial terms.
     left = rows - times(factors.solve(rows), at.matrix)
     terms = eq.slack(at, abs(eq.origin)) + abs(evaluate(eq.origin))
     return met & within(left, eq.slack(at, leeway) + SLACK * tolerance.eps * terms)

@@ -12,19 +12,19 @@ from fdiff._linalg.vector import positive
 from fdiff._solve.dense.equations import NULL, Equations, Minimum, Model
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
 
-# A step that is below this share of the last one has shrunk.
+# A step counts as shrinking if it is below this fraction of the previous one.
 SHRINKS = 0.9
 # A first step moves the start by about this share: a long one may land on a far plateau.
 CAUTIOUS = 0.1
-# Shares of the first-order fall below which the radius is halved, and above which it grows.
-# Newton's step on a quadratic gains a half.
+# Ratios of actual to first-order decrease below which the radius is halved, and above which it
+# grows by `GROWTH`. A Newton step on a quadratic has a ratio of one half.
 POOR, GOOD, GROWTH = 0.1, 0.4, 2.5
 # A rejected step is cut to this share.
 RETREAT = 0.25
-# An unknown that has little influence must not be sent off to where it has none. So the region
-# widens along it by at most this factor in a step (Moré 1978).
+# An unknown with little influence must not be sent to where it has none. So the trust region widens
+# along it by at most this factor in a step (Moré 1978).
 _MEMORY = 1.5
-# The length of a step need not match the radius more closely than these make it.
+# Newton steps on the secular equation. The step's length need only roughly match the radius.
 _SECULAR_STEPS = 4
 
 
@@ -35,11 +35,11 @@ class Plan(NamedTuple):
     move: Array
     newton: Array
     size: Array
-    # The merit and its gradient. A root's is half the sum of squares of its residuals over `rows`.
+    # The merit function and its gradient. For a root it is `|r / rows|² / 2`.
     value: Array
     gradient: Array
     rows: Array
-    # A move times `metric` is at most `radius` long.
+    # The trust region is `|move * metric| <= radius`.
     metric: Array
     radius: Array
 
@@ -53,8 +53,8 @@ class Plan(NamedTuple):
 
 
 def progress(eq: Equations, old: Plan, new: Model, second: Array) -> tuple[Array, ...]:
-    """A trial's gain over the linear model's promise; whether it is better; whether clearly so; and
-    whether the function is finite there."""
+    """A trial's ratio of actual to predicted decrease; whether it is better; whether it is clearly
+    better; and whether the function is finite there."""
     move, eps = new.x - old.x, eq.tolerance.eps
     scale, broken = 1 / old.size if eq.minimises else old.metric, ~jnp.isfinite(new.r)
     sizes = [old.newton * scale, new.step * scale, broken.astype(move.dtype)]
@@ -67,14 +67,15 @@ def progress(eq: Equations, old: Plan, new: Model, second: Array) -> tuple[Array
     fall, promised = old.value - value, -(old.gradient * move).sum()
     shrinks, clear = after < SHRINKS * before, fall > ROUNDINGS * eps * abs(old.value)
     if eq.minimises:
-        # The slopes at both ends estimate a fall that the values are too coarse to show.
+        # If rounding hides the decrease in the values, estimate it from the slopes at both ends.
         level = abs(fall) <= ROUNDINGS * eps * abs(old.value)
         fall = jnp.where(level, (promised - (new.r * move).sum()) / 2, fall)
         clear |= steeper < slope / 2
     gain, better = fall / abs(promised), (fall > 0) | shrinks & (before < eq.tolerance.near)
     if not eq.minimises:
-        # On Newton's path all residuals shrink in proportion, however the equations are scaled or
-        # mixed, and the point that its step aims at moves smoothly.
+        # Along the Newton path all residuals shrink in proportion, however the equations are scaled
+        # or mixed, and the point that the Newton step aims at moves smoothly. So the first search
+        # judges a trial by how far that point has moved.
         gain = jnp.where(second, gain, 2 * GOOD * (1 - turn / before))
         better, clear = choose(second, (better, clear), (turn < before, turn < before))
     finite = jnp.isfinite(new.value) & (broken == 0)
@@ -82,8 +83,9 @@ def progress(eq: Equations, old: Plan, new: Model, second: Array) -> tuple[Array
 
 
 def planned(eq: Equations, old: Plan, at: Model, gain: Array, second: Array, first: Array) -> Plan:
-    """Newton's step if it fits. If not, a root's first search shortens it, and others bend it."""
-    # An unknown with neither a size nor any influence has no unit.
+    """The next move: the Newton step if it fits in the trust region. Otherwise a root's first
+    search shortens it, and all other searches take a Levenberg-Marquardt step."""
+    # An unknown that is zero and has no influence offers no scale, so it gets 1.
     unit = jnp.where((at.x == 0) & (at.matrix == 0).all(0), 1, eq.unit(at))
     size, rows, value, gradient, metric = abs(at.x) + ZERO * unit, unit, at.value, at.r, 1 / unit
     if eq.minimises:
@@ -100,7 +102,7 @@ def planned(eq: Equations, old: Plan, at: Model, gain: Array, second: Array, fir
     reference = jnp.where(first, start, old.radius)
     lengths = jnp.stack([at.step * metric, old.move * metric, old.move * old.metric]) / reference
     newton, moved, used = jnp.sqrt((lengths**2).sum(1))
-    # After a good step that left room, the radius stays, within reason.
+    # After a good step that ended inside the region, keep the radius, up to a limit.
     growth = jnp.clip(1 / used, jnp.where(gain > GOOD, GROWTH, 1), GROWTH**2)
     growth = jnp.where(gain > POOR, growth, 1 / 2)
     allowed = jnp.where(first, 1, positive(moved * growth))
@@ -112,10 +114,10 @@ def planned(eq: Equations, old: Plan, at: Model, gain: Array, second: Array, fir
 
 
 def _bent(eq: Equations, at: Model, rows: Array, metric: Array, radius: Array) -> Array:
-    """Nearly the best step of this length, by a shift of the spectrum (Levenberg and Marquardt).
+    """An approximate solution of the trust-region subproblem, by a Levenberg-Marquardt shift.
 
-    Negative curvature is reflected, so that the step follows the gradient where the model holds
-    least.
+    Negative eigenvalues are replaced by their magnitudes, so that the step follows the gradient
+    where the model is least reliable.
     """
     eps, scaled = float(jnp.finfo(at.x.dtype).eps), at.matrix / metric
     tame = lambda matrix: jnp.where(jnp.isfinite(matrix), matrix, 0)
@@ -133,7 +135,7 @@ def _bent(eq: Equations, at: Model, rows: Array, metric: Array, radius: Array) -
     pull /= radius
 
     def closer(_: Array, shift: Array) -> Array:
-        """Newton's method on the step's inverse length, which rises to its root (Hebden)."""
+        """A Newton step for the shift, on the inverse length. It converges from below (Hebden)."""
         squares = (pull / (spectrum + shift)) ** 2
         length, slope = jnp.stack([squares, squares / (spectrum + shift)]).sum(1)
         return jnp.fmax(shift + (jnp.sqrt(length) - 1) * length / slope, shift)

@@ -1,4 +1,4 @@
-"""The two dense searches. They only look for an answer, and stop when they think they have one."""
+"""The two dense searches. They only propose an answer, which the certificate then judges."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from fdiff._solve.tolerance import PLAIN_STEPS, ZERO
 
 # The search goes on to this relative step whatever the tolerance, or the probe would go too far.
 _COARSEST = 5e-3
-# After so many turns without progress there is none to be had; after the second count, if Newton's
-# step is already within the tolerance.
+# A search gives up after this many iterations without progress, or after the second number if the
+# Newton step is already within the tolerance.
 IDLE, IDLE_AT_FLOOR = 30, 2
 # The share of its distance that a step leaves to a bound on which the function is not finite.
 TO_BOUNDARY = 0.01
@@ -34,14 +34,14 @@ class End(NamedTuple):
 
 
 def plain(eq: Equations, start: Array, most: Array, report: Report) -> End:
-    """Newton's steps, undamped, for as long as they shrink and a value falls."""
+    """Undamped Newton steps, for as long as they shrink and any objective decreases."""
 
     def turn(state: tuple) -> tuple:
         x, last, old, steps, going = state
         size = abs(x) + abs(last) + eq.least
         at = eq.linearize(x, size)
         step = eq.clip(x + at.step) - x
-        # No one unknown that passes through zero may decide how long a step is.
+        # The scale includes the steps, so that an unknown passing through zero cannot dominate.
         shares = [(v / (size + abs(step))) ** 2 for v in (step, last)]
         far = ~(abs(step) <= eq.tolerance.aim(x, eq.least / ZERO))
         length, before, left = sums(*shares, far.astype(x.dtype))
@@ -61,7 +61,7 @@ def plain(eq: Equations, start: Array, most: Array, report: Report) -> End:
 
 class _State(NamedTuple):
     plan: Plan
-    # Of the last trial.
+    # The model at the last trial point.
     model: Model
     steps: Array
     idle: Array
@@ -72,7 +72,7 @@ class _State(NamedTuple):
 
 
 def guarded(eq: Equations, start: Array, most: Array, second: Array, report: Report) -> End:
-    """Steps within a trust region. A `second` search goes another way than the first."""
+    """A trust-region search. The `second` one uses a different scaling or merit function."""
 
     def turn(s: _State) -> _State:
         old, first = s.plan, s.steps < 0
@@ -93,7 +93,7 @@ def guarded(eq: Equations, start: Array, most: Array, second: Array, report: Rep
         )
         idle, steps = jnp.where(taken & (fruitful | first), 0, s.idle + 1), s.steps + ~s.over
         over = (idle >= jnp.where(beyond, IDLE, IDLE_AT_FLOOR)) | (steps >= most) | s.over
-        # An answer without a certificate must meet its equations to rounding.
+        # With `isolated=False` there may be no certificate, so go on to the rounding level.
         over |= ~left & ~second & eq.isolated | ~moves | lost
         report(steps, new.r)
         blocked = jnp.where(s.over, s.blocked, jnp.where(finite, jnp.nan, trial))

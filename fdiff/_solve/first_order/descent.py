@@ -30,7 +30,7 @@ class _Memory(NamedTuple):
             keep(1 / curvature, self.inverses),
             step.dot(change / length) / length,  # XLA would square the length, which underflows.
         )
-        # Where the function curves down there is nothing to learn, but longer steps are safe.
+        # Negative curvature gives no usable update, but it means that longer steps are safe.
         usable = curvature > jnp.finfo(step.dtype).eps * step.norm() * length
         return choose(usable, learnt, self._replace(scale=2 * self.scale))
 

@@ -12,14 +12,14 @@ from fdiff._solve.job import Approach, Job
 
 # The slowest contraction that the estimate of the remaining distance allows for.
 _SLOWEST = 0.99
-# It aims this far inside the tolerance, for which the evidence of `contraction` is cautious.
+# The iteration aims at this fraction of the tolerance, since `contraction` overestimates errors.
 _MARGIN = 0.03
-# A slow iteration that keeps its direction gets this many steps for nothing. It may be leaving a
-# repelling point, to which Newton's method would return.
+# A slow iteration that keeps its direction gets this many steps that are not counted. It may be
+# leaving a repelling fixed point, to which Newton's method would return.
 _LEAD = 50
-# Within its aim, it has met rounding once it has run this much longer without a shorter residual.
+# Within tolerance, it has stagnated at this multiple of the step that had the smallest residual.
 _STAGNANT = 1.1
-# A mixture that lengthens the residual by this factor is undone.
+# An Anderson step that increases the residual by this factor is undone.
 _WILD = 10
 
 
@@ -43,9 +43,9 @@ class _State(NamedTuple):
 
 
 def iterate_map(job: Job, start: Vector, memory: int = 0, slowest: Any = None) -> Approach:
-    """Gives up, for Newton's method to take over, when steps contract by less than `slowest`.
+    """Iterate, and hand over to Newton's method if the contraction factor exceeds `slowest`.
 
-    It then hands over its best point rather than one to which it has run away.
+    If the iteration is diverging, it hands over its best point and not its last.
     """
     hands_over, slowest = slowest is not None, jnp.inf if slowest is None else slowest
     tolerance = job.tolerance
@@ -61,7 +61,7 @@ def iterate_map(job: Job, start: Vector, memory: int = 0, slowest: Any = None) -
             x, r, size = choose(undone, (s.x, s.r, s.size), (x, r, size))
             broken &= ~undone
         job.report(s.steps + 1, r)
-        # What is left to go is the sum of a geometric series of steps.
+        # The remaining distance is the sum of a geometric series of steps.
         left = (r / job.aim(x, start)).largest()
         close = left <= finer * (1 - jnp.minimum(rate, _SLOWEST))
         close |= (left <= 1) & (size >= s.least) & (s.steps.astype(x.dtype) >= s.record * _STAGNANT)
@@ -90,12 +90,13 @@ def iterate_map(job: Job, start: Vector, memory: int = 0, slowest: Any = None) -
 
 
 def _accelerated(s: _State, r: Vector, size: Array) -> tuple[_State, Vector, Array]:
-    """With the trial's residual `r` remembered; the next trial; and whether this one is undone."""
+    """Anderson's update. Returns the state with the trial's residual `r` stored, the next trial,
+    and whether to undo this one."""
     first, image, plain = s.steps < 0, s.trial - r, s.x - s.r
     scale = jnp.where(first, 0, 1 / nonzero((r - s.r).norm()))
     images = [(image - plain) * scale, *s.images[:-1]]
     residuals = [(r - s.r) * scale, *s.residuals[:-1]]
-    # A mixture may be wild, or leave the domain of `f`. The plain step then starts afresh.
+    # If the mixed step diverges or leaves the domain of `f`, restart from the plain step.
     undone = ~(size <= s.size * _WILD) & ~first & (s.residuals[0].largest() > 0)
     mixed, empty = _mixed(image, r, images, residuals), [r.full(0)] * len(images)
     image, images, residuals = choose(undone, (plain, empty, empty), (mixed, images, residuals))

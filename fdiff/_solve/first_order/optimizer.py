@@ -48,9 +48,9 @@ def staged(
 
 
 def _with_extras(update: Callable, extras: dict[str, Any]) -> Any:
-    """`update` with the most of the `extras` that it accepts.
+    """Call `update` with as many of the keywords in `extras` as it accepts.
 
-    No signature tells: a wrapper takes any keyword, and hands it to optimizers that may not.
+    Signatures do not help: a wrapper takes any keyword, and passes it to optimizers that may not.
     """
     errors = []
     for count in range(len(extras), -1, -1):
@@ -59,7 +59,7 @@ def _with_extras(update: Callable, extras: dict[str, Any]) -> Any:
                 return update(**{name: extras[name] for name in names})
             except TypeError as error:
                 if not any(f"'{name}'" in str(error) for name in extras):
-                    raise  # The optimizer's own.
+                    raise  # The error is the optimizer's own.
                 errors.append(error)
     raise errors[0]
 

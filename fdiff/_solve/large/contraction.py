@@ -1,7 +1,7 @@
-"""The certificate's evidence for a fixed point that attracts, which needs no linear solve.
+"""A certificate for an attracting fixed point, which needs no linear solve.
 
-If the map makes a random perturbation die away, the time that this takes bounds the inverse
-(Banach), and the perturbation's sum on the way gives each component's unit.
+If the linearised map damps a random perturbation, the number of steps that this takes bounds the
+inverse Jacobian (Banach). The sum of the perturbation's iterates gives each component's scale.
 """
 
 import jax.numpy as jnp
@@ -20,12 +20,12 @@ from fdiff._solve.tolerance import NEGLIGIBLE
 
 # A perturbation may take twice the iteration's steps to die away, and at least this many.
 _DECAY = 100
-# A mode that shrinks 55-fold (e⁴) in k steps adds up to no more than k over this.
+# A mode that shrinks by e⁴ in k steps has a geometric sum of about k / 4 at most.
 _FOLDS = 4
 
 
 def contraction(job: Job, steps: Array) -> Solution:
-    """For the start, which the iteration has reached in so many `steps`."""
+    """Certify `job.start`, which the iteration reached in this many `steps`."""
     problem, x, tolerance = job.problem, job.start, job.tolerance
     r, matvec, _ = problem.linearized(problem.evaluate, x)
     mapped = lambda v: v - matvec(v)

@@ -1,4 +1,4 @@
-"""The attempts of a large solve, as turns of one loop, so that each part is compiled once."""
+"""The attempts of a large solve, as iterations of one loop, so that each part compiles once."""
 
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ _QUICK, _THOROUGH, _CAUTIOUS, _NUDGED, _OVER = range(5)
 class _State(NamedTuple):
     attempt: Array
     polishes: Array
-    # The length of the last of those steps.
+    # The length of the certificate's last Newton step.
     length: Array
     # Where the next turn begins.
     start: Vector
@@ -47,7 +47,7 @@ def large(job: Job) -> Solution:
 
 
 def on_trust(job: Job) -> Solution:
-    """The start as it is."""
+    """Take the start as the answer, without a check."""
     eq = equations_of(job)
     r, value = eq.evaluate(x := eq.start)
     side = eq.box.pressed(x, r) if eq.minimises else None
@@ -57,7 +57,7 @@ def on_trust(job: Job) -> Solution:
 
 
 def unexamined(eq: Equations, end: End, evaluated: bool = True) -> Solution:
-    """A failure without evidence. Unless it is to be `evaluated`, no bound holds it."""
+    """A failed result without a certificate. Active bounds are found only if `evaluated`."""
     x, no = end.x, jnp.zeros((), bool)
     side = x.full(0, jnp.int8) if eq.minimises and not eq.box.absent else None
     if evaluated and side is not None:
@@ -98,7 +98,7 @@ def _turn(job: Job, eq: Equations, undamped: Any, s: _State) -> _State:
     polish &= verdict.isolated | ~end.converged & ~seen.singular
     # At the limit of rounding, no other search can do better.
     over = verdict.converged | verdict.isolated & verdict.settled | ~left
-    # A point that merely meets the equations may still become one with a certificate.
+    # A point that only has a small residual may still be certified after more steps.
     over |= (end.converged | s.end.converged) & (seen.singular | (s.attempt > _QUICK))
     over |= ~found.finite & (end.steps == 0)
     attempt = once(jnp.where(polish, s.attempt, jnp.where(over, _OVER, s.attempt + 1)), end.steps)

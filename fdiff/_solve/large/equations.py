@@ -20,8 +20,8 @@ class Model(NamedTuple):
     r: Vector
     value: Array
     matvec: Callable
-    # For a fit: its residuals, products with their Jacobian and its transpose, and the Hessian's
-    # part that is left.
+    # For least squares: the residuals, products with their Jacobian and its transpose, and products
+    # with the Hessian's second-order term.
     residuals: Any = None
     forward: Any = None
     backward: Any = None
@@ -31,7 +31,7 @@ class Model(NamedTuple):
 class Equations:
     """A root, a stationary point or a minimum. A root's `eq` adds a multiplier for each row."""
 
-    # How many times its unit each component is judged by.
+    # A factor on each component's scale, by which the certificate relaxes its tolerance.
     laxity: Any = 1
 
     def __init__(self, job: Job) -> None:
@@ -55,7 +55,7 @@ class Equations:
         return abs(self.origin).positive_or(1) * NEGLIGIBLE
 
     def admissible(self, z: Vector) -> Vector:
-        """Within the bounds, and without the multipliers of `eq`, which an answer must not need."""
+        """`z` clipped to the bounds, with the multipliers of `eq` at zero, as an answer needs."""
         return self._longer(self.problem.unknowns(self.box.clip(z)), 0)
 
     def unknowns(self, z: Vector) -> Vector:
@@ -87,7 +87,7 @@ class Equations:
         return rows
 
     def leftover(self, at: Model, step: Vector) -> Vector | None:
-        """What a step leaves of a fit's residuals."""
+        """The linearised least-squares residuals after `step`; `None` for other problems."""
         return None
 
     def resolution(self, at: Model, operator: Operator, units: Scaling) -> Array:
@@ -104,15 +104,15 @@ class Equations:
             return scaling.symmetric(operator, known)
         guess = extent.positive_or(known.columns * nonzero((extent / known.columns).largest()))
         rows, columns = scaling.general(operator, known, guess)
-        # `x - f(x)` is rounded as `x` is, however little is left of it.
+        # `x - f(x)` has the rounding error of `x`, however much of it cancels.
         return Scaling(rows.at_least(columns) if self.is_fixed_point else rows, columns)
 
 
 class Fit(Equations):
-    """Its Jacobian is applied twice in turn, and never squared."""
+    """Least squares. A product with the Hessian applies `J` and `Jᵀ` in turn, never `JᵀJ`."""
 
     def linearized(self, x: Vector, weights: Vector | None = None) -> Model:
-        """The residuals' second derivatives have these `weights`, or are left out."""
+        """The model at `x`. It has a second-order term only if the residuals get `weights`."""
         problem = self.problem
         y, forward, _ = problem.linearized(lambda x: (problem.f(x), None), x)
         backward = lambda y: problem.with_gradient(lambda v: forward(v).dot(y), x)[0]
@@ -120,7 +120,7 @@ class Fit(Equations):
         if weights is not None:
             pulled = lambda x: problem.with_gradient(lambda x: problem.f(x).dot(weights), x)
             second = problem.linearized(pulled, x)[1]
-            # Where they do not exist, as on a kink that an integration grazes, they count as zero.
+            # Second derivatives that do not exist, as where an integration grazes a kink, are 0.
             bend = lambda v: second(v).map(lambda h: jnp.where(jnp.isnan(h), 0, h))
         matvec = lambda v: backward(forward(v)) + bend(v)
         return Model(x, backward(y), y.dot(y) / 2, matvec, y, forward, backward, bend)

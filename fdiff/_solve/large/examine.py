@@ -1,8 +1,8 @@
-"""The certificate's evidence by as few linear solves as will do, each only as exact as needed.
+"""The certificate's evidence from as few linear solves as possible, none more exact than needed.
 
-A solve for a random vector shows that the operator has an inverse, how large that is, and where it
-is weakest. That size bounds what any later solve has left undone, so on a well-conditioned problem
-most of them take no iteration at all.
+A solve for a random vector shows that the operator is invertible, and estimates the inverse's norm
+and the *weakest* direction, which it amplifies most. That norm bounds the error of any later solve,
+so on a well-conditioned problem most of them need no iteration at all.
 """
 
 from collections.abc import Callable
@@ -31,11 +31,11 @@ from fdiff._solve.problem import free
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
 from fdiff._tracing.closures import stage
 
-# What an iterative solve may leave undone, as a share of the tolerance that it serves.
+# The error allowed in an iterative solve, as a fraction of the tolerance that it serves.
 _UNDONE = 1 / 8
 # Up to this many unknowns, the solves for more draws take no time that matters.
 _FEW = 500
-# A step has grown if it is this many times the last.
+# A polishing step this many times the last, and the noise, shows that the Jacobian is not steady.
 _GROWN = 4
 
 
@@ -58,14 +58,14 @@ class Examined(NamedTuple):
 
 
 class _Solutions(NamedTuple):
-    """The solutions for the rows of one look. `_looks` says what those are."""
+    """The solutions for the right-hand sides at one point, which `_looks` describes."""
 
     first: Vector
     second: Vector
-    # The sum of those for the draws, and the mean of their magnitudes.
+    # The sum of the solutions for the rounding samples, and the mean of their magnitudes.
     pooled: Vector
     drift: Vector
-    # For each row, a bound on what its solve has left undone, in units.
+    # For each right-hand side, a bound on the scaled error of its solve.
     undone: Array
 
 
@@ -76,7 +76,7 @@ class _Place(NamedTuple):
     side: Vector | None
     operator: Operator
     known: Conditioning
-    # Its argument of `Equations.condition`.
+    # The answer as an argument of `Equations.condition`, with any least-squares residuals.
     z: Vector
 
 
@@ -93,7 +93,7 @@ def _stacked(*rows: Vector) -> Vector:
 
 
 def examine(job: Job, eq: Equations, end: End, last_step: Array) -> Examined:
-    """`last_step` is the length of the Newton step that led here from another look, or infinity."""
+    """`last_step` is the length of the polishing Newton step that led here, or infinity."""
     at, tolerance = eq.linearized(end.x, end.leftover), eq.tolerance
     side = eq.sides(at)
     r, operator = free(side, at.r, 0), eq.operator(at, side)
@@ -126,7 +126,7 @@ def examine(job: Job, eq: Equations, end: End, last_step: Array) -> Examined:
 
 
 def _evidence(eq: Equations, place: _Place) -> tuple[Evidence, Vector, Conditioning, Array]:
-    """With draws of the equations' rounding, and the share of the inverse that rounding decides."""
+    """The evidence, the rounding samples, the conditioning, and the inverse's rounding error."""
     at, _, operator, ((_, columns), (_, unit), _), _ = place
     here, there, draws, condition, (tangent, span), rowwise = _looks(eq, place)
     weak, step, drift = here.first / columns, -here.second, here.drift
@@ -154,11 +154,11 @@ def _evidence(eq: Equations, place: _Place) -> tuple[Evidence, Vector, Condition
 
 
 def _looks(eq: Equations, place: _Place) -> tuple:
-    """A look at the answer and one at its probe, as turns of a loop, so as to be compiled once.
+    """Evaluate at the answer and then at its probe, in a loop so that the code compiles once.
 
-    The first solves for a random vector, the residual and draws of its error. The second solves for
-    three changes: that of a product with the weakest direction, that of the residual beyond its
-    linear part, and that of one draw.
+    The first pass solves for a random vector, the residual and samples of its rounding error. The
+    second solves for three differences between the points: in the product with the weakest
+    direction, in the residual beyond its linear part, and in one rounding sample.
     """
     at, side, operator, (balanced, (terms, unit), _), z = place
     count, zeros = _effort(eq).draws, unit.full(0)
@@ -171,7 +171,7 @@ def _looks(eq: Equations, place: _Place) -> tuple:
 
     def look(state: tuple, second: Array) -> tuple:
         here, _, (residual, draws), condition, (tangent, span), _ = state
-        # The second look repeats the first draw, and has its two tangents in place of the next.
+        # The second pass repeats the first sample, and replaces the next two by its tangents.
         tangents = _stacked(zeros, tangent, across * second, *[zeros] * (count - 3))
         noise = jnp.where(second & (np.arange(count) > 0)[:, None], 0, noises)
         # The probe of a fit weights the curvature by the residuals that Newton's step leaves.
@@ -181,7 +181,7 @@ def _looks(eq: Equations, place: _Place) -> tuple:
         r, rows = condensed(r), jax.vmap(condensed)(rows)
         linear = lambda: jax.vmap(product)(_stacked(span, tangent, across))
         before = if_any(second, linear, rows.map(lambda rows: rows[:3]))
-        # A stored matrix has its entries rounded apart, so their inverse is in doubt too.
+        # A stored matrix's entries are rounded separately, so test its factors as well.
         bent = _row(rows, 1) - (random if operator.explicit else _row(before, 1))
         first_two = choose(second, (bent, r - residual - _row(before, 0)), (random, r))
         old = choose(second, _row(draws, 0), zeros)
@@ -203,7 +203,7 @@ def _looks(eq: Equations, place: _Place) -> tuple:
 def _solutions(
     solve: Callable, condition: Array, row: Callable, wanted: Array, draws: Array
 ) -> tuple[Array, _Solutions]:
-    """For `row(0)`, `row(1)` and so many `draws` after them. Only sums are kept of the draws'."""
+    """Solve for `row(0)`, `row(1)` and `draws` more rows. Of the last, only sums are kept."""
 
     def advance(state: tuple) -> tuple:
         k, condition, s = state
@@ -219,7 +219,7 @@ def _solutions(
 
 
 def _wanted(eq: Equations, place: _Place, second: Array, probe: tuple[Vector, Vector]) -> Array:
-    """How much each row's solve may leave undone, in the units of the unknowns."""
+    """The error allowed in the solve for each row, relative to the scales of the unknowns."""
     tolerance, x, unit = eq.tolerance, place.at.x, place.known.natural.columns
     length, distance = ((v / unit).largest() for v in probe)
     floor = 1 / (unit / tolerance.floor(x, unit)).largest()
@@ -230,9 +230,9 @@ def _wanted(eq: Equations, place: _Place, second: Array, probe: tuple[Vector, Ve
 
 
 def _solver(eq: Equations, place: _Place) -> Callable:
-    """`(condition, b, wanted) -> (condition, x, undone)`.
+    """A solver `(condition, b, wanted) -> (condition, x, undone)`, where `undone` bounds the error.
 
-    A `condition` of zero is not yet known. `b` must then be random, and its solve estimates it.
+    A `condition` of zero means unknown. `b` must then be random, and its solve estimates it.
     """
     at, side, operator, (balanced, natural, _), _ = place
     inverse: Inverse = operator.factor(balanced, free(side, at.x * 0, 1), eq.minimises)
@@ -253,14 +253,14 @@ def _solver(eq: Equations, place: _Place) -> Callable:
 
 
 def _probe(eq: Equations, place: _Place, here: _Solutions) -> tuple[Vector, Vector]:
-    """The weakest direction, and the way to a point a few errors off that is within the bounds."""
+    """The weakest direction, and the offset to a probe a few errors away and within the bounds."""
     x, unit = place.at.x, place.known.natural.columns
     weak, newton, draw = here.first, here.second, here.pooled * _effort(eq).draws ** -0.5
     length = lambda v: (v / unit).largest()
     hidden = here.undone[1] + here.undone[2] + eq.tolerance.eps
     step, noise = length(newton), length(here.drift) + hidden
     error = draw - newton + weak * (hidden / nonzero(length(weak)))
-    # Across a multiple root the slope is the same again: a step within noise is probed behind.
+    # The slope can recur across a multiple root, so probe backwards if the step is mere noise.
     reach = jnp.where(step > REACH * noise, REACH, -REACH) * (step + noise)
     span = error * (reach / nonzero(length(error)))
     span *= x.map(certificate.skew, newton)
@@ -289,8 +289,8 @@ def _is_member(eq: Equations, place: _Place, draws: Vector) -> Array:
     met = ~abs(left).exceeds((noise * SLACK + slack).positive_or(0))
     if not eq.minimises:
         return met
-    # Far along a valley that falls without end, the rounding of `x` hides its slope from each
-    # equation, but not from their sum along the way there.
+    # Far along a valley that is unbounded below, the rounding of `x` hides the slope from each
+    # equation, but not from the directional derivative along the way from the start.
     way = at.x - eq.origin
     slopes = jnp.abs(jax.vmap(way.dot)(draws)).max() * SLACK
     allowed = abs(at.matvec(way)).dot(leeway + abs(at.x) * (SLACK * tolerance.eps))

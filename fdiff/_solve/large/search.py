@@ -1,6 +1,6 @@
-"""Inexact Newton steps, shortened until they make progress, and damped for a minimum (Marquardt).
+"""Inexact Newton with backtracking, and with Levenberg-Marquardt damping for a minimum.
 
-One turn evaluates the function at one point, so that it is compiled once.
+Each iteration evaluates the function at one point, so that it is compiled only once.
 """
 
 from collections.abc import Callable
@@ -20,22 +20,22 @@ from fdiff._solve.large.equations import Equations, Model
 from fdiff._solve.problem import free
 from fdiff._solve.tolerance import ROUNDINGS, ZERO
 
-# The most and the least of its right-hand side that an iterative solve leaves.
+# The range of the forcing term: the relative residual that an iterative solve may leave.
 _LOOSEST, _TIGHTEST = 0.1, 1e-4
 # After an iterative solve of more products than this, a new scaling is cheap beside the next one.
 _RESCALE_AFTER = 24
 # The factor by which the damping falls after a good step, and rises until the model is convex.
 _DAMPING = 8
-# A singular operator is shifted by eps to this power, which leaves a gap to either side.
+# A singular operator is shifted by eps to this power: above rounding, below the other modes.
 SHIFT = 0.75
-# The most by which Newton's step may grow from one point to the next: more shows a plateau.
+# A scaled Newton step above this, relative to the previous point and step, indicates a plateau.
 _FLATTER = 10
 
 
 class Manner(NamedTuple):
     """How to search. Each may be traced."""
 
-    # Whether to go on to the limit of rounding; and to do so for unknowns that the others dwarf.
+    # Whether to go on to the rounding level, and whether to do so for the tiny unknowns too.
     persistent: Any
     thorough: Any
     # Whether to follow Newton's path to a root, or to begin a minimisation with a short step.
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     step: Vector
     known: Conditioning
     leftover: Vector | None
-    # The damping in the balanced units, and the curvature along the step, which includes it.
+    # The damping after equilibration, and the curvature along the step, including that damping.
     shift: Array
     curvature: Array
     # Of the linear solve: whether it has failed, and how many products it took.
@@ -71,12 +71,12 @@ class _State(NamedTuple):
     plan: Plan
     # The share of the plan's step to try.
     share: Array
-    # The merit and the step's length, over what they were at the last clear progress.
+    # The merit function and the step length, relative to their values at the last clear progress.
     merit: Array
     length: Array
     idle: Array
     steps: Array
-    # The unknowns on whose bound the function is not finite, as `x log x` at 0. They only near it.
+    # Unknowns that may only approach a bound, since `f` is not finite on it, like `x log x` at 0.
     open: Vector | None
     finite: Array
     arrived: Array
@@ -143,7 +143,7 @@ def _turn(eq: Equations, how: Manner, s: _State) -> _State:
 
     unit = old.unit + abs(old.step) + old.x.map(lambda x: x == 0).where(new.unit, 0)
     before, after = ((plan.step / unit).largest() for plan in (old, new))
-    # On Newton's path, the point that its step aims at moves smoothly.
+    # Along the Newton path, the target of the Newton step moves smoothly.
     turning = ((new.x + new.step - old.x - old.step) / unit).largest() / before
     gain = jnp.where(on_path, 2 * GOOD * (1 - turning), gain)
     shrinks = after < SHRINKS * before
@@ -178,7 +178,7 @@ def _opened(eq: Equations, s: _State, at: Model) -> _State:
 
 
 def _progress(eq: Equations, s: _State, at: Model, short: Array) -> tuple[Array, Array]:
-    """The new merit over the old, and its fall over what the linear model promised."""
+    """The ratio of the new merit to the old, and the ratio of actual to predicted decrease."""
     old, rounding = s.plan, ROUNDINGS * eq.tolerance.eps
     if not eq.minimises:
         rows = old.known.natural.rows
@@ -186,7 +186,7 @@ def _progress(eq: Equations, s: _State, at: Model, short: Array) -> tuple[Array,
         return merit, (1 - merit) / s.share / 2
     move, fall = at.x - old.x, old.value - at.value
     level, promised = jnp.abs(fall) <= rounding * jnp.abs(old.value), -old.r.dot(move)
-    # The slopes at both ends estimate a fall that noise hides in the values.
+    # If noise hides the decrease in the values, estimate it from the slopes at both ends.
     estimate = (promised - free(eq.sides(at), at.r, 0).dot(move)) / 2
     agree = jnp.abs(fall - estimate) < estimate / 2
     merit = jnp.where(~level & (fall > 0) & (agree | ~short), 0, 1).astype(fall.dtype)
@@ -194,7 +194,7 @@ def _progress(eq: Equations, s: _State, at: Model, short: Array) -> tuple[Array,
 
 
 def _damping(s: _State, gain: Array) -> Array:
-    """That which would have made the last step about as long as it proved good to be."""
+    """The damping that would have given the last step about the length that proved good."""
     share = s.share * jnp.where(gain > POOR, 1, 1 / 2)
     shift = s.plan.shift / jnp.where(gain > GOOD, _DAMPING, 1)
     return shift + s.plan.curvature * jnp.maximum(1 / share / GROWTH - 1, 0)
@@ -237,7 +237,7 @@ def _balanced(eq: Equations, old: Plan, at: Model, operator: Operator) -> Scalin
 
 
 def _goal(eq: Equations, how: Manner, old: Plan, b: Vector, rows: Vector) -> Goal:
-    """Solve as well as the model last proved to be (Eisenstat and Walker), or as the aim needs."""
+    """The forcing term: the model's last accuracy (Eisenstat-Walker), or what the goal needs."""
     left = b.norm() / (old.r / rows).norm()
     expected = left * (old.step / eq.tolerance.aim(old.x, old.unit)).largest()
     share = jnp.fmax(left**2, jnp.where(how.persistent, 0, _LOOSEST / expected))
@@ -257,12 +257,12 @@ def _solved(
     shift: Array,
     size: Array,
 ) -> tuple[Solved, Array]:
-    """The step in these units, with as much more of a shift as it takes to have one."""
+    """The scaled step and its shift, which is increased until the linear solve succeeds."""
     eps = eq.tolerance.eps
     least, shifts = eps**SHIFT, b.full(1)
     if not eq.minimises:
-        # A multiple of the identity in the unknowns' own units keeps what an iteration conserves.
-        # It would leave a repeated equation singular, which an uneven shift rarely does.
+        # For a fixed point, shifting by the unscaled identity preserves the iteration's invariants.
+        # But it would leave a repeated equation singular, which an uneven shift rarely does.
         shifts = units.columns / units.rows if eq.is_fixed_point else b.scattered(2).map(jnp.exp2)
 
     def attempt(state: tuple) -> tuple:
@@ -271,7 +271,7 @@ def _solved(
         solve = operator.factor(units, held + shifts * shift, eq.minimises)
         found = solve(b, goal)
         if operator.explicit and how.singular is not False:
-            # Rounding over the shift would carry the step far along a family.
+            # Rounding error divided by the shift would carry the step far along the null space.
             drift = solve(found.x * shifts * shift, goal).x
             is_noise = (shift <= least) & (drift.norm() * shift <= ROUNDINGS * eps * size)
             found = found._replace(x=found.x - drift * is_noise)

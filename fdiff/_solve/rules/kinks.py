@@ -20,7 +20,7 @@ from fdiff.kinks._programs import frozen
 from fdiff.kinks._resolving import PROBING, Resolving
 from fdiff.kinks._tape import Counts, Node, added, arrays
 
-# How often the pieces may be chosen anew before the derivative is given up.
+# The most times that the smooth pieces are chosen again before the derivative is given up.
 _ROUNDS = 8
 
 
@@ -57,7 +57,7 @@ def _probed_value(walker: Resolving, optimum: Optimum, *args: Any) -> Any:
 
 
 def _probed(walker: Resolving, solve: Solve, problem: Problem, start: Vector, tools: Tools) -> Any:
-    """The solution's slope picks the pieces, and they give the slope: repeat until both agree."""
+    """The solution's slope selects the smooth pieces, which set the slope. Iterate to agreement."""
     functions = problem.functions
     if not any(map(walker.has_ties, functions)):
         return walker.opaque(solve, problem, start, tools)
@@ -99,7 +99,8 @@ def _own_direction(p: Probe, index: int) -> Probe:
 
 
 def _agree(old: list[Probe], new: list[Probe]) -> Any:
-    """Equal pieces give slopes within rounding. One that is not finite is loud by itself."""
+    """Whether the slopes agree within rounding, as they do if the same pieces were chosen. A slope
+    that is not finite passes, since it shows the failure by itself."""
 
     def same(a: Probe, b: Probe) -> Any:
         eps, sizes = jnp.finfo(b.slope.dtype).eps, abs(b.slope)

@@ -106,25 +106,34 @@ def _collocated(equation: Equation, pencil: Pencil, z: Array, h: Array) -> Step:
     charge, rate = jax.vmap(pencil.sizes)(tolerance)
     spread = charge + h * rate
     if equation.own:
-        leaps = _leaps(equation.own, inverse, z[:width], end[:width], h, spread[0])
+        leaps = _leaps(
+            equation.own, inverse, jnp.stack([z, end])[:, :width], h, tolerance[0], spread[0]
+        )
         error = jnp.where(leaps, jnp.maximum(error, _LEAP * equation.tolerance(z, end)), error)
     return Step(end, None, error, bend, spread.ravel(), noise)
 
 
 def _leaps(
-    rate: Callable, inverse: Callable, start: Array, end: Array, h: Array, unit: Array
+    rate: Callable, inverse: Callable, ends: Array, h: Array, tolerance: Array, unit: Array
 ) -> Array:
     """Whether a stiff or algebraic row of the iteration matrix changes sign over the step.
 
     The matrix is then singular in between. Where two solution branches of such a row almost meet,
-    the step has gone straight from one to the other, and its defect shows nothing.
+    the step has gone straight from one to the other, and its defect shows nothing. The whole row
+    then reverses, which tells it from one whose terms only cancel in some direction.
     """
     probe = unit * scattered(unit)
     right = jnp.zeros((3, 1, unit.size), jnp.result_type(np.complex64, unit)) + probe
-    v = inverse(right)[0][0, 0].real
-    share = lambda at: -h * jax.jvp(lambda y: rate(y, at[1]), (at[0],), (v,))[1] / probe
-    before, after = lax.map(share, (jnp.stack([start, end]), jnp.stack([0 * h, h])))
-    return ((before > 0.5) & (1 - before + after < 0)).any()
+    generic = (tolerance * scattered(unit, seed) for seed in (1, 2, 3))
+    directions = jnp.stack([inverse(right)[0][0, 0].real, *generic])
+
+    def shares(at: tuple[Array, Array]) -> Array:
+        along = lambda v: jax.jvp(lambda y: rate(y, at[1]), (at[0],), (v,))[1] * (-h / probe)
+        return jax.vmap(along)(directions)
+
+    before, after = lax.map(shares, (ends, jnp.stack([0 * h, h])))
+    reverses = (before * after)[1:].sum(0) < 0
+    return (reverses & (before[0] > 0.5) & (after[0] < before[0] - 1)).any()
 
 
 def _counted(equation: Equation, errors: Array) -> Array:

@@ -197,3 +197,13 @@ def test_the_nodes_and_tails_of_a_field_cost_few_steps():
         ys, info = run(start)
         np.testing.assert_allclose(ys[-1], times(np.exp(-squares), start, np), atol=1e-5)
         assert info.steps < 50
+
+
+def test_an_amplifier_s_gain_is_not_taken_for_a_leap():
+    """The terms of its algebraic equations cancel, and their sums often change sign."""
+    circuit = PROBLEMS["Transistor amplifier"]
+    f = lambda y, t: jnp.hstack(circuit.rate(y, t, np.array(circuit.p), jnp))
+    options = {"mass": circuit.mass, "rtol": 1e-5, "atol": 1e-5, "full_output": True}
+    ys, info = odeint(f, np.array(circuit.y0, float), [0, circuit.end], **options)
+    np.testing.assert_allclose(ys[-1], list(circuit.solution.values()), atol=1e-4)
+    assert info.steps < 2000

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from fdiff._errors import ConvergenceError, FdiffError, NotDifferentiableError, Status
 from fdiff._linalg.vector import Vector
+from fdiff._ode.gauge import underflow
 from fdiff._ode.march import METHODS
 from fdiff._ode.mass import ELIMINATED
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, Problem, Report, Settings
@@ -63,6 +64,10 @@ _COARSE_TIME = (
     "\nIn float32 no step at that time can be shorter than {h:.0e}. If the solution changes, or a "
     "pulse passes, within a hundred times that, use float64 (jax_enable_x64)."
 )
+_UNDERFLOW = (
+    "the solution depends on values that had underflowed (below {least:.0e}) and have grown "
+    "large since.\nUse float64 (jax_enable_x64), or integrate the logarithm of such a value."
+)
 _KRYLOV = "\nThe linear solves are matrix-free, and may be what holds it back: see precondition."
 _RANK = " A change of mass that raises its rank has no derivative."
 _ROUNDING = (
@@ -103,6 +108,9 @@ def explained(
     if int(report.status) == GRAZING:
         return NotDifferentiableError(f"{where}: {_GRAZE.format(t=t)}")
     status = Status(int(report.status))
+    underflowed = _UNDERFLOW.format(least=underflow(report.t.dtype))
+    if report.gauge and report.gauge.flushes:
+        return ConvergenceError(f"{where}: by {t} {underflowed}", status)
     if status == Status.NON_FINITE and (inner := _inner_failure(problem, settings, report)):
         return ConvergenceError(f"{where}: f failed near {t}.\n{inner}", Status.INNER_FAILED)
     cause, fix = _CAUSES[status]
@@ -119,6 +127,8 @@ def explained(
         message += _KRYLOV
     if status in (Status.STALLED, Status.NON_FINITE) and problem.algebraic is not None:
         message += _ALGEBRAIC + _RANK * bool(order)
+    if report.gauge and report.gauge.revived:
+        message += f"\nIt may also be that {underflowed}"
     if status == Status.NON_FINITE and order:
         message += _ZERO_TIMES_INFINITY
     if status in (Status.MAX_STEPS, Status.STALLED) and problem.rtol < settings.noise:

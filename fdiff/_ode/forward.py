@@ -18,7 +18,7 @@ from fdiff._tracing.packing import overlaid
 
 # The integration is repeated if a floor allowed a local error above `_SLACK` times `rtol` of the
 # element's peak. A coarse pass overestimates peaks, so there may be up to `_PASSES` passes.
-_SLACK, _PASSES = 4, 4
+_SLACK, _PASSES = 4, 5
 
 
 def trajectory(problem: Problem, settings: Settings) -> tuple[Array, Report]:
@@ -46,25 +46,51 @@ def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
         count, _, gauge = state
         start = first._replace(gauge=gauge, status=jnp.where(live, first.status, Status.STALLED))
         ys, report, tally = _integrate(march, start, problem.atol, march.settings.max_steps)
-        assert report.gauge is not None
-        allowed = _SLACK * problem.rtol * report.gauge.peak + report.gauge.noise
-        lower = lowered(problem.atol, SHARE * problem.rtol * report.gauge.peak)
-        floor = jnp.where(gauge.guessed, report.gauge.floor, gauge.floor)
-        coarse = (tally.error > allowed) & (floor > allowed) & (floor > lower) & (allowed > 0)
-        seeded = report.gauge.seeded & ~gauge.seeded
-        going = (coarse.any() | report.gauge.revived | seeded) & (report.status != Status.MAX_STEPS)
-        lower = jnp.where(seeded & (gauge.peak == 0), nothing(problem.atol), lower)
-        gauge = gauge._replace(
-            floor=jnp.minimum(floor, lower),
-            guessed=gauge.guessed & (~coarse.any() | seeded),
-            depth=gauge.depth * ~report.gauge.revived,
-            seeded=report.gauge.seeded,
-        )
-        return (count + 1, going, gauge), choose(live, (ys, report), kept)
+        going, following = _revised(problem, gauge, report, tally)
+        found = choose(gauge.flushes, _confirmed(problem, *kept, ys), (ys, report))
+        return (count + 1, going, following), choose(live, found, kept)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
     state = jnp.int32(0), jnp.bool(True), first.gauge
     return repeat(lambda state: state[1] & (state[0] < _PASSES), again, state, zeros)[1]
+
+
+def _revised(problem: Problem, gauge: Gauge, report: Report, tally: Tally) -> tuple[Array, Gauge]:
+    """Whether another pass must follow the one that began with `gauge`, and the gauge for it."""
+    seen, lowest = report.gauge, nothing(problem.atol)
+    assert seen is not None
+    allowed = _SLACK * problem.rtol * seen.peak + seen.noise
+    lower = lowered(problem.atol, SHARE * problem.rtol * seen.peak)
+    floor = jnp.where(gauge.guessed, seen.floor, gauge.floor)
+    coarse = ((tally.error > allowed) & (floor > allowed) & (floor > lower) & (allowed > 0)).any()
+    seeds = seen.seeded & (gauge.peak == 0)
+    unseen = (seeds & (gauge.floor > lowest)).any()
+    finer = coarse | unseen | seen.revived & (gauge.depth > 0)
+    # In float64 the lowest floor is far above underflow, so a seed has its digits there.
+    underflowed = seen.revived | seen.seeded & (lowest.dtype != jnp.float64)
+    flushes = ~finer & underflowed & (report.status == Status.CONVERGED)
+    following = gauge._replace(
+        floor=jnp.minimum(floor, jnp.where(seeds, lowest, lower)),
+        guessed=gauge.guessed & (~coarse | unseen),
+        depth=gauge.depth * ~seen.revived,
+        flushes=flushes,
+    )
+    return (finer | flushes) & ~gauge.flushes & (report.status != Status.MAX_STEPS), following
+
+
+def _confirmed(problem: Problem, ys: Array, report: Report, flushed: Array) -> tuple[Array, Report]:
+    """The solution `ys`, failed from the first time at which the `flushed` one departs from it."""
+    assert report.gauge is not None
+    # Two runs with different steps differ by their global errors, which are far above `rtol`.
+    allowed = problem.rtol**0.5 * report.gauge.peak + report.gauge.noise + problem.atol
+    agree = jnp.abs(flushed - ys) <= allowed
+    first = jnp.where(agree.all(1), len(ys), jnp.arange(len(ys))).min()
+    lost = report.gauge._replace(flushes=jnp.bool(True))
+    failure = report._replace(
+        status=jnp.int32(Status.STALLED), t=read(problem.ts, first), gauge=lost
+    )
+    ys = jnp.where(jnp.arange(len(ys))[:, None] < first, ys, jnp.nan)
+    return ys, choose(first < len(ys), failure, report)
 
 
 def blank(problem: Problem, settings: Settings) -> tuple[ShapeDtypeStruct, Report]:
@@ -72,7 +98,7 @@ def blank(problem: Problem, settings: Settings) -> tuple[ShapeDtypeStruct, Repor
     like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
     each = like(problem.atol.shape)
-    flags = like(each.shape, bool), scalar, *[like((), bool)] * 3
+    flags = like(each.shape, bool), scalar, *[like((), bool)] * 4
     gauge = Gauge(each, each, each, *flags) if settings.gauged else None
     report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar, gauge)
     return like(problem.ts.shape + problem.y0.shape), report

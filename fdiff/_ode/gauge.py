@@ -4,6 +4,9 @@ It is a fraction of `rtol` times the element's peak so far, and falls as the ele
 a small value keeps its digits. It is never below the element's rounding error. Two guesses save
 steps, and are checked afterwards: that the other elements will drive one that starts at zero above
 its *floor* (its initial `atol`), and that one which has decayed to nothing will not return.
+
+Values that underflow cannot be followed at all. If one grows large again, a further run sets such
+values to zero sooner, and the result is accepted only if that changes nothing.
 """
 
 from typing import Any, NamedTuple
@@ -27,14 +30,20 @@ _DECAYED = 10
 DEPTH = 1e-20
 # No floor is below this fraction of the guess: resolving a front from underflow would never end.
 _RANGE = 1e-30
+# A run that tests for underflow flushes a rising value below this many times the least normal one.
+_FLUSHED = 1000
 # The noise allowed for is this many times a step's rounding error, so that later steps can grow.
 _ROUNDINGS = 4
 
 
+def underflow(dtype: Any) -> float:
+    """The size below which a value's last digits are flushed to zero."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
+
+
 def nothing(guess: Array) -> Array:
     """The lowest floor allowed, given the first `guess` of it."""
-    limits = jnp.finfo(guess.dtype)
-    return jnp.maximum(_RANGE * guess, limits.tiny / limits.eps)
+    return jnp.maximum(_RANGE * guess, underflow(guess.dtype))
 
 
 def lowered(guess: Array, wanted: Array) -> Array:
@@ -57,7 +66,7 @@ class Gauge(NamedTuple):
 
     An element has `sunk` once its tolerance would be below `depth` times its peak, and `revived`
     says that one has grown back. `seeded` says that one has risen from below its floor by its own
-    growth.
+    growth. A run that `flushes` sets values to zero sooner than the hardware does.
     """
 
     floor: Array
@@ -68,6 +77,7 @@ class Gauge(NamedTuple):
     revived: Array
     guessed: Array
     seeded: Array
+    flushes: Array
 
     def earned(self, rtol: Array) -> Array:
         """The `atol` that the element's peak and rounding error justify."""
@@ -75,8 +85,7 @@ class Gauge(NamedTuple):
 
     def atol(self, y: Array, rtol: Array, brief: Array) -> Array:
         """A `brief` step ignores decay, since extinction in finite time cannot be followed."""
-        share, limits = _DECAYED * rtol, jnp.finfo(y.dtype)
-        least = jnp.maximum(self.depth * self.peak, limits.tiny / limits.eps)
+        share, least = _DECAYED * rtol, jnp.maximum(self.depth * self.peak, underflow(y.dtype))
         decayed = share * jnp.abs(y) + least + self.noise
         usual = jnp.maximum(self.floor, self.earned(rtol))
         return jnp.where(~brief & (self.floor < share * self.peak), usual.clip(max=decayed), usual)
@@ -101,12 +110,28 @@ class Gauge(NamedTuple):
         """
         level, (first, last) = SHARE * self.floor / rtol, arc.slopes()
         emerges = accepted & (self.peak < level) & (level <= jnp.abs(arc.y1)) & (first / arc.y0 > 0)
-        slowing = (last / arc.y1) / (first / arc.y0)
+        # XLA would turn a quotient of quotients into one of products, which underflow.
+        slowing = (last / first) * (arc.y0 / arc.y1)
         steady = slowing > jnp.sqrt((arc.t0 - start) / (arc.t1 - start))
         return self._replace(seeded=self.seeded | (emerges & steady).any())
 
+    @property
+    def _least(self) -> Array:
+        """The size at which an element that has decayed is held."""
+        return jnp.minimum(underflow(self.peak.dtype), jnp.finfo(self.peak.dtype).eps * self.peak)
+
+    def held(self, y: Array, before: Array) -> Array:
+        """`y` after a step from `before`. A decay stops short of zero, so that a return is seen."""
+        stops = self.sunk & (jnp.abs(y) < self._least) & (before != 0)
+        least = jnp.where(self.sunk, self._least, _FLUSHED * jnp.finfo(y.dtype).tiny)
+        flushed = jnp.where(jnp.abs(y) < least, 0, y)
+        return jnp.where(self.flushes, flushed, jnp.where(stops, jnp.sign(before) * self._least, y))
+
     def after(self, y: Array, rtol: Array) -> "Gauge":
-        size, bottom = _DECAYED * rtol * jnp.abs(y), self.depth * self.peak
+        size, bottom = (
+            _DECAYED * rtol * jnp.abs(y),
+            jnp.maximum(self.depth * self.peak, self._least),
+        )
         sunk = self.sunk | (size < bottom) & (y != 0) & (self.noise < bottom)
         revived = self.revived | (sunk & (SHARE * size > bottom)).any()
         return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)), sunk=sunk, revived=revived)

@@ -169,7 +169,7 @@ class March:
         wanted = lowered(floor, wanted) if width > FEW else nothing(floor)
         floor = jnp.where(peak == 0, jnp.minimum(floor, wanted), floor)
         depth = jnp.asarray(0 if self.system.base.follows_state.any() else DEPTH, floor.dtype)
-        return Gauge(floor, 0 * floor, peak, peak < 0, depth, ~yes, yes, ~yes)
+        return Gauge(floor, 0 * floor, peak, peak < 0, depth, ~yes, yes, ~yes, ~yes)
 
     def advance(
         self, at: Cursor, atol: Array, budget: Array | int
@@ -202,8 +202,9 @@ class March:
         arrived = accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED
         status = first_of(*failures, arrived, *stopped(excess, stuck, spent))
         gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen)
-        if gauge and system.width > FEW and not problem.gauge:
+        if gauge and not problem.gauge:
             gauge = gauge.emerging(arc.head(system.width), accepted, problem.ts[0], problem.rtol)
+            y = gauge.held(y, at.y)
         gauge = gauge and gauge.after(y[: system.width], problem.rtol)
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._compile import Construct
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
+from fdiff._ode.problem import GRAZING
 from fdiff._quad.adaptive import TORN, Outcome, integrate
 from fdiff._quad.panels import Sample, Task
 from fdiff._quad.segments import by_segments
@@ -157,6 +158,12 @@ class Change(_Quadrature):
         outcome = self.sibling(Integral)(self._extended(task, values, along, sites)[0])
         if not outcome.status:
             return None
+        if outcome.status == GRAZING:
+            return NotDifferentiableError(
+                f"quad at {self.site}: a comparison in f barely reaches its threshold, so its "
+                "switch moves too fast for the derivative to have any digits.\nIf f is continuous "
+                "there, write it with maximum, minimum or abs. Otherwise use float64."
+            )
         if outcome.status == TORN:
             return NotDifferentiableError(
                 f"quad at {self.site}: f, or a lower derivative of it, jumps near x = "

@@ -40,6 +40,7 @@ _ARITHMETIC: dict[str, Callable] = COMPARISONS | {
     "expm1": np.expm1,
     "tanh": np.tanh,
 }
+_POWERS = {"integer_pow", "pow", "square"}
 _COPIES = {"convert_element_type", "broadcast_in_dim", "copy"}
 # The proof expands expressions as trees, at a cost exponential in their depth, so that is capped.
 _DEPTH = 8
@@ -159,6 +160,8 @@ class _Term:
     number: float | None = None
     # Whether it is piecewise constant: it varies only through whole numbers, like a table's entry.
     stepped: bool = True
+    # For an elementwise operation, its parameters. Equal ones give equal results on equal operands.
+    params: tuple | None = None
 
 
 class _Reader(Tracking):
@@ -189,7 +192,8 @@ class _Reader(Tracking):
             depends |= _SHIFTED * shifts | _MIXED * (name == "dot_general")
         stepped = not depends or all(value.stepped for value in values) or kind in _WHOLE
         flat = [stepped or not is_inexact(var.aval) for var in eqn.outvars]
-        outs = [_Term(depends, kind or name, values, stepped=x) for x in flat]
+        params = tuple(eqn.params.items()) if name in ELEMENTWISE else None
+        outs = [_Term(depends, kind or name, values, stepped=x, params=params) for x in flat]
         for value in values:
             self.users[value] += outs
         reachable = not any(e.primitive.name == "custom_jvp_call" for e in self.stack[:-1])
@@ -283,7 +287,7 @@ def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = No
         return term.number
     if tie and _reduced(term, _DEPTH) == tie[0]:
         return tie[1]
-    if not depth or term.name not in {*_ARITHMETIC, *_COPIES, "select_n", "div"}:
+    if not depth or (term.params is None and term.name not in {*_COPIES, "select_n"}):
         return term
     if term.name == "broadcast_in_dim":  # A tie holds for one element, and this moves them.
         tie = None
@@ -295,12 +299,22 @@ def _reduced(term: _Term, depth: int, tie: tuple[Hashable, Hashable] | None = No
         return xs[1 + int(xs[0])] if numbers[0] and 0 <= xs[0] < len(xs) - 1 else ("select", *xs)
     if term.name == "div":
         return 0.0 if xs[0] == 0.0 and xs[1] != 0.0 else ("div", *xs)
+    if term.name in _POWERS and xs[0] == 0.0 and _exponent(term, xs) >= 1:
+        return 0.0
+    if term.name not in _ARITHMETIC:
+        return term.name, term.params, *xs
     if all(numbers):
         with np.errstate(all="ignore"):
             return float(_ARITHMETIC[term.name](*xs))
     if (term.name == "mul" and 0.0 in xs) or (term.name == "sub" and xs[0] == xs[1]):
         return 0.0
     return term.name, *xs
+
+
+def _exponent(power: _Term, operands: list[Any]) -> float:
+    """The exponent of one of the `_POWERS`, or NaN if it is not a known number."""
+    exponent = operands[1] if power.name == "pow" else dict(power.params or ()).get("y", 1)
+    return exponent if isinstance(exponent, int | float) else math.nan
 
 
 def _read(f: Closure, searches: dict[int, Closure | None]) -> _Reader:

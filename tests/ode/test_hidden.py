@@ -207,3 +207,59 @@ def test_a_switch_by_a_sign_bit_is_refused(step):
 def test_a_window_that_cancels_to_zero_on_a_half_line():
     window = lambda x: jnp.tanh((x - 4.9) / 0.1) - jnp.tanh((x - 5.1) / 0.1)
     assert quad(window, 0, np.inf) == pytest.approx(0.4, rel=1e-7)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    "excess", [lambda x, p: jnp.maximum(x**3 - p, 0), lambda x, p: jnp.where(x**3 > p, x**3 - p, 0)]
+)
+def test_a_kink_that_is_crossed_slowly_keeps_its_derivatives(float32, excess):
+    area = lambda p: quad(lambda x: 1 + excess(x, p), -1, 2)
+    p = np.float32([1e-12, 1e-9, 1e-3])
+    slopes, bends = compiled(jax.vmap(jax.value_and_grad(derivative(area, "f"))))(p)
+    assert_allclose(slopes, np.cbrt(p) - 2, rtol=1e-5)
+    assert_allclose(bends, 1 / (3 * np.cbrt(p) ** 2), rtol=1e-4)
+
+
+def test_a_slow_switch_that_only_seems_continuous_is_refused(float32):
+    area = lambda p: quad(lambda x: 1 + jnp.where(x**3 > p, x * x * x - p, 0), -1, 2)
+    assert fdiff.D(area)(1e-3) == pytest.approx(-1.9, rel=1e-4)
+    with pytest.raises(NotDifferentiableError, match="barely reaches its threshold"):
+        fdiff.D(area)(1e-9)
+
+
+def test_a_kink_that_is_divided_by_is_a_jump(float32):
+    length = lambda p: quad(lambda x: jax.nn.relu(x - p) / (x - p), -1, 2)
+    assert compiled(fdiff.D(length))(0.3) == pytest.approx(-1, rel=1e-5)
+
+
+@pytest.mark.parametrize("method", ["tsit5", "stiff"])
+def test_a_value_that_returns_from_underflow_is_refused(float32, method):
+    def end(middle):
+        rate = lambda y, t: jnp.stack([(t - middle) * y[0], 10 * y[2], -10 * y[1]])
+        return odeint(rate, jnp.array([1.0, 1, 0]), [0, 2 * middle], method=method)[-1, 0]
+
+    assert end(10.0) == pytest.approx(1, rel=1e-3)
+    for middle in (14.0, 20.0):
+        with pytest.raises(fdiff.ConvergenceError, match="underflowed"):
+            end(middle)
+
+
+def test_a_front_that_is_led_by_underflow_is_refused(float32):
+    def infected(contact, days):
+        def rate(y, t):
+            near = jnp.pad(y[1], 1)
+            new = 3 * y[0] * (y[1] + contact * (near[2:] + near[:-2]))
+            return -new, new - y[1]
+
+        return odeint(rate, (jnp.ones(50), jnp.zeros(50).at[0].set(1e-6)), [0, days])[1][-1].sum()
+
+    assert infected(1e-3, 60.0) == pytest.approx(0.4382014, rel=1e-4)  # By SciPy, in float64.
+    with pytest.raises(fdiff.ConvergenceError, match="underflowed"):
+        infected(1e-6, 200.0)
+
+
+def test_a_value_that_is_driven_out_of_underflow_is_kept(float32):
+    rate = lambda y, t: (-y[0] + (t % 200 < 1), jax.nn.sigmoid(10 * (t - 20)))
+    found = [y[-1] for y in odeint(rate, (0.0, 0.0), [0, 402])]
+    assert_allclose(found, [(1 - np.exp(-1)) * np.exp(-1), 382], rtol=1e-4)

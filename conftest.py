@@ -42,7 +42,7 @@ def _release_executables():
 def pytest_addoption(parser):
     parser.addoption("--matrix", action="store_true", help="run a cell of each pair of constructs")
     content = subprocess.getoutput("git log -1 --format=%t").partition("\n")[0]
-    parser.addoption("--slice", default=content, help="the seed of a slice of it; by the commit")
+    parser.addoption("--slice", default=content, help="the seed of cells and cases; by the commit")
     parser.addoption("--one-case", action="store_true", help="run one seeded case of each test")
 
 
@@ -57,7 +57,7 @@ def pytest_configure(config):
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.write_line(f"composition matrix: --slice {config.getoption('slice')}")
+    terminalreporter.write_line(f"To repeat these cases: --slice {config.getoption('slice')}")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -68,4 +68,5 @@ def pytest_collection_modifyitems(config, items):
             cases.setdefault(item.nodeid if whole else item.nodeid.partition("[")[0], []).append(
                 item
             )
-        items[:] = [random.Random(test).choice(group) for test, group in cases.items()]
+        seed = config.getoption("slice")
+        items[:] = [random.Random(seed + test).choice(group) for test, group in cases.items()]

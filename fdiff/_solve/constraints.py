@@ -37,14 +37,14 @@ def has_vague_prices(solve: Settings, found: Solution) -> Any:
         return False
     allowed = (abs(found.z) + found.factors.natural.columns) * solve.tolerance.derivative
     known = found.error.map(lambda error: jnp.where(error < jnp.inf, error, 0))
-    return found.usable & ~found.regular & known.exceeds(jax.lax.stop_gradient(allowed))
+    return found.converged & ~found.regular & known.exceeds(jax.lax.stop_gradient(allowed))
 
 
 def multipliers_of(
     solve: Settings, layout: Layout, problem: Problem, found: Solution
 ) -> Multipliers:
     if solve.full_output:
-        problem = constant_unless(found.usable, problem)
+        problem = constant_unless(found.converged, problem)
     z, side = found.z, found.side and problem.unknowns(found.side)
     forces = problem.unknowns(z) * 0
     if side is not None and not problem.box.absent:
@@ -57,7 +57,7 @@ def multipliers_of(
     forces, rest = problem.unknowns(values), iter(values.leaves[len(forces.leaves) :])
 
     def pressing(sign: int) -> PyTree:
-        held = lambda f, s: jnp.where((s == sign) | jnp.isnan(f) & ~found.usable, -sign * f, 0)
+        held = lambda f, s: jnp.where((s == sign) | jnp.isnan(f) & ~found.converged, -sign * f, 0)
         return layout.floats(forces.map(held, 0 if side is None else side))
 
     def priced(key: str) -> PyTree:

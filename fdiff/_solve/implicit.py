@@ -54,14 +54,14 @@ def lifted(problem: Problem, tools: Tools, found: Solution) -> Solution:
 def _poison(solve: Settings, found: Solution) -> Vector:
     """Zeros, or NaN if there is no derivative. As a multiple of `z`, it is NaN at every order."""
     zero = np.zeros((), found.z.dtype)
-    return found.z * solve.undefined(zero, found.usable & ~found.regular, raises=solve.raises)
+    return found.z * solve.undefined(zero, found.converged & ~found.regular, raises=solve.raises)
 
 
 def inverse(solve: Settings, problem: Problem, tools: Tools, found: Solution) -> Callable:
     """The inverse of the condition's Jacobian: NaN to every order if the solve is unusable."""
     z, side, poison = found.z, found.side, _poison(solve, found)
     matvec = masked(problem.linearized(lambda z: (problem.condition(z, side), None), z)[1], side)
-    wanted = found.usable | (not solve.full_output)
+    wanted = found.converged | (not solve.full_output)
     if tools.form is None and not tools.linear_solve:
         slope = free(side, matvec(z.full(1)), 1) + poison
         return lambda b: b / (choose(wanted, slope, z.full(1)) if solve.full_output else slope)
@@ -142,8 +142,8 @@ def _tangent(
         # A failed lane may sit where the derivatives are NaN. Masking both the inputs and the
         # output keeps that NaN out of forward and reverse mode.
         leaves, directions, frame = perturbed(problem, dproblem)
-        problem = frame.fill(constant_unless(found.usable, leaves))
-        dproblem = frame.blank().fill([jnp.where(found.usable, d, 0) for d in directions])
+        problem = frame.fill(constant_unless(found.converged, leaves))
+        dproblem = frame.blank().fill([jnp.where(found.converged, d, 0) for d in directions])
     count, found = len(found.z.leaves), lifted(problem, tools, found)
     change = problem.pushed(lambda p: -p.condition(found.z, found.side), dproblem)
     # A value may move the solution without appearing in `change`, by moving a kink. Reverse mode
@@ -153,4 +153,4 @@ def _tangent(
     if found.dependence is not None and solve.isolated and solve.check and not tools.linear_solve:
         change += _ties_broken(solve, problem, found, dproblem)
     dz = Vector(inverse(solve, problem, tools, found)(change).leaves[:count])
-    return jax.tree.map(lambda d: jnp.where(found.usable, d, 0), dz) if solve.full_output else dz
+    return jax.tree.map(lambda d: jnp.where(found.converged, d, 0), dz) if solve.full_output else dz

@@ -142,8 +142,8 @@ class Problem:
         return [f for f in (self.f, self.eq, self.ineq, self.prox) if f is not None]
 
     def values(self, z: Vector) -> tuple:
-        """`f` and the constraints, evaluated at the unknowns in `z`."""
-        return self.f(x := self.unknowns(z)), self.constraints(x)
+        """`f` and the constraints, evaluated at the answer for `z`."""
+        return self.f(x := self.answer(z, None)), self.constraints(x)
 
     def constraints(self, x: Vector) -> Vector:
         """`eq`, then `ineq`. An `ineq` of `-inf`, from an infinite limit, becomes a finite -1."""

@@ -64,7 +64,8 @@ class Solution(NamedTuple):
 
     # The unknowns, followed by the multipliers of the constraints.
     z: Any
-    # The status says this too, but XLA can drop the diagnosis if only this is used.
+    # The status says this too, but XLA can drop the diagnosis if only this is used. With
+    # `check=False`, a solve sets it for any finite answer.
     converged: Array
     status: Array
     # Whether the answer has a derivative.
@@ -90,11 +91,6 @@ class Solution(NamedTuple):
     singular: Any = None
     # Whether there is exactly one solution nearby. Set only if `factors` is a `Conditioning`.
     isolated: Any = None
-
-    @property
-    def usable(self) -> Array:
-        """Whether the answer may be used. With `check=False`, any finite answer may."""
-        return self.converged
 
 
 @jax.tree_util.register_dataclass

@@ -128,13 +128,13 @@ class Solve(Settings):
         dz = implicit.tangent(self, problem, tools, found, tangents[0]) if moved else None
         if (moves := jax.tree.leaves(tangents[1])) and not self.full_output:
             # The solution does not depend on the start, but a failure is NaN in every derivative.
-            total = jnp.where(found.usable, 0, sum(map(jnp.sum, moves)))
+            total = jnp.where(found.converged, 0, sum(map(jnp.sum, moves)))
             dz = found.z * total if dz is None else dz + found.z * total
         nothing = jax.tree.map(lambda _: None, found)
         return found, nothing._replace(z=dz or nothing.z)
 
     def failed(self, args: tuple, outs: Solution) -> Any:
-        return not self.full_output and ~outs.usable
+        return not self.full_output and ~outs.converged
 
     def witness(self, args: tuple, outs: Solution) -> tuple:  # type: ignore[override]
         return args[0].values(outs.z)

@@ -57,15 +57,15 @@ class Optimum(Construct):
             return value, None
         z = solve(problem, found, tools).z
         if solve.full_output:
-            problem = frame.fill(constant_unless(found.usable, leaves))
-            directions = [jnp.where(found.usable, d, 0) for d in directions]
+            problem = frame.fill(constant_unless(found.converged, leaves))
+            directions = [jnp.where(found.converged, d, 0) for d in directions]
         lagrangian = lambda problem: Vector([problem.lagrangian(z, found.side)])
         change = problem.pushed(lagrangian, frame.blank().fill(directions)).leaves[0]
         kink = _is_kink(solve, *lax.stop_gradient((problem, found)))
         kink |= has_vague_prices(solve, found)
         poison = (z * 0).sum() + solve.undefined(np.zeros((), z.dtype), kink, raises=solve.raises)
         change += poison * total(directions, varying(z)).astype(z.dtype)
-        return value, jnp.where(found.usable, change, 0) if solve.full_output else change
+        return value, jnp.where(found.converged, change, 0) if solve.full_output else change
 
     def through_solution(self, problem: Problem, found: Solution, tools: Tools) -> Array:
         """The same value, for a pass that needs to know how the solution moves."""
@@ -83,7 +83,7 @@ def _is_kink(solve: Settings, problem: Problem, found: Solution) -> Array:
         jnp.array([-1, 1, -_FURTHER, _FURTHER], x.dtype)
     )
     jumps = (right - left) / nonzero(far_right - far_left) > _FURTHER**-0.5
-    return jumps & (left * right < 0) & found.usable & ~found.regular
+    return jumps & (left * right < 0) & found.converged & ~found.regular
 
 
 def attached(solve: Solve) -> Attached:

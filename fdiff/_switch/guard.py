@@ -39,17 +39,12 @@ _HALVINGS = 40
 # Construct -> the discrete part of its outputs, which changes wherever they may have a kink.
 OFFERED: dict[type, Callable] = {Solve: lambda found: found.side}
 # Construct -> `(args, outs) ->` its closures' values at typical points, in place of its `witness`.
-SAMPLED: dict[type, Callable] = {
-    Solve: lambda args, found: (
-        args[0].condition(found.z, found.side) if args[0].prox else args[0].values(found.z)
-    )
-}
+SAMPLED: dict[type, Callable] = {}
 UNLOCATED = (
     "by an operation whose switch cannot be located{sites}: a sort, a branch cut, x / abs(x), "
-    "copysign, a "
-    "change of active constraints in a solve, a step too steep for the precision, or code in a "
-    "while loop or under a custom rule. The derivative would miss its motion.\nWrite it with "
-    "where, cond, sign or maximum"
+    "copysign, a change of active constraints in a solve, a step too steep for the precision, or "
+    "code in a while loop or under a custom rule. The derivative would miss its motion.\nWrite it "
+    "with where, cond, sign or maximum"
 )
 
 

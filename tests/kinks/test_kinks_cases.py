@@ -66,14 +66,15 @@ SECOND = {
     "zero cotangent": (lambda x: jnp.where(x < 1, jnp.expm1(x) ** 2, jnp.log(x)), 0.0, 2),
     "tangent pieces": (lambda x: jnp.maximum(0, x * x) + jnp.abs(-x * x), 0.0, 4),
 }
-RIGHT_OR_LOUD = {
-    "sinc, first": (sinc, 0.0, 1, 0),
-    "sinc, second": (sinc, 0.0, 2, -1 / 3),
-    "squared norm": (lambda v: jnp.linalg.norm(v) ** 2, ORIGIN, 2, 2 * np.eye(2)),
-    "cosine of norm": (lambda v: jnp.cos(jnp.linalg.norm(v)), ORIGIN, 2, -np.eye(2)),
-    "flat tie": (lambda x: jnp.where(x**3 > 0, 2 * x, 0) + jnp.where(x > 0, 0, 2 * x), 0.0, 1, 2),
-    "cubic tie": (lambda x: relu(x**3) - relu(-(x**3)), 0.0, 3, 6),
-    "squared root": (lambda x: jnp.sqrt(x) ** 2, 0.0, 1, 1),
+# These have a derivative of this order, which the pieces on each side of the tie do not show.
+BEYOND_REACH = {
+    "sinc, first": (sinc, 0.0, 1),
+    "sinc, second": (sinc, 0.0, 2),
+    "squared norm": (lambda v: jnp.linalg.norm(v) ** 2, ORIGIN, 2),
+    "cosine of norm": (lambda v: jnp.cos(jnp.linalg.norm(v)), ORIGIN, 2),
+    "flat tie": (lambda x: jnp.where(x**3 > 0, 2 * x, 0) + jnp.where(x > 0, 0, 2 * x), 0.0, 1),
+    "cubic tie": (lambda x: relu(x**3) - relu(-(x**3)), 0.0, 3),
+    "squared root": (lambda x: jnp.sqrt(x) ** 2, 0.0, 1),
 }
 LOUD = {
     "root": jnp.sqrt,
@@ -104,12 +105,12 @@ def test_second_derivative(f, x, expected):
     np.testing.assert_allclose(jax.jit(every_mix(f, 2))(x), expected)
 
 
-@pytest.mark.parametrize(("f", "x", "order", "expected"), RIGHT_OR_LOUD.values(), ids=RIGHT_OR_LOUD)
-def test_right_or_loud(f, x, order, expected):
+@pytest.mark.parametrize(("f", "x", "order"), BEYOND_REACH.values(), ids=BEYOND_REACH)
+def test_a_derivative_beyond_reach_is_nan(f, x, order):
     resolved = kinks.resolve(f)
     mixes = ["f" * order, "r" * order]
     for result in jax.jit(lambda x: [derivative(resolved, modes)(x) for modes in mixes])(x):
-        assert (np.isclose(result, expected) | np.isnan(result)).all()
+        assert np.isnan(result).all()
 
 
 @pytest.mark.parametrize("f", LOUD.values(), ids=LOUD)

@@ -36,18 +36,19 @@ def test_a_slope_that_has_faded_to_rounding_is_no_solution(solver, f, start):
 
 @pytest.mark.every_case
 @pytest.mark.parametrize(
-    ("f", "start"),
+    ("f", "start", "brisk"),
     [
-        (lambda x, rate: x - 2e7 * rate * (x - 5) * jnp.exp(-((x - 5) ** 2)), 10.0),
-        (lambda x, rate: x - rate * (x - 5), 1.0),
-        (lambda x, rate: x - rate * (x - 5), ONES),
+        (lambda x, rate: x - 2e7 * rate * (x - 5) * jnp.exp(-((x - 5) ** 2)), 10.0, 1e-8),
+        (lambda x, rate: x - rate * (x - 5), 1.0, 1e-2),
+        (lambda x, rate: x - rate * (x - 5), ONES, 1e-2),
     ],
 )
-def test_a_map_that_hardly_moves_is_right_or_loud(f, start):
-    solve = jax.jit(lambda rate: fixed_point(lambda x: f(x, rate), start))
-    for rate in np.geomspace(1e-9, 1e-5, 9):
-        x = solve(rate)
+def test_a_map_that_hardly_moves_is_right_or_loud(f, start, brisk):
+    solve = jax.jit(lambda rate, start: fixed_point(lambda x: f(x, rate), start))
+    for rate in np.geomspace(1e-9, 1e-5, 9).tolist():
+        x = solve(rate, start)
         assert np.isnan(x).all() or np.allclose(x, 5, rtol=2e-3)
+    assert_allclose(solve(brisk, 0 * start + 5.5), 5, rtol=2e-3)
 
 
 def test_a_slope_that_is_lost_in_cancellation_gives_no_derivative():

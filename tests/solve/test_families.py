@@ -246,6 +246,8 @@ def test_an_ill_conditioned_fit_with_a_large_misfit_is_no_family(float32, method
     for a_, b_ in zip(a, b):
         x, exact = fit(a_, b_), np.linalg.lstsq(np.float64(a_), np.float64(b_))[0]
         assert np.isnan(x).all() or np.allclose(x, exact, rtol=2e-3)
+    for a_, b_ in zip(np.float32(left @ right), b):  # The same fits, well conditioned.
+        assert_allclose(fit(a_, b_), np.linalg.lstsq(np.float64(a_), b_)[0], atol=1e-5)
 
 
 def test_a_cluster_that_may_turn_and_move(float32):

@@ -110,10 +110,11 @@ def test_singular_solutions_converge_only_if_any_will_do(method):
 
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 def test_an_ill_conditioned_hypergradient_is_right_or_loud(mode):
-    c = jnp.logspace(-8, 0, 2000)
-    total = lambda p: argmin(lambda x: (c * (x - p) ** 2).sum(), jnp.zeros(2000)).sum()
-    slope = jax.jit(fdiff.grad(total, mode=mode))(1.0)
-    assert np.isnan(slope) or slope == pytest.approx(2000, rel=1e-5)
+    total = lambda p, c: argmin(lambda x: (c * (x - p) ** 2).sum(), jnp.zeros(2000)).sum()
+    slope = jax.jit(fdiff.grad(total, mode=mode))
+    slopes = np.array([slope(1.0, np.logspace(least, 0, 2000)) for least in (-2, -4, -6, -8)])
+    assert np.isfinite(slopes[:3]).all()
+    np.testing.assert_allclose(slopes[np.isfinite(slopes)], 2000, rtol=1e-5)
 
 
 @pytest.mark.parametrize("method", ["newton", "newton-krylov"])

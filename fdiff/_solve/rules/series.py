@@ -30,7 +30,7 @@ def _solve(walker: Expansion, solve: Solve, problem: Problem, start: Vector, too
     found: Solution = solve(heads(problem), heads(start), tools)
     if not any(flags(leaves(problem))):
         return found
-    masked = partial(_fixed_unless, found.usable) if solve.full_output else lambda tree: tree
+    masked = partial(_fixed_unless, found.converged) if solve.full_output else lambda tree: tree
     problem = masked(problem)
     whole = implicit.lifted(heads(problem), tools, found)
     condition = lambda problem, z: free(whole.side, problem.condition(z, whole.side), 0)

@@ -76,9 +76,7 @@ def shaken(f: Closure, pool: Array, *args: PyTree) -> PyTree:
 
     The arguments must be differentiated too, if only along zero. They count as rounded.
     """
-    walker = Shaking(pool)
-    leaves = [walker.shake(x, partial(half_ulps, 1)) for x in jax.tree.leaves(args)]
-    return f.program.out_tree.unflatten(walker.run(f.program.jaxpr, [*f.consts, *leaves]))
+    return Shaking(pool).apply(f, *args)
 
 
 def half_ulps(count: float, y: Array) -> Array:
@@ -151,6 +149,10 @@ class Shaking(Walker):
     def __init__(self, pool: Array) -> None:
         super().__init__()
         self.pool, self.used, self.state = pool, 0, np.int32(0)
+
+    def apply(self, f: Closure, *args: PyTree) -> PyTree:
+        leaves = [self.shake(x, partial(half_ulps, 1)) for x in jax.tree.leaves(args)]
+        return f.program.out_tree.unflatten(self.run(f.program.jaxpr, [*f.consts, *leaves]))
 
     def shake(self, y: Array, size: Callable, *operands: Array) -> Array:
         """`y` with an error of `size(y, *operands)`."""

@@ -23,6 +23,8 @@ _KINDS = 509
 # For this many rounds, each residual must be small beside its own equation's terms. That never
 # holds if they should all vanish, so later an equation with a zero right-hand side gets a margin.
 _STRICT = 4
+# It gets none if its terms come mostly from unknowns above eps to this power of the largest.
+_SURE = 0.25
 
 
 def doubt(left: Any, right: Any, values: Any, places: Any) -> Any:
@@ -74,7 +76,13 @@ def refined(
         # A component is negligible only if it is so both before and after equilibration.
         scale = xp.minimum(largest(size := abs(x)), largest(size / unit) * unit) + info.tiny
         terms = times(sizes, size + least, transposed) + abs(b) + least
-        excused = lambda: terms + unloaded * info.eps * times(sizes, scale, transposed)
+
+        def excused() -> Any:
+            sure = times(sizes, size * (size > scale * info.eps**_SURE), transposed)
+            return terms + (unloaded & (sure < terms / 2)) * info.eps * times(
+                sizes, scale, transposed
+            )
+
         branch: Any = when if isinstance(count, jax.Array) else lambda c, f, no: f() if c else no
         backward = abs(residual) / branch(count >= _STRICT, excused, terms)
         return x + step, largest(xp.maximum(abs(step) / scale, backward)), error, count + 1

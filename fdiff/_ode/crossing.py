@@ -26,6 +26,7 @@ _HARMLESS = 100
 # The search for a switch ends within this many minimum steps past it.
 _SLIVER = 4
 # The most rounds of switches setting one another off through algebraic equations; they may cycle.
+# If they do, the next steps cross again at once, and end as chattering.
 _CASCADE = 20
 
 
@@ -144,12 +145,13 @@ def _landed(
 
     def again(state: tuple, *unused: object) -> tuple[tuple, None]:
         rounds, _, (last, mode, level) = state
-        new = base.reset(y, t, crossing._replace(after=mode), base.problem.parameters)
+        # Later rounds go on from the last state, and only make it consistent with their mode.
+        own = {"late": crossing.late * (rounds == 0), "fired": crossing.fired & (rounds == 0)}
+        new = base.reset(last, t, crossing._replace(after=mode, **own), base.problem.parameters)
         settled = mode
         if base.events or algebraic:
             settled, level = _settled(base, t, (last, mode), (new, mode), 0, slack)
-        own = slice(base.events, None)
-        going = differ(settled.cells[own], mode.cells[own]).any() & (rounds < _CASCADE)
+        going = differ(settled.cells, mode.cells)[base.events :].any() & (rounds < _CASCADE)
         return (rounds + 1, going, (new, settled, level)), None
 
     start = jnp.int32(0), jnp.bool(True), (y, crossing.after, level)

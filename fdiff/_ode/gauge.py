@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
-from fdiff._jaxpr.rounding import pools, shaken
-from fdiff._switch.decisions import is_elementary
+from fdiff._jaxpr.rounding import Shaking, pools
+from fdiff._jaxpr.walker import bind
+from fdiff._switch.decisions import has_elementary_rule, is_elementary
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.packing import pack
 from fdiff._tracing.scattered import scattered
@@ -137,12 +139,23 @@ class Gauge(NamedTuple):
         return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)), sunk=sunk, revived=revived)
 
 
+class _Elementary(Shaking):
+    """Follows rounding through elementary operations only: others may have no forward mode."""
+
+    def equation(self, eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+        if has_elementary_rule(eqn):
+            return super().equation(eqn, values)
+        return bind(eqn, lax.stop_gradient(values))
+
+
 def rounding(rate: Closure, y: Array, t: Array, *rest: Any) -> Array:
     """The rounding error to allow for in `rate(y, t, *rest)`, taking `t` as exact."""
-    if not is_elementary(rate.program.jaxpr):  # It may have no forward mode.
-        nudged = y + _ROUNDINGS * jnp.finfo(y.dtype).eps * y * scattered(y)
-        here, there = lax.map(lambda y: rate(y, t, *rest), jnp.stack([y, nudged]))
-        return _ROUNDINGS * jnp.abs(there - here)
     pool = jnp.asarray(pools(1, y.dtype)[0])
-    noisy = lambda y, t, pool: shaken(stage(lambda y: rate(y, t, *rest), y), pool, y)
-    return _ROUNDINGS * jnp.abs(jax.jvp(noisy, (y, t, 0 * pool), (0 * y, 0 * t, pool))[1])
+    noisy = lambda y, t, pool: _Elementary(pool).apply(stage(lambda y: rate(y, t, *rest), y), y)
+    drawn = lambda y: jax.jvp(noisy, (y, t, 0 * pool), (0 * y, 0 * t, pool))
+    if is_elementary(rate.program.jaxpr):
+        return _ROUNDINGS * jnp.abs(drawn(y)[1])
+    # The noise of the other operations shows when the state changes in its last digits.
+    nudged = y + _ROUNDINGS * jnp.finfo(y.dtype).eps * y * scattered(y)
+    (here, there), draws = lax.map(drawn, jnp.stack([y, nudged]))
+    return _ROUNDINGS * jnp.fmax(jnp.abs(there - here), jnp.abs(draws[0]))

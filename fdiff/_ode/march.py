@@ -210,7 +210,10 @@ class March:
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
         if course and found:
             error = jnp.where(accepted, jnp.abs(step.error[: course.error.size]), 0)
-            fading = jnp.where(accepted, _fading(arc, error.size), 1)
+            fading = _fading(arc, error.size)
+            if problem.algebraic is not None:  # An algebraic variable keeps no earlier error.
+                fading = jnp.where(problem.algebraic, 0, fading)
+            fading = jnp.where(accepted, fading, 1)
             course = course._replace(
                 slack=jnp.where(accepted, found.survey.slack, course.slack),
                 thawed=~accepted & (course.thawed | jnp.isinf(excess)),

@@ -103,6 +103,13 @@ def is_elementary(jaxpr: Any) -> bool:
     return all(eqn.primitive.name in _ELEMENTARY for eqn in equations(jaxpr))
 
 
+def has_elementary_rule(eqn: JaxprEqn) -> bool:
+    """Whether it surely has a forward derivative, or is control flow that a walker enters."""
+    if eqn.primitive.name == "custom_jvp_call":
+        return is_elementary(compat.opened(eqn.params["call_jaxpr"])[0])
+    return eqn.primitive.name in _ELEMENTARY
+
+
 def _is_extremum(eqn: Any) -> bool:
     over_axes = eqn.primitive.name in ("reduce_max", "reduce_min", "argmax", "argmin")
     return over_axes and jnp.issubdtype(eqn.invars[0].aval.dtype, jnp.floating)

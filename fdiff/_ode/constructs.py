@@ -121,8 +121,8 @@ class Flow(Integration):
         if self.settings.directions and problem.events is None:
             ended = (report.status == Status.CONVERGED) | (report.status == Status.NO_EVENT)
             problem = replace(problem, events=jnp.where(ended, report.events, -1))
-        if report.gauge and not problem.gauge:
-            gauge = jax.lax.stop_gradient(report.gauge)
+        if report.gauge:
+            gauge = jax.lax.stop_gradient(report.gauge._replace(surprises=None))
             problem = replace(problem, gauge=gauge)
         if self.lenient:
             return outs, (self._tangent_where_reached(problem, direction, ys), _still(report))

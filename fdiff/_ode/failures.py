@@ -109,7 +109,7 @@ def explained(
         return NotDifferentiableError(f"{where}: {_GRAZE.format(t=t)}")
     status = Status(int(report.status))
     underflowed = _UNDERFLOW.format(least=underflow(report.t.dtype))
-    if report.gauge and report.gauge.flushes:
+    if report.gauge and report.gauge.surprises.flushes:
         return ConvergenceError(f"{where}: by {t} {underflowed}", status)
     if status == Status.NON_FINITE and (inner := _inner_failure(problem, settings, report)):
         return ConvergenceError(f"{where}: f failed near {t}.\n{inner}", Status.INNER_FAILED)
@@ -127,7 +127,7 @@ def explained(
         message += _KRYLOV
     if status in (Status.STALLED, Status.NON_FINITE) and problem.algebraic is not None:
         message += _ALGEBRAIC + _RANK * bool(order)
-    if report.gauge and report.gauge.revived:
+    if report.gauge and report.gauge.surprises.revived:
         message += f"\nIt may also be that {underflowed}"
     if status == Status.NON_FINITE and order:
         message += _ZERO_TIMES_INFINITY

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
 from fdiff._loop.buffers import repeat, write
-from fdiff._ode.gauge import SHARE, Gauge, lowered, nothing
+from fdiff._ode.gauge import SHARE, Gauge, Surprises, lowered, nothing
 from fdiff._ode.march import Cursor, March
 from fdiff._ode.problem import Problem, Report, Settings
 from fdiff._ode.refinement import Tally, first_atol, refined, sizes_of
@@ -47,7 +48,7 @@ def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
         start = first._replace(gauge=gauge, status=jnp.where(live, first.status, Status.STALLED))
         ys, report, tally = _integrate(march, start, problem.atol, march.settings.max_steps)
         going, following = _revised(problem, gauge, report, tally)
-        found = choose(gauge.flushes, _confirmed(problem, *kept, ys), (ys, report))
+        found = choose(gauge.surprises.flushes, _confirmed(problem, *kept, ys), (ys, report))
         return (count + 1, going, following), choose(live, found, kept)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
@@ -59,23 +60,24 @@ def _revised(problem: Problem, gauge: Gauge, report: Report, tally: Tally) -> tu
     """Whether another pass must follow the one that began with `gauge`, and the gauge for it."""
     seen, lowest = report.gauge, nothing(problem.atol)
     assert seen is not None
+    _, revived, seeded, flushed = seen.surprises
     allowed = _SLACK * problem.rtol * seen.peak + seen.noise
     lower = lowered(problem.atol, SHARE * problem.rtol * seen.peak)
     floor = jnp.where(gauge.guessed, seen.floor, gauge.floor)
     coarse = ((tally.error > allowed) & (floor > allowed) & (floor > lower) & (allowed > 0)).any()
-    seeds = seen.seeded & (gauge.peak == 0)
+    seeds = seeded & (gauge.peak == 0)
     unseen = (seeds & (gauge.floor > lowest)).any()
-    finer = coarse | unseen | seen.revived & (gauge.depth > 0)
+    finer = coarse | unseen | revived & (gauge.depth > 0)
     # In float64 the lowest floor is far above underflow, so a seed has its digits there.
-    underflowed = seen.revived | seen.seeded & (lowest.dtype != jnp.float64)
+    underflowed = revived | seeded & (lowest.dtype != jnp.float64)
     flushes = ~finer & underflowed & (report.status == Status.CONVERGED)
     following = gauge._replace(
         floor=jnp.minimum(floor, jnp.where(seeds, lowest, lower)),
         guessed=gauge.guessed & (~coarse | unseen),
-        depth=gauge.depth * ~seen.revived,
-        flushes=flushes,
+        depth=gauge.depth * ~revived,
+        surprises=gauge.surprises._replace(flushes=flushes),
     )
-    return (finer | flushes) & ~gauge.flushes & (report.status != Status.MAX_STEPS), following
+    return (finer | flushes) & ~flushed & (report.status != Status.MAX_STEPS), following
 
 
 def _confirmed(problem: Problem, ys: Array, report: Report, flushed: Array) -> tuple[Array, Report]:
@@ -85,7 +87,7 @@ def _confirmed(problem: Problem, ys: Array, report: Report, flushed: Array) -> t
     allowed = problem.rtol**0.5 * report.gauge.peak + report.gauge.noise + problem.atol
     agree = jnp.abs(flushed - ys) <= allowed
     first = jnp.where(agree.all(1), len(ys), jnp.arange(len(ys))).min()
-    lost = report.gauge._replace(flushes=jnp.bool(True))
+    lost = report.gauge._replace(surprises=report.gauge.surprises._replace(flushes=np.True_))
     failure = report._replace(
         status=jnp.int32(Status.STALLED), t=read(problem.ts, first), gauge=lost
     )
@@ -98,8 +100,9 @@ def blank(problem: Problem, settings: Settings) -> tuple[ShapeDtypeStruct, Repor
     like: Callable = lambda shape, dtype=problem.y0.dtype: ShapeDtypeStruct(shape, dtype)
     count, scalar = like((), jnp.int32), like(())
     each = like(problem.atol.shape)
-    flags = like(each.shape, bool), scalar, *[like((), bool)] * 4
-    gauge = Gauge(each, each, each, *flags) if settings.gauged else None
+    surprises = Surprises(like(each.shape, bool), *[flag := like((), bool)] * 3)
+    is_first = settings.gauged and not problem.gauge
+    gauge = Gauge(each, each, each, scalar, flag, surprises) if is_first else None
     report = Report(count, count, scalar, like(problem.y0.shape), scalar, count, scalar, gauge)
     return like(problem.ts.shape + problem.y0.shape), report
 

@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.rounding import Shaking, pools
 from fdiff._jaxpr.walker import bind
+from fdiff._ode.steps import Arc
 from fdiff._switch.decisions import has_elementary_rule, is_elementary
 from fdiff._tracing.closures import Closure, stage
 from fdiff._tracing.packing import pack
@@ -63,23 +64,32 @@ def first_floor(leaves: list[Array], rtol: Array) -> Array:
     return lowered(SHARE * rtol * guess, SHARE * rtol * sizes)
 
 
+class Surprises(NamedTuple):
+    """What the solution's own run looks out for, since it would disprove a guess.
+
+    An element has `sunk` once its tolerance would be below the gauge's `depth` times its peak, and
+    `revived` says that one has grown back. `seeded` says that one has risen from below its floor by
+    its own growth. A run that `flushes` sets values to zero sooner than the hardware does.
+    """
+
+    sunk: Array
+    revived: Array
+    seeded: Array
+    flushes: Array
+
+
 class Gauge(NamedTuple):
     """The state of the default `atol`. A `guessed` floor may rise for an element stuck at zero.
 
-    An element has `sunk` once its tolerance would be below `depth` times its peak, and `revived`
-    says that one has grown back. `seeded` says that one has risen from below its floor by its own
-    growth. A run that `flushes` sets values to zero sooner than the hardware does.
+    A derivative reuses the solution's gauge, and expects no `surprises`.
     """
 
     floor: Array
     noise: Array
     peak: Array
-    sunk: Array
     depth: Array
-    revived: Array
     guessed: Array
-    seeded: Array
-    flushes: Array
+    surprises: Any
 
     def earned(self, rtol: Array) -> Array:
         """The `atol` that the element's peak and rounding error justify."""
@@ -104,18 +114,29 @@ class Gauge(NamedTuple):
         floor = jnp.where(held & (error < jnp.inf), error, 0)
         return self._replace(floor=jnp.maximum(self.floor, floor))
 
-    def emerging(self, arc: Any, accepted: Array, start: Array, rtol: Array) -> "Gauge":
-        """Set `seeded` if this step lifts an element clear of its floor by exponential growth.
+    def after(self, y: Array) -> "Gauge":
+        return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)))
+
+    def watched(self, arc: Arc, accepted: Array, start: Array, rtol: Array) -> "Gauge":
+        """Record the surprises of this step."""
+        seen, size = self.surprises, _DECAYED * rtol * jnp.abs(arc.y1)
+        bottom = jnp.maximum(self.depth * self.peak, self._least)
+        sunk = seen.sunk | accepted & (size < bottom) & (arc.y1 != 0) & (self.noise < bottom)
+        revived = seen.revived | accepted & (sunk & (SHARE * size > bottom)).any()
+        seeded = seen.seeded | accepted & self._is_seed(arc, start, rtol).any()
+        return self._replace(surprises=Surprises(sunk, revived, seeded, seen.flushes))
+
+    def _is_seed(self, arc: Arc, start: Array, rtol: Array) -> Array:
+        """Whether this step lifts an element clear of its floor by exponential growth.
 
         At an arriving front `y'/y` falls as `1 / t` or faster, and early errors are soon
         outweighed. For a growing seed it is steady, and the errors grow with the value.
         """
         level, (first, last) = SHARE * self.floor / rtol, arc.slopes()
-        emerges = accepted & (self.peak < level) & (level <= jnp.abs(arc.y1)) & (first / arc.y0 > 0)
+        emerges = (self.peak < level) & (level <= jnp.abs(arc.y1)) & (first / arc.y0 > 0)
         # XLA would turn a quotient of quotients into one of products, which underflow.
         slowing = (last / first) * (arc.y0 / arc.y1)
-        steady = slowing > jnp.sqrt((arc.t0 - start) / (arc.t1 - start))
-        return self._replace(seeded=self.seeded | (emerges & steady).any())
+        return emerges & (slowing > jnp.sqrt((arc.t0 - start) / (arc.t1 - start)))
 
     @property
     def _least(self) -> Array:
@@ -124,19 +145,10 @@ class Gauge(NamedTuple):
 
     def held(self, y: Array, before: Array) -> Array:
         """`y` after a step from `before`. A decay stops short of zero, so that a return is seen."""
-        stops = self.sunk & (jnp.abs(y) < self._least) & (before != 0)
-        least = jnp.where(self.sunk, self._least, _FLUSHED * jnp.finfo(y.dtype).tiny)
-        flushed = jnp.where(jnp.abs(y) < least, 0, y)
-        return jnp.where(self.flushes, flushed, jnp.where(stops, jnp.sign(before) * self._least, y))
-
-    def after(self, y: Array, rtol: Array) -> "Gauge":
-        size, bottom = (
-            _DECAYED * rtol * jnp.abs(y),
-            jnp.maximum(self.depth * self.peak, self._least),
-        )
-        sunk = self.sunk | (size < bottom) & (y != 0) & (self.noise < bottom)
-        revived = self.revived | (sunk & (SHARE * size > bottom)).any()
-        return self._replace(peak=jnp.maximum(self.peak, jnp.abs(y)), sunk=sunk, revived=revived)
+        sunk, _, _, flushes = self.surprises
+        least = jnp.where(sunk, self._least, _FLUSHED * jnp.finfo(y.dtype).tiny * flushes)
+        lifted = jnp.where(flushes | (before == 0), y * ~flushes, jnp.sign(before) * least)
+        return jnp.where(jnp.abs(y) < least, lifted, y)
 
 
 class _Elementary(Shaking):

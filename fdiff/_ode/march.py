@@ -10,7 +10,7 @@ from fdiff._errors import Status
 from fdiff._ode.crossing import Approach, Passage, cross
 from fdiff._ode.detail import Sight, first_missed, sight
 from fdiff._ode.explicit import explicit
-from fdiff._ode.gauge import DEPTH, SHARE, Gauge, lowered, nothing, rounding
+from fdiff._ode.gauge import DEPTH, SHARE, Gauge, Surprises, lowered, nothing, rounding
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, RUNNING, Problem, Report
 from fdiff._ode.search import Found, Point, Survey, search
 from fdiff._ode.steps import Arc, Equation, Step, is_brief, shortest, stopped
@@ -87,7 +87,8 @@ class Cursor(NamedTuple):
 
     def report(self, residual: Array) -> Report:
         events = self.course.events if self.course else jnp.int32(0)
-        return Report(self.status, self.steps, self.t, self.y, residual, events, self.h, self.gauge)
+        gauge = self.gauge if self.gauge and self.gauge.surprises else None
+        return Report(self.status, self.steps, self.t, self.y, residual, events, self.h, gauge)
 
 
 class Stride(NamedTuple):
@@ -169,7 +170,7 @@ class March:
         wanted = lowered(floor, wanted) if width > FEW else nothing(floor)
         floor = jnp.where(peak == 0, jnp.minimum(floor, wanted), floor)
         depth = jnp.asarray(0 if self.system.base.follows_state.any() else DEPTH, floor.dtype)
-        return Gauge(floor, 0 * floor, peak, peak < 0, depth, ~yes, yes, ~yes, ~yes)
+        return Gauge(floor, 0 * floor, peak, depth, yes, Surprises(peak < 0, ~yes, ~yes, ~yes))
 
     def advance(
         self, at: Cursor, atol: Array, budget: Array | int
@@ -202,10 +203,10 @@ class March:
         arrived = accepted & (stride.end >= problem.ts[-1]), Status.CONVERGED
         status = first_of(*failures, arrived, *stopped(excess, stuck, spent))
         gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen)
-        if gauge and not problem.gauge:
-            gauge = gauge.emerging(arc.head(system.width), accepted, problem.ts[0], problem.rtol)
+        if gauge and gauge.surprises:
+            gauge = gauge.watched(arc._replace(y1=y), accepted, problem.ts[0], problem.rtol)
             y = gauge.held(y, at.y)
-        gauge = gauge and gauge.after(y[: system.width], problem.rtol)
+        gauge = gauge and gauge.after(y[: system.width])
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
         if course and found:

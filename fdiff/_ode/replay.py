@@ -67,7 +67,7 @@ def backwards(
         The backward sweep has so far come down to `mark`, about `end` steps from the start.
         """
         (top, (end, mark), _, tally, state), (stack, ring) = carry, buffers
-        origin = read(stack, top)
+        origin = as_cursor(read(stack, top))
         stop = jnp.where(top < depth - 1, _next_checkpoint(origin.accepted, end, run), _NEVER)
         # Simultaneous crossings give steps of zero length, which only their count tells apart.
         short = lambda at: at.running & ((at.t < mark) | (at.t == mark) & (at.accepted < end))
@@ -84,20 +84,35 @@ def backwards(
         )
         count = jnp.where(live & sound & arrived, at.accepted - base, 0)
         state, more = sweep(state, stride, count, until)
-        stack = write(stack, top + 1, at, live & ~arrived)
+        stack = write(stack, top + 1, _rows(at)[0], live & ~arrived)
         top = jnp.where(arrived, top - (base == origin.accepted), top + 1)
         top = jnp.where(sound & more, top, -1)
         swept = choose(arrived, (base + 1, until), (end, mark))
         return (top, swept, at, tally, state), (stack, ring)
 
-    depth = 2 * (limit // run + 1).bit_length() + 2
-    stack = write(buffer(depth, first), 0, first, True)
+    depth = 2 * (limit // run + 1).bit_length()
+    rows, as_cursor = _rows(first)
+    # If this did not depend on `needed`, XLA would keep a second stack for the caller's next pass.
+    stack = write(buffer(depth, rows), 0, rows, needed)
     unknown = jnp.int32(limit + 1), jnp.full((), jnp.inf, y.dtype)
     carry = needed.astype(jnp.int32) - 1, unknown, first, Tally.of(y), state
     carry, _ = repeat(lambda c: c[0] >= 0, leg, carry, (stack, buffer(length, flat)))
     _, _, at, tally, state = carry
     at = at._replace(status=jnp.where(at.running, Status.CONVERGED.value, at.status))
     return state, at.report(jnp.zeros((), y.dtype)), tally
+
+
+def _rows(at: Cursor) -> tuple[list[Array], Callable[[list[Array]], Cursor]]:
+    """The cursor as a row for each dtype, and the inverse. Fewer buffers take fewer kernels."""
+    leaves, tree = jax.tree.flatten(jax.tree.map(jnp.asarray, at))
+    kinds = dict.fromkeys(x.dtype for x in leaves)
+    rows, inverses = zip(*(ravel_pytree([x for x in leaves if x.dtype == kind]) for kind in kinds))
+
+    def restored(rows: list[Array]) -> Cursor:
+        parts = {kind: iter(inverse(row)) for kind, inverse, row in zip(kinds, inverses, rows)}
+        return tree.unflatten([next(parts[x.dtype]) for x in leaves])
+
+    return list(rows), restored
 
 
 def _ring_length(settings: Settings, size: int) -> int:

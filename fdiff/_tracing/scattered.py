@@ -23,5 +23,5 @@ def scattered(like: Any, seed: Any = 0, first: int = 0) -> Any:
     bits = xp.arange(size, dtype=np.uint32) + (offset + np.uint32(first))
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> shift)) * np.uint32(factor)
-    u = bits.view(np.int32).astype(jnp.promote_types(dtype, np.float32)) * 2.0**-32
+    u = bits.view(np.int32).astype(np.promote_types(dtype, np.float32)) * 2.0**-32
     return xp.where(u < 0, u - 0.5, u + 0.5).astype(dtype).reshape(jnp.shape(like))

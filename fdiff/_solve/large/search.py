@@ -165,7 +165,8 @@ def _turn(eq: Equations, how: Manner, s: _State) -> _State:
         steps=s.steps + 1,
         finite=finite,
     )
-    return _ended(eq, how, _opened(eq, s, at), first & ~finite)
+    shrinkage = jnp.where(taken & ~first & ~jnp.asarray(how.thorough), after / before, 1)
+    return _ended(eq, how, _opened(eq, s, at), first & ~finite, shrinkage)
 
 
 def _opened(eq: Equations, s: _State, at: Model) -> _State:
@@ -285,12 +286,15 @@ def _solved(
     return iterate(going, attempt, (blank, shift, jnp.int32(0)))[:2]
 
 
-def _ended(eq: Equations, how: Manner, s: _State, hopeless: Array) -> _State:
+def _ended(eq: Equations, how: Manner, s: _State, hopeless: Array, shrinkage: Array) -> _State:
+    """`shrinkage` is this step over the last. A persistent search need not take one step more to
+    see that it is lost in rounding, if that follows from this ratio."""
     plan, tolerance = s.plan, eq.tolerance
     step, unit = abs(plan.step), plan.unit
     undamped = (plan.shift <= plan.curvature * POOR) | (not eq.minimises)
     finest = unit * (ROUNDINGS * tolerance.eps)
-    aim = choose(how.persistent, finest, tolerance.aim(plan.x, unit))
+    aim = tolerance.aim(plan.x, unit)
+    aim = choose(how.persistent, aim.map(jnp.fmin, finest / shrinkage).at_least(finest), aim)
     arrived = ~step.exceeds(aim) & undamped & ~plan.failed
     at_floor = ~step.exceeds(unit.at_least(abs(eq.origin) * ZERO) * tolerance.loose) & undamped
     stuck = ~(step * s.share).exceeds((abs(plan.x) + eq.least) * tolerance.eps)

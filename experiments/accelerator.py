@@ -1,8 +1,8 @@
 """Jobs for an accelerator
 
-Compiled gradients in float32 at equal error, as [above](#gradients-through-large-solves), with
+Compiled gradients in float32 at equal error, as in `hypergradients`, with
 matrix products at full float32 for all. The batched roots, fits, quadratic programs and the
-equilibrium layer are those of the sections above. The *ensemble* is Lorenz's equations to `t = 1`
+equilibrium layer are those of the other benchmarks. The *ensemble* is Lorenz's equations to `t = 1`
 under `vmap`, each lane differentiated in its own parameter. The *neural ODE* is a batch of states
 under one network of two layers, differentiated in its first weights. Both are checked against 200
 steps of RK4 in float64, and diffrax runs Tsit5 in each mode that suits the job. Their ladder
@@ -110,7 +110,7 @@ def main():
         caption = ", ".join([name, *(f"{key} {n:,}" for key, n in chosen.items())])
         loosest = 1e-3 if problem in (ensemble, neural_ode) else 0.1
         tables[caption] = compare(partial(problem, **chosen), slack, False, ["float32"], loosest)
-    report("accelerator", __doc__, tables)
+    report("accelerator", tables)
 
 
 if __name__ == "__main__":

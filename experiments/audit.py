@@ -51,7 +51,7 @@ def main() -> None:
         {"probe": rows[0].name, "right": rows[0].expected} | dict(zip(reports, map(cell, rows)))
         for rows in zip(*reports.values())
     ]
-    report("audit", __doc__, {"Outcome of each probe": table})
+    report("audit", {"Outcome of each probe": table})
     for name in ("fdiff", "fdiff.reference"):
         assert reports[name], reports[name]
 

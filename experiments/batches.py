@@ -1,6 +1,6 @@
 """Batches of small solves
 
-Two compiled gradients under `vmap`, at equal error as [above](#gradients-through-large-solves).
+Two compiled gradients under `vmap`, at equal error as in `hypergradients`.
 *Roots*: 4,096 systems `A x + tanh(x) = b` of 32 unknowns, each with a matrix of its own. *Fits*:
 100,000 curves `a·exp(-k t) + c + d t` through 20 noisy points, at ten times that error. A row
 without a time never reached the error.
@@ -77,4 +77,4 @@ if __name__ == "__main__":
         "Roots": compare(roots, counted=False),
         "Fits": compare(fits, slack=10, counted=False),
     }
-    report("batches", __doc__, tables)
+    report("batches", tables)

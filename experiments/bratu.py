@@ -59,4 +59,4 @@ def measure(cells, x64):
 
 if __name__ == "__main__":
     rows = [measure(cells, x64) for x64 in (False, True) for cells in (128, 256, 512, 1024)]
-    report("bratu", __doc__, {"Products and time": rows})
+    report("bratu", {"Products and time": rows})

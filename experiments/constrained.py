@@ -1,6 +1,6 @@
 """Constrained solves with their gradients
 
-Compiled gradients at equal error, as [above](#gradients-through-large-solves). *Quadratic
+Compiled gradients at equal error, as in `hypergradients`. *Quadratic
 programs*: 256 of 20 unknowns and 30 inequalities under `vmap`, differentiated in their linear term.
 qpax differentiates a smoothed problem, so its smoothing goes down the ladder with its tolerance;
 the error may be 100 times the usual. *Lasso*: a validation loss in the penalty, with 1,000 rows and
@@ -117,4 +117,4 @@ if __name__ == "__main__":
         tables = {"Control": [control(n) for n in (20, 200, 2000)]}
     tables["Quadratic programs"] = compare(programs, slack=100, counted=False)
     tables["Lasso"] = compare_quickly(lasso, counted=False)
-    report("constrained", __doc__, tables)
+    report("constrained", tables)

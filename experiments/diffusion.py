@@ -98,7 +98,7 @@ def main():
         "2,000 states, at equal error": against_scipy(1000),
         "By size": [scaling(cells) for cells in (1000, 3000, 10_000)],
     }
-    harness.report("diffusion", __doc__, tables)
+    harness.report("diffusion", tables)
 
 
 if __name__ == "__main__":

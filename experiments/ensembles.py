@@ -109,4 +109,4 @@ def table(f, centre, end, method, solvers):
 
 
 if __name__ == "__main__":
-    harness.report("ensembles", __doc__, {name: table(*x) for name, x in PROBLEMS.items()})
+    harness.report("ensembles", {name: table(*x) for name, x in PROBLEMS.items()})

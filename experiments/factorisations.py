@@ -91,7 +91,7 @@ def main():
     patterns = {f"chain of {n:,}": chain(n) for n in (1000, 10_000, 100_000)}
     patterns |= {f"grid of {side}²": grid(side) for side in (32, 64, 128, 256)}
     rows = [sparse_row(*pair) for pair in patterns.items()]
-    report("factorisations", __doc__, {"Sparse": rows, "Dense, with the gradient": dense})
+    report("factorisations", {"Sparse": rows, "Dense, with the gradient": dense})
 
 
 if __name__ == "__main__":

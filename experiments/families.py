@@ -235,4 +235,4 @@ def by_solver(rows):
 if __name__ == "__main__":
     solvable = [row(name) for name in FAMILIES]
     tables = {"With solutions": by_solver(solvable), "With solutions, each problem": solvable}
-    report("families", __doc__, {**tables, "With none": [row(name) for name in NO_SOLUTION]})
+    report("families", {**tables, "With none": [row(name) for name in NO_SOLUTION]})

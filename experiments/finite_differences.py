@@ -234,7 +234,7 @@ def main():
         f"Within 1e-8, of {PAIRS // 3} pairs of each kind": kinds,
         "Hard cases: true relative error (reported)": hard,
     }
-    harness.report("finite_differences", __doc__, tables)
+    harness.report("finite_differences", tables)
 
 
 if __name__ == "__main__":

@@ -6,9 +6,9 @@ one's programs in JAX's persistent cache, and so only traces and lowers. *Level 
 `XLA_FLAGS=--xla_backend_optimization_level=0`.
 
 The unit is optimistix's first answer for the *small minimum*, which is that of
-[the small solves](#small-solves-the-first-answer-and-a-call). The *constrained* problem is the
+`small_solves`. The *constrained* problem is the
 nearest point of a disc in a half-plane, and *control* has the 20 steps of
-[the benchmark above](#constrained-solves-with-their-gradients). *5,000 unknowns* is a minimum over
+`constrained`. *5,000 unknowns* is a minimum over
 a chain. *Aiyagari* and *fold* are the nests of those examples, with 200 inner unknowns. *Stiff* is
 Robertson's problem to `t = 40`; diffrax runs Kvaerno5 in both of its modes, with `throw=False`.
 Every value is checked.
@@ -98,4 +98,4 @@ def row(name):
 if __name__ == "__main__":
     rows = list(map(row, JOBS))
     rows = [row | {"cold, in units": row["cold"] / rows[0]["cold"]} for row in rows]
-    report("first_answers", __doc__, {"Seconds": rows})
+    report("first_answers", {"Seconds": rows})

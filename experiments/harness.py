@@ -73,20 +73,14 @@ def markdown(rows: list[dict[str, Any]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def report(
-    name: str, method: str, tables: dict[str, list[dict[str, Any]]], plots: tuple[str, ...] = ()
-) -> None:
-    """Print the tables and store them for the manual's page of figures.
-
-    `method` is Markdown: a title line, then how the figures were measured. `plots` are the names
-    of files in `PLOTS`.
-    """
+def report(name: str, tables: dict[str, list[dict[str, Any]]], plots: tuple[str, ...] = ()) -> None:
+    """Print the tables and store them for the page of figures. `plots` name files in `PLOTS`."""
     device = jax.devices()[0]
     hardware = (
         f"{device.device_kind} ({platform.machine()}, {os.cpu_count()} cores), "
         f"Python {platform.python_version()}, JAX {jax.__version__}"
     )
-    record = {"method": method, "hardware": hardware, "tables": tables, "plots": plots}
+    record = {"hardware": hardware, "tables": tables, "plots": plots}
     (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     for title, rows in tables.items():
         print(f"\n{title}\n{markdown(rows)}")

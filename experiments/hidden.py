@@ -94,4 +94,4 @@ def rows(seed, name):
 
 if __name__ == "__main__":
     table = [rows(seed, name) for seed, name in enumerate(problems.KINDS, FIRST_SEED)]
-    report("hidden", __doc__, {"Answers that are right / refused / wrong": table})
+    report("hidden", {"Answers that are right / refused / wrong": table})

@@ -202,7 +202,7 @@ if __name__ == "__main__":
         f"The {len(half(1))} odd numbers": summary(half(1)),
         "Sensitivities": sensitivities(everything),
     }
-    report("hock_schittkowski", __doc__, tables)
+    report("hock_schittkowski", tables)
     for number, results in everything.items():
         if unsolved := {k: o for k in results if (o := outcome(k, results)) != "solved"}:
             print(number, unsolved)

@@ -142,4 +142,4 @@ if __name__ == "__main__":
         "Equilibrium": compare_quickly(equilibrium),
         "On a budget": compare(partial(equilibrium, budget=True), slack=np.inf),
     }
-    report("hypergradients", __doc__, tables)
+    report("hypergradients", tables)

@@ -90,4 +90,4 @@ def finding():
 
 if __name__ == "__main__":
     tables = {"Gradient under resolve": list(resolving()), "find": list(finding())}
-    report("kinks", __doc__, tables)
+    report("kinks", tables)

@@ -66,4 +66,4 @@ if __name__ == "__main__":
     once = {"fdiff": laplacian, "folx": by_folx, **PLAIN}
     twice = {name: lambda f, L=once[name]: L(L(f)) for name in ("fdiff", "hessian")}
     rows = [row(f"Laplacian, {n} dimensions", once, n) for n in (3, 50)]
-    report("laplacian", __doc__, {"A call": [*rows, row("biharmonic, 3 dimensions", twice, 3)]})
+    report("laplacian", {"A call": [*rows, row("biharmonic, 3 dimensions", twice, 3)]})

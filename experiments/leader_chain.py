@@ -124,7 +124,7 @@ def main():
             row({"equation": name}, roots(*problem), 1e-3) for name, problem in EQUATIONS.items()
         ],
     }
-    report("leader_chain", __doc__, tables)
+    report("leader_chain", tables)
 
 
 if __name__ == "__main__":

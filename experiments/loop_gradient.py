@@ -101,4 +101,4 @@ if __name__ == "__main__":
     # First, since a child process starts from its parent's peak.
     memory = harness.in_fresh_process("experiments.loop_gradient", "million_steps")
     rows = [compare(name, *problem) for name, problem in problems().items()]
-    harness.report("loop_gradient", __doc__, {"10,000 steps": rows, "A million steps": [memory]})
+    harness.report("loop_gradient", {"10,000 steps": rows, "A million steps": [memory]})

@@ -169,7 +169,7 @@ def main() -> None:
         ],
         "Reverse mode by parameters": [by_parameters(n) for n in (4, 100, 1000, 10_000)],
     }
-    harness.report("lotka_volterra", __doc__, tables, (plot(points),))
+    harness.report("lotka_volterra", tables, (plot(points),))
 
 
 if __name__ == "__main__":

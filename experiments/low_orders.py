@@ -54,4 +54,4 @@ def row(job, order):
 
 if __name__ == "__main__":
     rows = [row(job, order) for job in (network, scalars) for order in (2, 3, 4, 6, 8, 12)]
-    report("low_orders", __doc__, {"A call": rows})
+    report("low_orders", {"A call": rows})

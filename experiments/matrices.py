@@ -65,4 +65,4 @@ def checking(lanes):
 if __name__ == "__main__":
     rows = [gradients(name, shape) for name in PAIRS for shape in ((200, 200), (10_000, 3, 3))]
     tables = {"Gradients": rows, "Checked": [checking(n) for n in (1, 1000, 100_000)]}
-    harness.report("matrices", __doc__, tables)
+    harness.report("matrices", tables)

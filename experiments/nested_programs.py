@@ -104,7 +104,7 @@ def main(count=2000):
         counts = {verdict: verdicts[verdict] for verdict in ("right", "loud", "wrong")}
         rows.append({"depth": depth, "programs": len(own), "with a solve or loop": mixed, **counts})
     print(*(result for result in results if result[2] != "right"), sep="\n")
-    harness.report("nested_programs", __doc__, {"Verdicts": rows})
+    harness.report("nested_programs", {"Verdicts": rows})
 
 
 if __name__ == "__main__":

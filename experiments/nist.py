@@ -107,7 +107,7 @@ def main():
         if any(verdicts != ["solved"] * 2 for verdicts in row.values())
     ]
     tables = {f"Totals, of {2 * len(found)}": totals, "Where any fell short, from each start": rows}
-    report("nist", __doc__, tables)
+    report("nist", tables)
 
 
 if __name__ == "__main__":

@@ -126,4 +126,4 @@ def rows():
 
 
 if __name__ == "__main__":
-    report("planted_constraints", __doc__, {"Half in each mode": list(rows())})
+    report("planted_constraints", {"Half in each mode": list(rows())})

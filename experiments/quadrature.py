@@ -56,4 +56,4 @@ if __name__ == "__main__":
     rows = list(map(row, INTEGRANDS))
     ratios = np.array([r["ratio"] for r in rows])
     summary = dict(zip(("least", "median", "most"), np.nanpercentile(ratios, [0, 50, 100])))
-    report("quadrature", __doc__, {"Each integrand": rows, "The ratio": [summary]})
+    report("quadrature", {"Each integrand": rows, "The ratio": [summary]})

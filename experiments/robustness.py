@@ -86,7 +86,7 @@ def main():
         }
         for k in list(rows[0])[1:]
     ]
-    report("robustness", __doc__, {"Totals": totals, "From the start, and from 10 times it": rows})
+    report("robustness", {"Totals": totals, "From the start, and from 10 times it": rows})
 
 
 if __name__ == "__main__":

@@ -82,4 +82,4 @@ if __name__ == "__main__":
     }
     accuracy = [summary(name, rows) for name, rows in sets.items()]
     costs = [cost(*batch) for batch in BATCHES.items()]
-    report("rounding_errors", __doc__, {"Accuracy": accuracy, "Cost": costs, **sets})
+    report("rounding_errors", {"Accuracy": accuracy, "Cost": costs, **sets})

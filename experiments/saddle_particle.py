@@ -83,4 +83,4 @@ if __name__ == "__main__":
         binary = Path(directory) / "baseline"
         subprocess.run(["g++", "-O2", "-std=c++20", SOURCE, "-o", binary], check=True)
         tables = {name.capitalize(): table(binary, name) for name in PROBLEMS}
-    harness.report("saddle_particle", __doc__, tables)
+    harness.report("saddle_particle", tables)

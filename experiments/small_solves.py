@@ -95,4 +95,4 @@ def row(name):
 
 
 if __name__ == "__main__":
-    report("small_solves", __doc__, {"With the gradient": list(map(row, JOBS))})
+    report("small_solves", {"With the gradient": list(map(row, JOBS))})

@@ -75,4 +75,4 @@ if __name__ == "__main__":
         times = {library: repeat(library, differentiate) for library in ROOT}
         ratio = times["fdiff"] / times["optimistix, args"]
         repeats.append({"": label, **times, "fdiff over args": ratio})
-    report("solver_scaling", __doc__, {"Notebook, milliseconds": repeats, "Size": sizes})
+    report("solver_scaling", {"Notebook, milliseconds": repeats, "Size": sizes})

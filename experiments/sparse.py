@@ -161,7 +161,7 @@ def main():
         "The compiled Jacobian": [jacobian_row(name, asdex) for name in PROBLEMS],
         "Bratu, 40,000 unknowns": [bratu_row()],
     }
-    report("sparse", __doc__, tables)
+    report("sparse", tables)
 
 
 if __name__ == "__main__":

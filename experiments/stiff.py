@@ -95,7 +95,7 @@ def main():
     with TemporaryDirectory() as folder, chdir(folder):
         rows = [{"problem": name} | row for name, dae in daes.items() for row in gradients(dae)]
     errors = [checked(name) for name in PROBLEMS]
-    harness.report("stiff", __doc__, {"Errors": errors, "Gradients of DAEs at equal error": rows})
+    harness.report("stiff", {"Errors": errors, "Gradients of DAEs at equal error": rows})
 
 
 if __name__ == "__main__":

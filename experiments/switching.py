@@ -13,7 +13,7 @@ solves, each until an event that Newton's method locates.
 
 The last table has the first answer of a second derivative in float32, each in a new process,
 through an integral with a kink and through a DAE of two states with a jump. Its unit is
-optimistix's first answer for the small minimum of the first benchmark.
+optimistix's first answer for the small minimum of `small_solves`.
 """
 
 from functools import partial
@@ -155,4 +155,4 @@ if __name__ == "__main__":
         "Ball": rows(ball, ball_by_diffrax, ball_exactly, RESTITUTION),
         "Second derivatives, first answer": second_derivatives(),
     }
-    report("switching", __doc__, tables)
+    report("switching", tables)

@@ -112,4 +112,4 @@ def calls():
 
 
 if __name__ == "__main__":
-    report("taylor", __doc__, {"First answer": first_answers(), "A call at order 20": calls()})
+    report("taylor", {"First answer": first_answers(), "A call at order 20": calls()})

@@ -56,11 +56,11 @@ def tables(outcomes):
         return [{column: name, **tally(groups[name])} for name in sorted(groups)]
 
     return {
-        "by linear algebra and arithmetic": [
+        "": [
             *by("arithmetic", lambda p: f"{'dense' if p.is_dense else 'other'}, {p.arithmetic}"),
             {"arithmetic": "all", **tally(outcomes)},
         ],
-        "by solver and method": by("solver, method", lambda p: f"{p.solver}, {p.method}"),
+        ", by solver and method": by("solver, method", lambda p: f"{p.solver}, {p.method}"),
     }
 
 
@@ -82,7 +82,7 @@ def experiment():
             job.wait(max(deadline - time.monotonic(), 0))
         done = {key: job.get() for key, job in jobs.items() if job.ready()}
     results = {
-        f"{name.capitalize()} families, {title}": rows
+        f"{name.capitalize()} families{title}": rows
         for name in SETS
         for title, rows in tables([o for key in done if key[0] == name for o in done[key]]).items()
     }
@@ -92,7 +92,7 @@ def experiment():
         if key not in done
     ]:
         results["Large programs that the time limit cut off"] = late
-    report("planted", __doc__, results)
+    report("planted", results)
     print(*(o for outcomes in done.values() for o in outcomes if o.false_success), sep="\n")
 
 

@@ -113,7 +113,9 @@ def proximal(job: Job) -> Solution:
         kicked = found.x + start.scattered(s.attempts) * (_KICK * nonzero(found.x.largest()))
         saddle, resumed = end.status == Status.WRONG_CURVATURE, found._replace(steps=steps)
         search = when(saddle, lambda: _begin(job, kicked, found.t, steps), resumed)
-        ended = end.converged | ~arrived | (steps >= job.max_steps) | (s.attempts + 1 >= _ATTEMPTS)
+        # A singular point may only have too many active unknowns, which more steps shed slowly.
+        solved = end.converged & (end.isolated | (not job.isolated))
+        ended = solved | ~arrived | (steps >= job.max_steps) | (s.attempts + 1 >= _ATTEMPTS)
         return _Round(search, end._replace(steps=steps), s.attempts + 1, ended)
 
     nothing = _with_step(job, unfinished(job, start, Status.STALLED), t, no)
@@ -156,6 +158,9 @@ def _finished(job: Job, s: _State, t: Array, size: Array) -> Solution:
     # A probe beyond such a jump is no evidence against an answer whose own piece is nonsingular.
     excused = (astride | touches) & ~end.singular & (end.accuracy <= tolerance.loose)
     end = end._replace(isolated=end.isolated | excused, regular=end.regular | excused)
+    # Newton's method can run far along a null direction, to where rounding hides the residual.
+    strayed = ~end.isolated & ((v - s.v).largest() > tolerance.near * origin.largest())
+    end = failed(end, strayed, Status.STALLED)
     inner = slope(v), problem.linearized(lambda v: (residual(v), None), v)[1]
     end = failed(end, ~_is_convex(job, v, t, *inner), Status.WRONG_CURVATURE)
     return _with_step(job, end, t, touches)

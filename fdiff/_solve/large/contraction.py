@@ -4,14 +4,17 @@ If the linearised map damps a random perturbation, the number of steps that this
 inverse Jacobian (Banach). The sum of the perturbation's iterates gives each component's scale.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
+from fdiff._device.lanes import when
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
 from fdiff._linalg import scaling
 from fdiff._linalg.operator import EVERY_DIRECTION, Conditioning, Scaling
-from fdiff._linalg.vector import nonzero
+from fdiff._linalg.vector import Vector, nonzero
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import Evidence
 from fdiff._solve.job import Job
@@ -33,22 +36,23 @@ def contraction(job: Job, steps: Array) -> Solution:
     unit = size.at_least(abs(mapped(size * x.scattered(1))))
     close = ~abs(r).exceeds(tolerance.floor(x, unit.at_least(x.norm() / x.size**0.5)))
     budget = jnp.where(close, jnp.maximum(2 * steps, _DECAY), 0)
-
-    def advance(state: tuple) -> tuple:
-        v, total, _, steps = state
-        image = mapped(v)
-        return image, total + abs(v), (image / unit).inner(image / unit), steps + 1
-
-    going = lambda state: (state[2] > EVERY_DIRECTION**2) & (state[3] < budget)
-    far, no = jnp.full((), jnp.inf, x.dtype), jnp.zeros((), bool)
-    _, total, left, turns = iterate(going, advance, (unit * x.scattered(), x * 0, far, 0))
+    total, died, turns = _series(mapped, unit * x.scattered(), abs, unit, budget)
     unit, condition = total.at_least(unit), jnp.maximum(turns.astype(x.dtype) / _FOLDS, 1)
-    noise = sampling.with_noise(problem, problem.f, x, 1)[1]
-    error = unit * (condition * (r / unit).largest() + (noise / unit).largest())
-    variation = jnp.where(left <= EVERY_DIRECTION**2, 0, far)
-    zeros = x * 0
+    noise = unit * (sampling.with_noise(problem, problem.f, x, 1)[1] / unit).largest()
+    zeros, length = x * 0, (r / unit).largest()
+    variation = jnp.where(died, 0, jnp.inf).astype(x.dtype)
+
+    def summed() -> Vector:
+        step, ended, _ = _series(mapped, r / length, lambda v: v, unit, budget)
+        return abs(step) * jnp.where(ended, length, jnp.inf)
+
+    # The bound assumes that the residual lies along the slowest mode. If it is mostly the noise of
+    # a low precision, it does not, and its own series shows that.
+    bound = unit * (condition * length)
+    error = noise + when(died & (bound + noise).exceeds(tolerance.floor(x, unit)), summed, bound)
     seen = Evidence(zeros, x, zeros, error, unit, unit, variation, variation, condition)
     verdict = certificate.judge_leaves(seen, tolerance, 1)
+    no = jnp.zeros((), bool)
     status = jnp.where(verdict.converged, Status.CONVERGED, Status.STALLED).astype(jnp.int32)
     balanced = scaling.correction(unit)[0]  # The units, without the scatter of their estimates.
     known = Conditioning(Scaling(balanced, balanced), Scaling(unit, unit), condition)
@@ -56,3 +60,16 @@ def contraction(job: Job, steps: Array) -> Solution:
     return Solution(
         x, verdict.converged, *found, None, known, singular=no, isolated=verdict.isolated
     )
+
+
+def _series(mapped: Callable, v: Vector, term: Callable, unit: Vector, most: Array) -> tuple:
+    """The sum of `term` over the iterates of `v`, whether they died away, and how many it took."""
+
+    def advance(state: tuple) -> tuple:
+        v, total, _, steps = state
+        image = mapped(v)
+        return image, total + term(v), (image / unit).inner(image / unit), steps + 1
+
+    going = lambda state: (state[2] > EVERY_DIRECTION**2) & (state[3] < most)
+    _, total, left, steps = iterate(going, advance, (v, v * 0, jnp.full((), jnp.inf, v.dtype), 0))
+    return total, left <= EVERY_DIRECTION**2, steps

@@ -168,12 +168,14 @@ def refined(
     rows, columns = factors.rows, factors.columns
     rows, columns = (1 / columns, 1 / rows) if transposed else (rows, columns)
     length, measure = lambda x: largest(x[: len(columns)] / columns), lambda r: largest(r / rows)
-    solve = lambda r: factors.solve(r[None], transposed)[0]
+    solve, limits = lambda r: factors.solve(r[None], transposed)[0], jnp.finfo(b.dtype)
 
     def advance(state: tuple) -> tuple:
         x, before, going, rounds = state
         step = jnp.where(going, solve(b - matvec(x)), 0)
-        change = jnp.where(going, length(step) / nonzero(length(x)), before)
+        # Near underflow the residual has no digits, so such a correction is no error.
+        counted = jnp.where(abs(step) < limits.tiny / limits.eps**0.5, 0, step)
+        change = jnp.where(going, length(counted) / nonzero(length(x)), before)
         return x + step, change, going & (change > enough) & (change < before / 2), rounds + 1
 
     first = solve(b), jnp.full_like(b, jnp.inf, shape=()), jnp.ones((), bool), 0

@@ -54,7 +54,10 @@ def refined(
     """
     rows, columns = known.balanced
     weights, eps = (rows / known.natural.rows).positive_or(0), jnp.finfo(b.dtype).eps
-    excess = _excess(b / rows * weights)
+    # A right-hand side near underflow would have no residual to measure.
+    faint = float(jnp.finfo(b.dtype).tiny) ** 0.5
+    lift = jnp.where((b / rows).largest() < faint, 1 / faint, 1).astype(b.dtype)
+    excess = _excess((b := b * lift) / rows * weights)
 
     def advance(s: _State) -> _State:
         first = s.rounds == 0
@@ -89,7 +92,7 @@ def refined(
     start = _State(b.full(0), b / rows, endless, endless, endless, jnp.int32(0), jnp.int32(0))
     end = iterate(lambda s: s.rounds < _MOST_ROUNDS, advance, start)
     nothing = b.largest() == 0
-    return choose(nothing, b, end.x * columns), jnp.where(nothing, 0, end.error)
+    return choose(nothing, b, end.x * columns / lift), jnp.where(nothing, 0, end.error)
 
 
 def of_singular(

@@ -124,3 +124,25 @@ def test_planted_constraints(mode):
         found = planted_constraints.tally(kind, mode, range(20))
         assert not found["false successes"], kind
         assert found["refused"] <= (15 if kind == "nearly parallel" else 1), kind
+
+
+def test_the_value_of_a_wide_lasso_is_not_taken_far_along_a_null_direction():
+    shrink = lambda w, step: jnp.sign(w) * jnp.maximum(abs(w) - 0.01 * step, 0)
+
+    @jax.jit
+    def cost(a, y):
+        misfit = lambda w: ((a @ w - y) ** 2).sum() / 2
+        w = argmin(misfit, jnp.zeros(30), prox=shrink, isolated=False)
+        return misfit(w) + 0.01 * abs(w).sum()
+
+    for seed in range(14, 22):
+        rng = np.random.default_rng(seed)
+        a = rng.normal(size=(20, 30))
+        y = a[:, :3].sum(1) + 0.1 * rng.normal(size=20)
+        split = np.hstack([a, -a])
+
+        def loss(v, split=split, y=y):
+            return ((r := split @ v - y) @ r) / 2 + 0.01 * v.sum(), r @ split + 0.01
+
+        least = optimize.minimize(loss, np.zeros(60), jac=True, bounds=[(0, None)] * 60, tol=1e-14)
+        assert cost(a, y) == pytest.approx(least.fun, rel=1e-3)

@@ -194,3 +194,13 @@ def test_float32(float32, method):
 )
 def test_lowering_for_accelerators(float32, solve):
     assert_lowers_for_accelerators(solve, 2.0)
+
+
+@pytest.mark.parametrize("method", ["newton", "newton-krylov", "newton-sparse"])
+def test_a_cotangent_near_underflow_is_no_failure(float32, method):
+    a = np.float32([[4, 1, 0], [-1, 3, 1], [0, 2, 5]]) / 7
+    solve = lambda b: root(lambda x: a @ x - b, jnp.zeros(3), method=method)
+    pull = jax.jit(jax.vmap(lambda size: jax.vjp(solve, jnp.ones(3))[1](size * jnp.ones(3))[0]))
+    sizes = np.float32([3e-38, 1e-36, 1e-33, 1e-20])
+    expected = np.outer(sizes, np.linalg.solve(np.float64(a.T), np.ones(3)))
+    np.testing.assert_allclose(pull(sizes), expected, rtol=1e-3, atol=1e-37)

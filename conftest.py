@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import subprocess
+import zlib
 
 import jax
 import pytest
@@ -41,7 +42,8 @@ def _release_executables():
 
 def pytest_addoption(parser):
     parser.addoption("--matrix", action="store_true", help="run a cell of each pair of constructs")
-    content = subprocess.getoutput("git log -1 --format=%t").partition("\n")[0]
+    trees = subprocess.getoutput("git rev-parse HEAD:fdiff HEAD:tests")
+    content = f"{zlib.crc32(trees.encode()):x}"
     parser.addoption("--slice", default=content, help="the seed of cells and cases; by the commit")
     parser.addoption("--one-case", action="store_true", help="run one seeded case of each test")
 

@@ -146,3 +146,8 @@ def test_the_value_of_a_wide_lasso_is_not_taken_far_along_a_null_direction():
 
         least = optimize.minimize(loss, np.zeros(60), jac=True, bounds=[(0, None)] * 60, tol=1e-14)
         assert cost(a, y) == pytest.approx(least.fun, rel=1e-3)
+
+
+def test_a_nearly_parallel_constraint_is_not_taken_for_a_weak_one():
+    with jax.enable_x64():
+        assert not planted_constraints.tally("nearly parallel", "jacfwd", [1132])["false successes"]

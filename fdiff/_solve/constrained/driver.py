@@ -128,12 +128,20 @@ def _attempt(job: Job, program: Program, s: _Round) -> _Round:
     resumed = found._replace(steps=steps, phase=jnp.int32(interior.DESCENDING))
     return _Round(
         choose(again, fresh, resumed),
-        choose(earlier & ~solved, s.end, end)._replace(steps=steps),
+        choose(earlier & ~solved & ~_disputes(job, end, s.end), s.end, end)._replace(steps=steps),
         s.open | broken,
         attempts,
         s.restarts + again,
         solved & ~doubtful | earlier | given_up | spent,
     )
+
+
+def _disputes(job: Job, later: Solution, earlier: Solution) -> Array:
+    """Whether a singular point elsewhere meets the conditions too. Nearly parallel constraints have
+    then made one of them look weak in the earlier answer."""
+    allowed = job.tolerance.floor(earlier.z, earlier.factors.natural.columns)
+    apart = job.problem.unknowns(abs(later.z - earlier.z) - allowed).exceeds(0)
+    return (later.status == Status.SINGULAR) & apart
 
 
 def _normal_map(program: Program, s: State) -> tuple[NormalMap, Vector]:

@@ -1,20 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test matrix lint docs bench
+.PHONY: demo test cases matrix lint docs bench
 
 demo: $(VENV)/.has-
 	$(BIN)/python -m fdiff
 
-# One case of each test, without the long ones.
-SELECT = -m "not sweep"
+# One case of each test, compiled quickly. Then each package's docstrings, compiled as for users.
+SELECT = tests docs README.md
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile --one-case $(SELECT)
+	$(PYTEST) --dist loadfile --one-case $(SELECT)
+	$(PYTEST) fdiff
+
+cases: $(VENV)/.has-test
+	$(PYTEST) --dist loadfile
 
 matrix: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile --ignore tests/safety/test_composition.py
-	$(BIN)/python -m pytest -q -n auto --dist worksteal --matrix tests/safety/test_composition.py
+	$(PYTEST) --dist worksteal --matrix tests/safety/test_composition.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -12,6 +12,9 @@ from hypothesis import settings
 
 from experiments.rounding import MANTISSA_BITS, rounded_products
 
+# The share of the long tests that --one-case runs.
+SWEEP_SHARE = 0.1
+
 jax.config.update("jax_enable_x64", True)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -49,13 +52,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # Most of the time is compilation, so a short run takes XLA's quickest code generation.
-    if config.getoption("one_case"):
+    # Most of the time is compilation, so these runs take XLA's quickest code generation.
+    if config.getoption("one_case") or config.getoption("matrix"):
         flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
         older = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
         os.environ.setdefault("XLA_FLAGS", flags + older)
     config.addinivalue_line("markers", "every_case: --one-case keeps all of its cases")
-    config.addinivalue_line("markers", "sweep: long, so `make test` leaves it to `make matrix`")
+    config.addinivalue_line("markers", "sweep: long, so --one-case runs only some of these")
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -71,4 +74,9 @@ def pytest_collection_modifyitems(config, items):
                 item
             )
         seed = config.getoption("slice")
-        items[:] = [random.Random(seed + test).choice(group) for test, group in cases.items()]
+        draws = {test: random.Random(seed + test) for test in cases}
+        items[:] = [
+            draws[test].choice(group)
+            for test, group in cases.items()
+            if not group[0].get_closest_marker("sweep") or draws[test].random() < SWEEP_SHARE
+        ]

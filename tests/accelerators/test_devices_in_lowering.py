@@ -39,7 +39,6 @@ def doubled(g, p):
     return fdiff.while_loop(lambda x: x < 1.5 * p, lambda x: 2 * g(x), p)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("g", [partitioned, inspected, placed_callback])
 def test_code_that_needs_the_devices_inside_a_nest_of_loops(g):
     halved = lambda x: doubled(g, x) / 2

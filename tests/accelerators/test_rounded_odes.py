@@ -41,6 +41,7 @@ def _assert_near(got, expected, share):
 @pytest.mark.parametrize(
     ("rounded", "method"), [("tf32", "explicit"), ("bfloat16", "stiff")], indirect=["rounded"]
 )
+@pytest.mark.sweep
 def test_defaults_take_the_steps_of_true_float32(rounded, method):
     run = lambda scale, **options: _neural(scale, method=method, **options)
     exact = lambda a, b: jnp.matmul(a, b, precision="highest")
@@ -89,6 +90,7 @@ def test_a_given_tolerance_binds_and_its_failure_names_the_precision(float32):
     assert "precision" not in str(caught.value)
 
 
+@pytest.mark.sweep
 def test_rounding_is_no_jump_but_a_jump_still_is(float32):
     product = lambda a, b: a @ coarse(b)
     slope = lambda act: jax.grad(lambda s: _neural(s, act, product)[0].sum())(1.0)

@@ -36,6 +36,7 @@ def test_invert_names_a_mismatched_target():
 
 
 @BACKENDS
+@pytest.mark.sweep
 def test_the_saddle_of_a_lagrangian_and_its_derivative(ad):
     def multiplier(p):
         lagrangian = lambda v, k: v[0] ** 2 + v[1] ** 2 + k * (v[0] + v[1] - p)
@@ -79,6 +80,7 @@ def test_a_lane_that_is_no_saddle_is_nan_at_every_order():
     assert_lowers_for_accelerators(x, -1.0)
 
 
+@pytest.mark.sweep
 def test_checked_names_the_lane_that_is_no_saddle():
     with pytest.raises(fdiff.ConvergenceError, match="saddle_point"):
         fdiff.checked(jax.vmap(bowl_or_saddle))(jnp.array([-1.0, 1.0]))

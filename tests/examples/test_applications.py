@@ -127,6 +127,7 @@ def test_the_gradient_through_the_flow_agrees_with_solving_again():
     assert_allclose(design.cost_and_gradient(at)[1], differences, rtol=1e-6)
 
 
+@pytest.mark.sweep
 def test_the_batch_is_spread_and_fails_just_where_there_is_no_optimum(plot):
     """In a process of its own, since devices are fixed at start-up. Three do not divide 4,096."""
     printed = subprocess.check_output(
@@ -179,10 +180,12 @@ def test_the_population_fit_is_that_of_the_closed_form(plot, float32):
     assert_allclose([parameters, errors], [expected, np.diag(covariance) ** 0.5], rtol=2e-3)
 
 
+@pytest.mark.sweep
 def test_the_habitat_has_its_barrier(float32, tmp_path):
     assert habitat.main(tmp_path / "habitat.png", cells=80) < 0.1
 
 
+@pytest.mark.sweep
 def test_the_picture_of_the_readme(plot, float32):
     for _, _, exact, ours, theirs in comparison.main(plot):
         assert_allclose(ours, exact, rtol=1e-3)

@@ -31,6 +31,7 @@ def slope(at, step=1e-3):
 
 
 @pytest.mark.parametrize("products", ["float32", "tf32"])
+@pytest.mark.sweep
 def test_the_slope_and_the_best_prior(products, tmp_path, float32):
     path = tmp_path / "plot.png"
     with rounded_products(products) if products == "tf32" else contextlib.nullcontext():
@@ -40,7 +41,6 @@ def test_the_slope_and_the_best_prior(products, tmp_path, float32):
     assert imread(path)[..., :3].std() > 0
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("products", ["float32", "tf32"])
 def test_the_value_and_the_slope_from_a_weak_prior_to_a_strong_one(products, float32):
     logs = np.linspace(-6, 6, 13)

@@ -28,6 +28,7 @@ def test_saddle_by_solvers():
     assert_allclose(jax.jit(saddle_by_solvers)((1.0, 1.0)), np.zeros(4), atol=1e-10)
 
 
+@pytest.mark.sweep
 def test_particle_by_solvers_hits_the_origin():
     charges = np.array([[10, 10 - float(jax.jit(particle_by_solvers)(0.0))], [10, 0]])
     force = lambda x: sum(d / np.linalg.norm(d) ** 3 for d in x - charges)

@@ -33,7 +33,6 @@ def dense(a, mask=None):
 
 
 each_form = pytest.mark.parametrize("form", [dense, stored])
-every_case = pytest.mark.every_case
 RNG = np.random.default_rng(0)
 A = grid(4).toarray()
 MASK = A != 0
@@ -43,7 +42,6 @@ B = RNG.normal(size=(16, 2))
 
 
 @each_form
-@every_case
 def test_a_solve_has_the_derivatives_of_the_neumann_series(form):
     a = A + E / 4
     f = lambda s: (solve(form(a + s * F, MASK), (1 + s) * B) * B).sum()
@@ -57,7 +55,6 @@ def test_a_solve_has_the_derivatives_of_the_neumann_series(form):
 
 
 @each_form
-@every_case
 def test_logdet_has_the_derivatives_of_the_traces(form):
     f = lambda s: logdet(form(A + s * E, MASK))
     power = lambda k: np.trace(np.linalg.matrix_power(-np.linalg.solve(A, E), k))
@@ -108,6 +105,7 @@ def test_logdet_of_a_large_grid_in_float32(float32):
     assert_allclose(jax.jit(fdiff.taylor(f, 2))(0.0, 1.0), exact, rtol=1e-5)
 
 
+@pytest.mark.sweep
 def test_dense_rows_cost_no_more_memory_than_their_entries():
     n, width = 20_000, 12
     a = bordered(sparse.eye_array(n), width)
@@ -150,7 +148,6 @@ def test_a_float32_derivative_whose_terms_cancel_is_refused(float32):
 
 
 @each_form
-@every_case
 def test_float32_is_solved_in_double_precision_where_it_must_be(float32, form):
     """Lanes that need it and lanes that do not, of a size that is written out under `vmap`."""
     matrices = np.array([linalg.hilbert(6) * 27720, chain(6).toarray()], np.float32).round()
@@ -186,6 +183,7 @@ def test_a_complex_saddle_point_needs_pivots(form):
     assert_allclose(found, exact, rtol=1e-9)
 
 
+@pytest.mark.sweep
 def test_equations_in_any_order():
     a, x = grid(100).tocsr()[np.random.default_rng(4).permutation(10_000)], np.arange(10_000.0)
     assert_allclose(solve(a, a @ x), x, atol=1e-7)
@@ -268,7 +266,6 @@ def test_a_failed_lane_can_be_masked_or_named(form):
 
 
 @pytest.mark.parametrize("matrix", [chain(17), grid(50)], ids=["band", "wide"])
-@every_case
 def test_one_factorisation_serves_a_lane_s_value_and_derivatives(monkeypatch, matrix):
     made, units = [], superlu.units
     monkeypatch.setattr(superlu, "units", lambda *xs: made.append(1) or units(*xs))
@@ -312,7 +309,6 @@ def test_wide_integers_do_not_wrap(float32):
 
 
 @each_form
-@every_case
 def test_entries_of_wildly_different_sizes_are_solved_or_refused(form):
     rng, mp = np.random.default_rng(1), mpmath.mp.clone()
     mp.dps, sizes = 900, 10 ** rng.uniform(-90, 90, (300, 5, 5))

@@ -62,6 +62,7 @@ def near_tie(gap, turn=TURN):
 
 
 @pytest.mark.parametrize("turn", [np.eye(3), TURN], ids=["diagonal", "rotated"])
+@pytest.mark.sweep
 def test_the_derivatives_at_a_tie(turn):
     at = lambda f: lambda s: turn.T @ f(turn @ (np.diag([2, 2, 5]) + s * S) @ turn.T) @ turn
     logarithm = at(lambda a: funm(jnp.log, a))

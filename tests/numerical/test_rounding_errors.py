@@ -102,7 +102,6 @@ ROUTES = {
 ROUTES["inside a rule"].defvjp(lambda x: (growth(x), None), lambda _, g: (g,))
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", ROUTES)
 def test_errors_follow_the_values(name):
     assert_covers(rounding(ROUTES[name])(SMALL), EXPM1)
@@ -231,7 +230,6 @@ DECISIONS = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", DECISIONS)
 def test_a_decision_that_rounding_has_flipped(name):
     f, exact = DECISIONS[name]
@@ -283,6 +281,7 @@ def test_a_mask_is_no_overflow():
     assert covered(lambda x: jnp.minimum(jnp.exp(100 * x), 2), x, 2).max() == 0
 
 
+@pytest.mark.sweep
 def test_long_sums_of_like_terms():
     x, n = np.float32(np.linspace(0.1, 1, 20)), 100_000
     ids = np.arange(20 * n) % 20
@@ -308,7 +307,6 @@ SPECIAL = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", SPECIAL)
 def test_functions_that_lose_more_than_a_rounding(name):
     f, exact, *xs = SPECIAL[name]

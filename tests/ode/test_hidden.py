@@ -44,6 +44,7 @@ def test_a_pulse_that_the_precision_cannot_show_is_loud(float32):
     assert_allclose(found, [[1, np.nan]] * 2, rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_a_refusal_names_the_line_of_the_switch():
     def nearest(x, p):
         return fdiff.argmin(lambda u: (u - x) ** 2, 0.0, bounds=(None, p))
@@ -95,6 +96,7 @@ def test_no_small_state_stalls_the_integration(method):
 
 
 @pytest.mark.parametrize("mode", "fr")
+@pytest.mark.sweep
 def test_units_change_no_derivative(float32, mode):
     def end(speed, units):
         rate = lambda y: jnp.stack([-y[0], speed * y[2], -speed * y[1], speed * y[1]])
@@ -150,6 +152,7 @@ def test_a_seed_among_many_elements_keeps_its_digits(float32):
 
 
 @pytest.mark.parametrize("stiff", [{"mass": (1, 0)}, {"method": "stiff"}])
+@pytest.mark.sweep
 def test_a_titration_stays_on_its_branch(float32, stiff):
     """At the end point, the two roots for the acid's concentration are only 2e-7 apart."""
 
@@ -178,7 +181,6 @@ def test_each_of_many_elements_meets_its_own_window(float32):
     assert_allclose(found, 1, rtol=5e-3)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("shape", "area"),
     [
@@ -198,7 +200,6 @@ def test_the_time_of_a_deep_decay_has_a_gradient(float32):
     assert compiled(jax.grad(time))(1.0) == pytest.approx(-9 * np.log(10), rel=1e-3)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("step", [lambda x: jnp.copysign(1.0, x), lambda x: jnp.arctan2(0.0, x)])
 def test_a_switch_by_a_sign_bit_is_refused(step):
     assert np.isnan(compiled(jax.grad(lambda s: quad(lambda x: step(x - s), 0, 3)))(1.1))
@@ -209,7 +210,6 @@ def test_a_window_that_cancels_to_zero_on_a_half_line():
     assert quad(window, 0, np.inf) == pytest.approx(0.4, rel=1e-7)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     "excess", [lambda x, p: jnp.maximum(x**3 - p, 0), lambda x, p: jnp.where(x**3 > p, x**3 - p, 0)]
 )

@@ -52,6 +52,7 @@ def _switched_exactly(x):
 
 
 @pytest.mark.parametrize("modes", ["fr", "rf", "rr"])  # The events' tests have "ff".
+@pytest.mark.sweep
 def test_curvature_in_state_parameter_times_and_jump(modes):
     def curvature(f, x, u, v):
         inner = lambda a: derivative(lambda b: f(x + a * u + b * v), modes[1])(0.0)

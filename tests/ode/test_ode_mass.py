@@ -31,6 +31,7 @@ def test_an_algebraic_variable_and_its_derivatives_from_a_guess(modes):
 
 
 @pytest.mark.parametrize("modes", ["f", "r", "fr", "rf"])
+@pytest.mark.sweep
 def test_a_singular_mass_whose_null_spaces_turn(modes):
     def end(a):
         """The same equation, with its rows and its unknowns mixed by matrices that depend on a."""
@@ -45,6 +46,7 @@ def test_a_singular_mass_whose_null_spaces_turn(modes):
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.sweep
 def test_every_entry_of_a_regular_mass_and_the_times(mode):
     a, mass = np.array([[-1, 2.0], [-3, -0.5]]), np.array([[2e-6, 1e-6], [-1e-6, 3e-6]])
     ts, y0 = np.array([1e-6, 3e-6]), np.array([1.0, 2.0])
@@ -74,6 +76,7 @@ def test_an_event_on_an_algebraic_variable(modes):
 
 
 @pytest.mark.parametrize("modes", ["", "f", "r"])
+@pytest.mark.sweep
 def test_a_switch_that_makes_an_algebraic_variable_jump_and_so_sets_off_another(modes):
     def end(s):
         f = lambda y, t: (y[2], y[1] - jnp.where(t > s, 2.0, 0), y[2] - (y[1] > 1) * y[0])

@@ -27,6 +27,7 @@ def drift(n):
 
 @pytest.mark.parametrize("modes", ["f", "r"])
 @pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.sweep
 def test_each_structure_against_the_exponential(structure, modes):
     a, y0, weights = drift(90)
     end = lambda c: odeint(lambda y, t: c * (a @ y), y0, [0, 0.3], structure=structure)[-1]
@@ -35,6 +36,7 @@ def test_each_structure_against_the_exponential(structure, modes):
 
 
 @pytest.mark.parametrize("structure", [None, "sparse"])
+@pytest.mark.sweep
 def test_a_large_dae_with_a_sparse_mass(structure):
     """`mass u' = c w` with `w` the Laplacian of `u`, by linear elements."""
     n, c = 260, 1e2
@@ -86,6 +88,7 @@ def test_rounding_in_a_fine_grid_costs_a_derivative_few_steps(float32):
     np.testing.assert_allclose(along, -rate * np.exp(-0.02 * rate), rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_a_spectral_preconditioner_in_float32(float32):
     n = 2048
     squares, x = np.fft.rfftfreq(n, 1 / n) ** 2, 2 * np.pi * np.arange(n) / n

@@ -240,6 +240,7 @@ def test_ignored_switches_are_differentiated_piece_by_piece():
     assert_allclose(both(end, "r")(0.7), [0.49, 0.7], rtol=1e-5)
 
 
+@pytest.mark.sweep
 def test_a_fit_through_a_maximum():
     def solution(k):
         f = lambda y, t: -k * jnp.maximum(y, 0) / (0.05 + jnp.maximum(y, 0))
@@ -265,6 +266,7 @@ def test_a_fit_of_a_lag_through_interp():
 
 
 @pytest.mark.parametrize("mode", "rf")
+@pytest.mark.sweep
 def test_a_slope_that_is_infinite_at_the_start(mode):
     hill = lambda n: lambda y, t: (1 - y[0], y[0] ** n / (1 + y[0] ** n))
     end = lambda n: odeint(hill(n), (0.0, 0.0), [0, 2])[1][-1]

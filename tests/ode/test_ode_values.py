@@ -15,6 +15,7 @@ _wave = compiled(lambda ts: odeint(lambda y, t: (y[1], -y[0]), (0.0, 1.0), ts)[0
 
 
 @given(st.lists(st.integers(-40, 40), min_size=6, max_size=6), st.booleans())
+@pytest.mark.sweep
 def test_any_monotone_times(ticks, backwards):
     ts = np.array(sorted(ticks, reverse=backwards)) / 4
     assert_allclose(_wave(ts), np.sin(ts - ts[0]), atol=1e-7)

@@ -21,6 +21,7 @@ def test_standard_integrands_in_float32(float32, name):
 
 
 @pytest.mark.parametrize("modes", ["fr", "rf", "rrr"])
+@pytest.mark.sweep
 def test_a_singular_end_that_moves(modes):
     area = lambda p: quad(lambda t: jnp.sqrt(p - t) + 1 / jnp.sqrt(p - t), 0, p)
     expected = derivative(lambda p: 2 * p**1.5 / 3 + 2 * p**0.5, modes)(2.0)
@@ -93,6 +94,7 @@ def test_switches_without_end(float32):
     assert stairs == pytest.approx(1 / np.expm1(0.1), rel=1e-5)
 
 
+@pytest.mark.sweep
 def test_a_tail_that_underflows_before_it_fades_is_right_or_loud(float32):
     mean = compiled(jax.vmap(lambda b: quad(lambda x: x * b * x ** (-b - 1), 1, np.inf)))
     assert_allclose(mean(np.array([3, 1.1, 1, 0.9])), [1.5, 11, np.nan, np.nan], rtol=1e-3)
@@ -110,6 +112,7 @@ def test_in_itself_and_in_a_solve():
     assert_allclose(compiled(jax.value_and_grad(quantile))(0.5), [b, np.exp(b * b)], rtol=1e-7)
 
 
+@pytest.mark.sweep
 def test_failures_are_loud_or_can_be_masked():
     power = lambda p, **options: quad(lambda x: (1 - x) ** p, 0, 1, **options)
     with pytest.raises(ConvergenceError, match=r"(?s)test_quad.py.*near x = 1.*diverge"):

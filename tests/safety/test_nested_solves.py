@@ -106,6 +106,7 @@ def total(ad, k, Q):
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.sweep
 def test_leader_chain(depth, precision):
     assert cross_check(total, depth, 0.0, expected=LEADER_CHAIN[depth - 1])
 

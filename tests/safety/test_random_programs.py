@@ -44,5 +44,6 @@ def test_the_programs_expose_the_untagged_operator(seed):
     assert f(faulty, 0.7) != pytest.approx(f(reference, 0.7))
 
 
+@pytest.mark.sweep
 def test_a_few_programs_of_the_experiment():
     assert [judged(seed)[1] for seed in range(8)] == ["right"] * 8

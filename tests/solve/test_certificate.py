@@ -18,7 +18,6 @@ pytestmark = pytest.mark.usefixtures("float32")
 ONES = np.ones(3, np.float32)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("solver", "f", "start"),
     [
@@ -34,7 +33,6 @@ def test_a_slope_that_has_faded_to_rounding_is_no_solution(solver, f, start):
         solver(f, start)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("f", "start", "brisk"),
     [
@@ -84,6 +82,7 @@ def test_large_and_constrained_solves_need_it_too(options):
     assert_allclose(solve(isolated=False).sum(), 2, rtol=1e-5)
 
 
+@pytest.mark.sweep
 def test_the_message_names_the_least_determined_unknowns():
     t = np.linspace(0, 1, 9)
     misfit = lambda p: (p["gain"] + p["w"][1]) * t + p["w"][0] - np.sin(t)
@@ -91,6 +90,7 @@ def test_the_message_names_the_least_determined_unknowns():
         least_squares(misfit, {"gain": 1.0, "w": jnp.ones(2)})
 
 
+@pytest.mark.sweep
 def test_a_parabola_in_raw_years_names_its_conditioning():
     years = np.arange(2000.0, 2025)
     data = 0.05 * (years - 2010) ** 2 + np.sin(years)
@@ -105,7 +105,7 @@ def test_a_parabola_in_raw_years_names_its_conditioning():
 
 
 @pytest.mark.parametrize("width", [30, 200])
-@pytest.mark.every_case
+@pytest.mark.sweep
 def test_a_network_with_more_weights_than_data(width):
     x, rng = np.linspace(-1, 1, 10), np.random.default_rng(0)
     start = [rng.normal(size=width), rng.normal(size=width), rng.normal(size=width) / width**0.5, 0]

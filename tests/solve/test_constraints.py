@@ -84,6 +84,7 @@ def test_a_circle_from_its_centre_and_from_the_wrong_end_at_any_scale():
             np.testing.assert_allclose(top, (0.6, 0.8), rtol=1e-10)
 
 
+@pytest.mark.sweep
 def test_bounds_and_a_constraint_together():
     def onto_simplex(p):
         f = lambda x: jnp.sum((x - jnp.array([p * p, 0.5, -1])) ** 2)

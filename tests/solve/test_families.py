@@ -201,7 +201,6 @@ REDUNDANT = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("solver", "name", "x64"),
     [(least_squares, "product", False), (argmin, "ratio", False), (argmin, "product", True)],
@@ -250,6 +249,7 @@ def test_an_ill_conditioned_fit_with_a_large_misfit_is_no_family(float32, method
         assert_allclose(fit(a_, b_), np.linalg.lstsq(np.float64(a_), b_)[0], atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_a_cluster_that_may_turn_and_move(float32):
     pairs = np.triu_indices(4, 1)
     lengths = lambda p: jnp.linalg.norm(p[pairs[0]] - p[pairs[1]], axis=-1)
@@ -261,6 +261,7 @@ def test_a_cluster_that_may_turn_and_move(float32):
     assert_allclose(found, 1, rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_a_valley_that_fades_along_a_hyperbola_is_no_family(float32):
     rng = np.random.default_rng(0)
     f = lambda c, level: lambda v: c * (v[0] * v[1] - 1) ** 2 + v[0] ** 2 + level

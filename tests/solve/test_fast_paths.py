@@ -55,7 +55,6 @@ def test_a_large_batch_leaves_a_maximum():
 
 
 @pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.every_case
 def test_overshoots_and_warm_starts_end_as_without_the_fast_path(x64):
     def solve(p, x0, **options):
         return jax.value_and_grad(lambda p: root(lambda x: x**3 + x - p, x0, **options))(p)

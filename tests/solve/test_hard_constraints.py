@@ -19,6 +19,7 @@ def nearly_parallel(b, e):
 
 
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.sweep
 def test_nearly_parallel_constraints_are_right_or_loud(mode):
     e = 2.0 ** -np.arange(2, 17)
     slopes = np.asarray(jax.jit(jax.vmap(mode(nearly_parallel)))(3 + 2 * e, e)[:, 1])
@@ -26,6 +27,7 @@ def test_nearly_parallel_constraints_are_right_or_loud(mode):
     assert_allclose((slopes * e)[np.isfinite(slopes)], 1, rtol=8e-3)
 
 
+@pytest.mark.sweep
 def test_an_equation_without_a_price():
     e = 2.0 ** -np.arange(1, 8)
     x, slopes = jax.jvp(lambda b: jax.vmap(nearly_parallel)(b, e), (3 + e,), (e,))
@@ -33,6 +35,7 @@ def test_an_equation_without_a_price():
     assert_allclose(slopes[:5], np.tile([-0.5, 1, -0.5], (5, 1)), rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_prices_that_rounding_blurs_are_loud():
     def both(b, e):
         eq = lambda x: (x.sum() - 3, x[0] + (1 + e) * x[1] + x[2] - b)
@@ -46,6 +49,7 @@ def test_prices_that_rounding_blurs_are_loud():
         assert_allclose(found[np.isfinite(found)], exact, atol=0.02)
 
 
+@pytest.mark.sweep
 def test_an_ill_conditioned_constrained_minimum_is_accurate_or_loud():
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
 
@@ -148,6 +152,7 @@ def test_the_value_of_a_wide_lasso_is_not_taken_far_along_a_null_direction():
         assert cost(a, y) == pytest.approx(least.fun, rel=1e-3)
 
 
+@pytest.mark.sweep
 def test_a_nearly_parallel_constraint_is_not_taken_for_a_weak_one():
     with jax.enable_x64():
         assert not planted_constraints.tally("nearly parallel", "jacfwd", [1132])["false successes"]

@@ -12,6 +12,7 @@ from fdiff import ConvergenceError, NotDifferentiableError, Status, argmax, argm
 from tests.support import derivative
 
 
+@pytest.mark.sweep
 def test_hock_schittkowski_71():
     f = lambda x: x[0] * x[3] * x[:3].sum() + x[2]
     (value, x, m), info = min_value(
@@ -32,6 +33,7 @@ def test_hock_schittkowski_71():
     assert info.steps < 20
 
 
+@pytest.mark.sweep
 def test_hock_schittkowski_106(float32):
     def ineq(x):
         a, b, c, d, e, f, g, h = x
@@ -44,6 +46,7 @@ def test_hock_schittkowski_106(float32):
     assert_allclose(min_value(lambda x: x[:3].sum(), start, ineq=ineq, bounds=box), 7049.248, 1e-5)
 
 
+@pytest.mark.sweep
 def test_the_simplex_in_float32_with_a_component_near_its_bound(float32):
     v = 0.1 * np.random.default_rng(0).normal(size=(256, 20))
     shifts = (np.cumsum(-np.sort(-v), 1) - 1) / np.arange(1, 21)
@@ -57,6 +60,7 @@ def test_the_simplex_in_float32_with_a_component_near_its_bound(float32):
     assert_allclose([x[19], slope[19, least[19]]], [3.81e-5, 0.923077], rtol=3e-3)
 
 
+@pytest.mark.sweep
 def test_quadratic_programs_scaled_repeated_infeasible_and_unbounded(float32):
     rng, lanes = np.random.default_rng(1), 12
     roots, q = rng.normal(size=(lanes, 8, 8)), 3 * rng.normal(size=(lanes, 8))
@@ -93,6 +97,7 @@ def test_quadratic_programs_scaled_repeated_infeasible_and_unbounded(float32):
     assert max(opposed.steps.max(), endless.steps.max()) < 150
 
 
+@pytest.mark.sweep
 def test_shadow_prices_of_a_transport_problem_with_many_optima(float32):
     costs = 0.09 * jnp.array([[2.5, 1.7, 1.8], [2.5, 1.8, 1.4]])
 
@@ -114,6 +119,7 @@ def test_marginals_that_repeat_each_other():
     assert_allclose(gradient, np.array([[-1, 1], [1, -1]]) / 8, atol=1e-9)
 
 
+@pytest.mark.sweep
 def test_a_weak_constraint_or_a_tie_has_a_value_and_no_derivative():
     def capped(p, q):
         ineq = lambda x: jnp.array([x.sum() - q, x.sum() - 2])
@@ -224,6 +230,7 @@ def test_optimal_control(float32, steps, method, expected):
         assert "callback" not in both.trace(1.0).lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.sweep
 def test_tiny_unknowns_from_zero_and_one_that_nothing_holds(float32):
     def solve(unit):
         f, ineq = lambda x: ((x[:2] / unit - 1) ** 2).sum(), lambda x: x[:2].sum() / unit - 1

@@ -44,6 +44,7 @@ def test_at_most_two_percent_are_false_alarms(outcomes):
     assert len(alarms) <= 0.02 * tally(outcomes)["well-conditioned"], "\n".join(alarms)
 
 
+@pytest.mark.sweep
 def test_a_matrix_free_derivative_that_rounding_decides_is_refused():
     program = Program("quartic", "argmax", "newton-krylov", 12, "tf32", "forward")
     assert not any(outcome.false_success for outcome in run(program, [2004]))
@@ -54,7 +55,6 @@ def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     assert not any(outcome.false_success for outcome in run(program, [2035, 2043, 2069]))
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("program", "seeds"),
     [
@@ -67,6 +67,7 @@ def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     ],
     ids=["by an underflow", "by stale residuals", "by rounded entries"],
 )
+@pytest.mark.sweep
 def test_a_fading_slope_is_not_certified(program, seeds):
     assert not any(outcome.converged for outcome in run(program, seeds))
 
@@ -81,7 +82,6 @@ def test_a_hessian_that_overflows_ends_the_search():
     assert not any(outcome.false_success for outcome in run(program, [2041]))
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(
     ("program", "seed"),
     [
@@ -92,6 +92,7 @@ def test_a_hessian_that_overflows_ends_the_search():
         ),
     ],
 )
+@pytest.mark.sweep
 def test_a_large_misfit_does_not_bend_the_derivative(program, seed):
     assert not any(outcome.false_success for outcome in run(program, [seed]))
 

@@ -12,7 +12,6 @@ pytestmark = pytest.mark.usefixtures("float32")
 FORMS = {"scalar": ((), None), "dense": (3, None), "matrix-free": (3, "newton-krylov")}
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize(("shape", "method"), FORMS.values(), ids=FORMS)
 def test_only_a_true_minimum_gives_a_value(shape, method):
     @jax.jit
@@ -44,7 +43,6 @@ def test_a_ring_of_minima_has_a_value_and_a_gradient():
     assert_allclose(jax.vmap(jax.value_and_grad(least))(p), [-(p**2) / 4, -p / 2], rtol=1e-4)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("method", [None, "newton-krylov"])
 def test_a_narrow_well_whose_tail_has_underflowed_is_no_family(method):
     @jax.jit
@@ -56,7 +54,6 @@ def test_a_narrow_well_whose_tail_has_underflowed_is_no_family(method):
     assert least(1.0) == pytest.approx(0, abs=1e-9)
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("method", [None, "newton-krylov"])
 def test_a_flat_minimum_has_no_slope_where_a_family_has_one(method):
     @jax.jit

@@ -50,6 +50,7 @@ def test_projections_on_a_simplex_in_mixed_units(only_the_short_way):
     assert_allclose(slopes, free * (np.eye(6) - 1 / (exact > 0).sum(1)[:, None, None]), atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_the_lanes_that_it_cannot_solve_get_the_general_method():
     def solve(p):
         bend, gap, tilt = p
@@ -66,6 +67,7 @@ def test_the_lanes_that_it_cannot_solve_get_the_general_method():
     assert status.tolist() == expected * (LANES // 5)
 
 
+@pytest.mark.sweep
 def test_nearly_parallel_and_weak_constraints_are_right_or_loud():
     def solve(b, e):
         eq = lambda x: (x.sum() - 3, x[0] + (1 + e) * x[1] + x[2] - b)

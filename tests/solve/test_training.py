@@ -127,6 +127,7 @@ def test_a_batch_in_one_array_converges_as_its_members_do(solver):
     assert counts[0] < counts[1] / 4
 
 
+@pytest.mark.sweep
 def test_the_hypergradient_of_a_network_in_float32():
     digits = load_digits()
     pixels, labels = np.float32(digits.data[:400] / 16), digits.target[:400]

@@ -68,7 +68,6 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_it_is_the_trace_of_the_hessian(name):
     f = FUNCTIONS[name]
@@ -91,7 +90,6 @@ GUARDED = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", GUARDED)
 def test_a_root_that_where_guards(name):
     f, exact = GUARDED[name]

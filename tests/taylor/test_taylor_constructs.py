@@ -111,7 +111,6 @@ OF_A_MATRIX = {
 }
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", OF_A_MATRIX)
 def test_the_series_of_a_matrix_function_has_derivatives(name):
     f, closed = OF_A_MATRIX[name]

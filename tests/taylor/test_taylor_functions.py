@@ -68,7 +68,6 @@ def test_elementary_functions(order):
         assert_close(column, exact(lambda x, f=f: f(inner(x)), order, 0.5))
 
 
-@pytest.mark.every_case
 @both_forms
 def test_polynomials_of_low_degree_meet_every_kind_of_rule(order):
     def f(x, xp):
@@ -107,6 +106,7 @@ def test_complex_values():
 
 
 @both_forms
+@pytest.mark.sweep
 def test_linear_algebra(order):
     a, b = np.array([[3.0, 1.0], [1.0, 4.0]]), np.array([[1.0, 0.5], [0.5, -1.0]])
 

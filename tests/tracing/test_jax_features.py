@@ -146,6 +146,7 @@ with jax.enable_x64():
 
 
 @pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3"])
+@pytest.mark.sweep
 def test_announced_defaults(flag):
     if flag not in jax.config.values:
         pytest.skip("this release does not have it")

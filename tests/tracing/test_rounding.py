@@ -33,7 +33,6 @@ def assert_covers(f, exact):
     assert true < typical_error(f, jnp.asarray(points[0])) < 20 * true
 
 
-@pytest.mark.every_case
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_draws_are_about_as_large_as_the_error(float32, name):
     assert_covers(lambda x: PROGRAMS[name](jnp, x), lambda x: PROGRAMS[name](np, x))

@@ -65,8 +65,8 @@ _COARSE_TIME = (
     "pulse passes, within a hundred times that, use float64 (jax_enable_x64)."
 )
 _UNDERFLOW = (
-    "the solution depends on values that had underflowed (below {least:.0e}) and have grown "
-    "large since.\nUse float64 (jax_enable_x64), or integrate the logarithm of such a value."
+    "the solution depends on values that have underflowed (below {least:.0e}).\nUse float64 "
+    "(jax_enable_x64), or integrate the logarithm of such a value."
 )
 _KRYLOV = "\nThe linear solves are matrix-free, and may be what holds it back: see precondition."
 _RANK = " A change of mass that raises its rank has no derivative."
@@ -109,7 +109,7 @@ def explained(
         return NotDifferentiableError(f"{where}: {_GRAZE.format(t=t)}")
     status = Status(int(report.status))
     underflowed = _UNDERFLOW.format(least=underflow(report.t.dtype))
-    if report.gauge and report.gauge.surprises.flushes:
+    if report.gauge and report.gauge.surprises.tests:
         return ConvergenceError(f"{where}: by {t} {underflowed}", status)
     if status == Status.NON_FINITE and (inner := _inner_failure(problem, settings, report)):
         return ConvergenceError(f"{where}: f failed near {t}.\n{inner}", Status.INNER_FAILED)

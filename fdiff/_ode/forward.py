@@ -48,7 +48,7 @@ def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
         start = first._replace(gauge=gauge, status=jnp.where(live, first.status, Status.STALLED))
         ys, report, tally = _integrate(march, start, problem.atol, march.settings.max_steps)
         going, following = _revised(problem, gauge, report, tally)
-        found = choose(gauge.surprises.flushes, _confirmed(problem, *kept, ys), (ys, report))
+        found = choose(gauge.surprises.tests, _confirmed(problem, *kept, ys), (ys, report))
         return (count + 1, going, following), choose(live, found, kept)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
@@ -60,7 +60,7 @@ def _revised(problem: Problem, gauge: Gauge, report: Report, tally: Tally) -> tu
     """Whether another pass must follow the one that began with `gauge`, and the gauge for it."""
     seen, lowest = report.gauge, nothing(problem.atol)
     assert seen is not None
-    _, revived, seeded, flushed = seen.surprises
+    _, revived, seeded, tested = seen.surprises
     allowed = _SLACK * problem.rtol * seen.peak + seen.noise
     lower = lowered(problem.atol, SHARE * problem.rtol * seen.peak)
     floor = jnp.where(gauge.guessed, seen.floor, gauge.floor)
@@ -70,24 +70,27 @@ def _revised(problem: Problem, gauge: Gauge, report: Report, tally: Tally) -> tu
     finer = coarse | unseen | revived & (gauge.depth > 0)
     # In float64 the lowest floor is far above underflow, so a seed has its digits there.
     underflowed = revived | seeded & (lowest.dtype != jnp.float64)
-    flushes = ~finer & underflowed & (report.status == Status.CONVERGED)
+    underflowed |= seen.has_underflowed(report.y, problem.rtol)
+    tests = ~finer & underflowed & (report.status == Status.CONVERGED)
     following = gauge._replace(
         floor=jnp.minimum(floor, jnp.where(seeds, lowest, lower)),
         guessed=gauge.guessed & (~coarse | unseen),
         depth=gauge.depth * ~revived,
-        surprises=gauge.surprises._replace(flushes=flushes),
+        surprises=gauge.surprises._replace(tests=tests),
     )
-    return (finer | flushes) & ~flushed & (report.status != Status.MAX_STEPS), following
+    return (finer | tests) & ~tested & (report.status != Status.MAX_STEPS), following
 
 
-def _confirmed(problem: Problem, ys: Array, report: Report, flushed: Array) -> tuple[Array, Report]:
-    """The solution `ys`, failed from the first time at which the `flushed` one departs from it."""
+def _confirmed(
+    problem: Problem, ys: Array, report: Report, disturbed: Array
+) -> tuple[Array, Report]:
+    """The solution `ys`, failed from the first time at which the `disturbed` one departs."""
     assert report.gauge is not None
     # Two runs with different steps differ by their global errors, which are far above `rtol`.
     allowed = problem.rtol**0.5 * report.gauge.peak + report.gauge.noise + problem.atol
-    agree = jnp.abs(flushed - ys) <= allowed
+    agree = jnp.abs(disturbed - ys) <= allowed
     first = jnp.where(agree.all(1), len(ys), jnp.arange(len(ys))).min()
-    lost = report.gauge._replace(surprises=report.gauge.surprises._replace(flushes=np.True_))
+    lost = report.gauge._replace(surprises=report.gauge.surprises._replace(tests=np.True_))
     failure = report._replace(
         status=jnp.int32(Status.STALLED), t=read(problem.ts, first), gauge=lost
     )

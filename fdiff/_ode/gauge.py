@@ -5,8 +5,8 @@ a small value keeps its digits. It is never below the element's rounding error. 
 steps, and are checked afterwards: that the other elements will drive one that starts at zero above
 its *floor* (its initial `atol`), and that one which has decayed to nothing will not return.
 
-Values that underflow cannot be followed at all. If one grows large again, a further run sets such
-values to zero sooner, and the result is accepted only if that changes nothing.
+Values that underflow cannot be followed at all. So a further run disturbs such values, and the
+result is accepted only if that changes nothing.
 """
 
 from typing import Any, NamedTuple
@@ -69,13 +69,13 @@ class Surprises(NamedTuple):
 
     An element has `sunk` once its tolerance would be below the gauge's `depth` times its peak, and
     `revived` says that one has grown back. `seeded` says that one has risen from below its floor by
-    its own growth. A run that `flushes` sets values to zero sooner than the hardware does.
+    its own growth. `tests` says that this run tests for underflow.
     """
 
     sunk: Array
     revived: Array
     seeded: Array
-    flushes: Array
+    tests: Array
 
 
 class Gauge(NamedTuple):
@@ -124,7 +124,7 @@ class Gauge(NamedTuple):
         sunk = seen.sunk | accepted & (size < bottom) & (arc.y1 != 0) & (self.noise < bottom)
         revived = seen.revived | accepted & (sunk & (SHARE * size > bottom)).any()
         seeded = seen.seeded | accepted & self._is_seed(arc, start, rtol).any()
-        return self._replace(surprises=Surprises(sunk, revived, seeded, seen.flushes))
+        return self._replace(surprises=Surprises(sunk, revived, seeded, seen.tests))
 
     def _is_seed(self, arc: Arc, start: Array, rtol: Array) -> Array:
         """Whether this step lifts an element clear of its floor by exponential growth.
@@ -140,15 +140,18 @@ class Gauge(NamedTuple):
 
     @property
     def _least(self) -> Array:
-        """The size at which an element that has decayed is held."""
+        """The size below which an element that has decayed has underflowed."""
         return jnp.minimum(underflow(self.peak.dtype), jnp.finfo(self.peak.dtype).eps * self.peak)
 
-    def held(self, y: Array, before: Array) -> Array:
-        """`y` after a step from `before`. A decay stops short of zero, so that a return is seen."""
-        sunk, _, _, flushes = self.surprises
-        least = jnp.where(sunk, self._least, _FLUSHED * jnp.finfo(y.dtype).tiny * flushes)
-        lifted = jnp.where(flushes | (before == 0), y * ~flushes, jnp.sign(before) * least)
-        return jnp.where(jnp.abs(y) < least, lifted, y)
+    def has_underflowed(self, y: Array, rtol: Array) -> Array:
+        return (self.surprises.sunk & (_DECAYED * rtol * jnp.abs(y) < self._least)).any()
+
+    def disturbed(self, y: Array, before: Array) -> Array:
+        """`y` after a step from `before`. A run that tests for underflow holds a decayed value
+        short of zero, and sets a rising one to zero sooner than the hardware does."""
+        sunk, _, _, tests = self.surprises
+        least = jnp.where(sunk, self._least, _FLUSHED * jnp.finfo(y.dtype).tiny)
+        return jnp.where(tests & (jnp.abs(y) < least), sunk * jnp.sign(before) * least, y)
 
 
 class _Elementary(Shaking):

@@ -205,7 +205,7 @@ class March:
         gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen)
         if gauge and gauge.surprises:
             gauge = gauge.watched(arc._replace(y1=y), accepted, problem.ts[0], problem.rtol)
-            y = gauge.held(y, at.y)
+            y = gauge.disturbed(y, at.y)
         gauge = gauge and gauge.after(y[: system.width])
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)

@@ -178,13 +178,16 @@ def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
     at = at._replace(h=h, course=at.course._replace(longest=h, outset=at.t))
 
     def step(state: _Progress, _: None, live: Array) -> tuple[_Progress, None]:
-        at, segment, last, lost, singular = _next(search, march, code, state, live)
+        at, segment, last, lost, singular, tied = _next(search, march, code, state, live)
         ends, total = segment.ends, state.outcome
         # A segment between coinciding switches is skipped only if the integrand is singular there.
         narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
         live &= ~(narrow & singular & ((state.number > 0) | ~last)) & ~lost
         within = lambda f: f and stage(lambda u, side: f(u, (side, segment)), ends[0], zero)
         parts: Any = {name: within(getattr(task, name)) for name in ("sample", "spot", "decide")}
+        # Where a level only rounds to its bound, the integrand is noise, and meets no tolerance.
+        sliver = tied & (jnp.abs(ends[1] - ends[0]) <= eps**0.5 * jnp.abs(ends[0]))
+        parts["atol"] = jnp.where(sliver & ~singular, jnp.inf, task.atol)
         part = integrate(replace(task, **parts, live=live, empty=task.empty & (ends[0] == ends[1])))
         faded = endless & (state.recent <= eps * abs(total.value)).all() & total.value.any()
         status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
@@ -217,9 +220,9 @@ def _concluded(task: Task, end: _Progress) -> Outcome:
 
 def _next(
     search: Search, march: March, code: Frozen, state: _Progress, live: Array
-) -> tuple[Cursor, Segment, Array, Array, Array]:
-    """The new cursor, the next segment, and three facts: whether that is the last, whether the
-    search failed, and whether the integrand is singular at an end of it."""
+) -> tuple[Cursor, Segment, Array, Array, Array, Array]:
+    """The new cursor, the next segment, and four facts: whether that is the last, whether the
+    search failed, whether the integrand is singular at an end, and whether a level is tied."""
 
     def step(carry: tuple) -> tuple[Cursor, Array]:
         at, stride, _, _ = march.advance(carry[0], search.problem.atol, _SEARCH.max_steps)
@@ -252,7 +255,8 @@ def _next(
     # Where there is no switch, a level may have no derivative either.
     new = Segment(edge._replace(x=jnp.where(is_switch, x, inner)), end)
     segment = jax.tree.map(lambda old, x: jnp.stack([old[1], x]), state.segment, new)
-    return at, segment, last, lost, ~jnp.isfinite(branches[:2]).all()
+    tied = is_switch & (seen.lower == seen.upper)
+    return at, segment, last, lost, ~jnp.isfinite(branches[:2]).all(), tied
 
 
 def _with_slope(code: Frozen, x: Array, cells: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from fdiff._device.lanes import choose
+from fdiff._device.lanes import choose, constant_unless
 from fdiff._errors import Status
 from fdiff._jaxpr import checks, precision
 from fdiff._linalg.matrix_free import MatrixFree
@@ -217,7 +217,9 @@ def solved(name: str, f: Callable, x0: PyTree, eq: Callable | None, options: Any
         else:
             found = solve(problem, start, tools)
         checks.show(Problem.values, posed, found.z)
-        x = layout.unpack(problem.answer(found.z, found.side))
+        masks = full_output and problem.prox is not None  # A `prox` has parameters of its own.
+        mapping = constant_unless(found.converged, problem) if masks else problem
+        x = layout.unpack(mapping.answer(found.z, found.side))
         prices = [multipliers_of(solve, layout, problem, found)] if get("multipliers") else []
 
     parts = [first if name in VALUES else x, *([f(x)[1]] if get("has_aux") else []), *prices]

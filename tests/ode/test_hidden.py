@@ -263,3 +263,18 @@ def test_a_value_that_is_driven_out_of_underflow_is_kept(float32):
     rate = lambda y, t: (-y[0] + (t % 200 < 1), jax.nn.sigmoid(10 * (t - 20)))
     found = [y[-1] for y in odeint(rate, (0.0, 0.0), [0, 402])]
     assert_allclose(found, [(1 - np.exp(-1)) * np.exp(-1), 382], rtol=1e-4)
+
+
+def test_a_value_that_matters_while_it_has_underflowed_is_refused(float32):
+    def above(least):
+        return odeint(lambda y, t: (-y[0], 1.0 * (y[0] > least)), (1.0, 0.0), [0, 120])[1][-1]
+
+    found = compiled(jax.vmap(above))(np.float32([1e-20, 1e-28, 1e-33]))
+    assert_allclose(found, [20 * np.log(10), 28 * np.log(10), np.nan], rtol=1e-3)
+
+
+def test_a_hinge_whose_level_rounds_to_zero_has_derivatives(float32):
+    area = lambda p: quad(lambda x: jnp.maximum(jnp.sin(x) - p, 0), 0, 3)
+    p = np.linspace(0.5, 0.999, 100).astype(np.float32)
+    slopes = compiled(lambda p: jax.lax.map(derivative(area, "f"), p))(p)
+    assert_allclose(slopes, 2 * np.arcsin(np.float64(p)) - np.pi, rtol=1e-4)

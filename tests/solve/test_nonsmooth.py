@@ -107,3 +107,14 @@ def test_small_unknowns_from_zero_and_from_one():
 def test_an_equation_that_only_underflows_has_no_solution():
     with jax.enable_x64(False), pytest.raises(fdiff.ConvergenceError):
         complementarity(lambda x: -jnp.exp(-x), 1.0)
+
+
+def test_a_failed_proximal_solve_has_a_zero_derivative():
+    def total(penalty):
+        shrink = lambda w, step: jnp.sign(w) * jnp.maximum(abs(w) - penalty * step, 0)
+        f = lambda w: (jnp.array([1.0, 30]) * (w - 3) ** 2).sum()
+        w, info = fdiff.argmin(f, jnp.ones(2), prox=shrink, max_steps=2, full_output=True)
+        return w.sum(), info.converged
+
+    slope, converged = jax.jit(jax.grad(total, has_aux=True))(0.1)
+    assert not converged and slope == 0

@@ -204,8 +204,9 @@ class March:
         status = first_of(*failures, arrived, *stopped(excess, stuck, spent))
         gauge = at.gauge and self._gauged(at, mode, arc.t1 - arc.t0, equation, step, seen)
         if gauge and gauge.surprises:
-            gauge = gauge.watched(arc._replace(y1=y), accepted, problem.ts[0], problem.rtol)
-            y = gauge.disturbed(y, at.y)
+            made = arc._replace(y1=y).head(system.width)
+            gauge = gauge.watched(made, accepted, problem.ts[0], problem.rtol)
+            y = overlaid(y, gauge.disturbed(made.y1, made.y0))
         gauge = gauge and gauge.after(y[: system.width])
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)

@@ -48,7 +48,7 @@ def _until_gauged(march: March, like: tuple) -> tuple[Array, Report]:
         start = first._replace(gauge=gauge, status=jnp.where(live, first.status, Status.STALLED))
         ys, report, tally = _integrate(march, start, problem.atol, march.settings.max_steps)
         going, following = _revised(problem, gauge, report, tally)
-        found = choose(gauge.surprises.tests, _confirmed(problem, *kept, ys), (ys, report))
+        found = choose(gauge.surprises.tests, _confirmed(problem, kept, ys), (ys, report))
         return (count + 1, going, following), choose(live, found, kept)
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
@@ -81,10 +81,9 @@ def _revised(problem: Problem, gauge: Gauge, report: Report, tally: Tally) -> tu
     return (finer | tests) & ~tested & (report.status != Status.MAX_STEPS), following
 
 
-def _confirmed(
-    problem: Problem, ys: Array, report: Report, disturbed: Array
-) -> tuple[Array, Report]:
-    """The solution `ys`, failed from the first time at which the `disturbed` one departs."""
+def _confirmed(problem: Problem, found: tuple, disturbed: Array) -> tuple[Array, Report]:
+    """The solution that was `found`, failed from the time at which the `disturbed` one departs."""
+    ys, report = found
     assert report.gauge is not None
     # Two runs with different steps differ by their global errors, which are far above `rtol`.
     allowed = problem.rtol**0.5 * report.gauge.peak + report.gauge.noise + problem.atol

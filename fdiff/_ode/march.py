@@ -211,24 +211,28 @@ class March:
         counts = at.accepted + accepted, at.steps + 1
         after = Cursor(t, y, slope, h, at.mode, output, *counts, status, course, gauge)
         if course and found:
-            error = jnp.where(accepted, jnp.abs(step.error[: course.error.size]), 0)
-            fading = _fading(arc, error.size)
-            if problem.algebraic is not None:  # An algebraic variable keeps no earlier error.
-                fading = jnp.where(problem.algebraic, 0, fading)
-            fading = jnp.where(accepted, fading, 1)
-            course = course._replace(
-                slack=jnp.where(accepted, found.survey.slack, course.slack),
-                thawed=~accepted & (course.thawed | jnp.isinf(excess)),
-                longest=jnp.maximum(course.longest, t - at.t),
-                error=jnp.maximum(course.error * fading, error),
-            )
-            after = after._replace(course=course)
+            after = after._replace(course=self._updated(after, arc, step, found, excess, accepted))
             after, stride = self._crossed(at, after, stride, found, atol, accepted)
         if self.watch:
             reach = found.before.theta if found else jnp.ones_like(h)
             torn = is_torn(self.watch, system, arc, at.mode, reach, accepted)
             after = after._replace(status=jnp.where(torn, MOVING_JUMP, after.status))
         return after, stride, accepted, step.error
+
+    def _updated(
+        self, after: Cursor, arc: Arc, step: Step, found: Found, excess: Array, accepted: Array
+    ) -> Course:
+        course, algebraic = after.course, self.problem.algebraic
+        assert course is not None
+        error, fading = jnp.abs(step.error[: course.error.size]), _fading(arc, course.error.size)
+        if algebraic is not None:  # An algebraic variable keeps no earlier error.
+            fading = jnp.where(algebraic, 0, fading)
+        return course._replace(
+            slack=jnp.where(accepted, found.survey.slack, course.slack),
+            thawed=~accepted & (course.thawed | jnp.isinf(excess)),
+            longest=jnp.maximum(course.longest, after.t - arc.t0),
+            error=jnp.where(accepted, jnp.maximum(course.error * fading, error), course.error),
+        )
 
     def _cut(
         self, at: Cursor, stride: Stride, equation: Equation, step: Step, excess: Array

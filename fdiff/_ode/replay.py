@@ -96,8 +96,7 @@ def backwards(
     stack = write(buffer(depth, rows), 0, rows, needed)
     unknown = jnp.int32(limit + 1), jnp.full((), jnp.inf, y.dtype)
     carry = needed.astype(jnp.int32) - 1, unknown, first, Tally.of(y), state
-    carry, _ = repeat(lambda c: c[0] >= 0, leg, carry, (stack, buffer(length, flat)))
-    _, _, at, tally, state = carry
+    *_, at, tally, state = repeat(lambda c: c[0] >= 0, leg, carry, (stack, buffer(length, flat)))[0]
     at = at._replace(status=jnp.where(at.running, Status.CONVERGED.value, at.status))
     return state, at.report(jnp.zeros((), y.dtype)), tally
 
@@ -110,7 +109,7 @@ def _rows(at: Cursor) -> tuple[list[Array], Callable[[list[Array]], Cursor]]:
 
     def restored(rows: list[Array]) -> Cursor:
         parts = {kind: iter(inverse(row)) for kind, inverse, row in zip(kinds, inverses, rows)}
-        return tree.unflatten([next(parts[x.dtype]) for x in leaves])
+        return jax.tree.unflatten(tree, [next(parts[x.dtype]) for x in leaves])
 
     return list(rows), restored
 

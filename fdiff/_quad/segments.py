@@ -255,7 +255,7 @@ def _next(
     # Where there is no switch, a level may have no derivative either.
     new = Segment(edge._replace(x=jnp.where(is_switch, x, inner)), end)
     segment = jax.tree.map(lambda old, x: jnp.stack([old[1], x]), state.segment, new)
-    tied = is_switch & (seen.lower == seen.upper)
+    tied = is_switch & (seen.lower == seen.upper) & (speed.level != 0)
     return at, segment, last, lost, ~jnp.isfinite(branches[:2]).all(), tied
 
 

@@ -51,7 +51,9 @@ def _snapped(a: Array, found: Spectrum) -> Spectrum:
     terms = (abs(q) ** 2 * times((abs(a) / size) ** 2, abs(q) ** 2)).sum(0) ** 0.5 * size
     miss = abs((q.conj() * times(a, q)).sum(0).real - x)
     doubt = 2 * miss + _ROUNDINGS * jnp.finfo(x.dtype).eps * terms
-    short = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, _DIGITS - 1)
+    # Not `reduce_precision`, which would tell a solver that the function has only so many digits.
+    fraction, power = jnp.frexp(x)
+    short = jnp.ldexp(jnp.round(fraction * 2**_DIGITS), power - _DIGITS)
     x = jnp.where(abs(x) <= doubt, 0, jnp.where(abs(x - short) <= doubt, short, x))
     # Neighbours may have changed places.
     return Spectrum(x[order := jnp.argsort(x)], q[:, order])

@@ -69,8 +69,8 @@ def _outcomes(eqn: JaxprEqn) -> Callable | None:
         return lambda xs, outs: [xs[0].imag < 0]
     if is_construct(eqn, tuple(OFFERED)):
         call = eqn.params["call"]
-        offered = lambda outs: OFFERED[type(call.construct)](call.out_tree.unflatten(outs))
-        return lambda xs, outs: jax.tree.leaves(offered(outs))
+        offered = next(rule for kind, rule in OFFERED.items() if isinstance(call.construct, kind))
+        return lambda xs, outs: jax.tree.leaves(offered(call.out_tree.unflatten(outs)))
     if name not in _OUTCOMES and len(eqn.outvars) == 1 and not is_inexact(eqn.outvars[0].aval):
         return lambda xs, outs: outs
     return _OUTCOMES.get(name)

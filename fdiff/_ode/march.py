@@ -131,6 +131,10 @@ class March:
         t, y, zero = ts[0], problem.y0, jnp.int32(0)
         mode = system.natural(problem.piece_after(t))
         slope = system.slope(y, t, mode)
+        if system.algebraic is not None and system is not system.base:
+            # A tangent that stands for rounding errors need not meet the algebraic equations.
+            misses = overlaid(jnp.where(system.algebraic, slope, 0), 0 * problem.atol)
+            y += system.divided(y, t, mode, problem.parameters, misses)
         in_order = (ts[1:] >= ts[:-1]).all() & ~jnp.isnan(problem.jumps).any()
         refusal = zero if problem.refusal is None else problem.refusal
         status = first_of(

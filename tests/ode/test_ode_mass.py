@@ -200,3 +200,8 @@ def test_a_kink_in_an_algebraic_variable_in_float32(float32, off):
 
     found = compiled(jax.value_and_grad(charge))(float(off))
     np.testing.assert_allclose(found, [6 - 6 / off, 6 / off**2], rtol=1e-4)
+
+
+def test_a_parameter_is_found_from_an_algebraic_variable():
+    miss = lambda a: decay(a)[1][-1] - float(_decay(0.7, 1))
+    assert compiled(lambda start: fdiff.root(miss, start))(0.5) == pytest.approx(0.7, rel=1e-6)

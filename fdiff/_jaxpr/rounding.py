@@ -66,9 +66,15 @@ def _shake_jvp(operands: tuple, tangents: tuple, *, rule: Callable) -> tuple[Arr
 ad.primitive_jvps[shake_p] = _shake_jvp
 
 
-def pools(count: int, dtype: Any) -> np.ndarray:
-    """The tangents of `shaken`'s pool for so many draws."""
-    return np.tile(scattered(np.empty((count, POOL), dtype)), 2)
+def pools(count: int, dtype: Any, smooth: int = 0) -> np.ndarray:
+    """The tangents of `shaken`'s pool for so many draws.
+
+    A pool's second half serves the errors that constructs estimate for their own results. Those
+    change erratically from point to point, so the first `smooth` draws leave them to the others.
+    """
+    draws = np.tile(scattered(np.empty((count, POOL), dtype)), 2)
+    shares = (np.arange(count) >= smooth) * (count / (count - smooth))
+    return np.hstack([draws, draws * shares[:, None].astype(dtype)])
 
 
 def shaken(f: Closure, pool: Array, *args: PyTree) -> PyTree:
@@ -84,6 +90,11 @@ def half_ulps(count: float, y: Array) -> Array:
     # Only a conversion to float16 keeps subnormal numbers.
     least = limits.smallest_subnormal if y.dtype == jnp.float16 else _TINY * limits.tiny
     return lax.abs(y) * (count * float(limits.eps) / 2) + float(least)
+
+
+def estimated(y: Array, error: Array) -> Array:
+    """The size of an error that a construct has estimated."""
+    return error
 
 
 def error_of(eqn: JaxprEqn, y: Array, *operands: Array) -> Array:
@@ -169,7 +180,7 @@ class Shaking(Walker):
             (y, _, turn, *operands), (dy, pool, *_) = primals, tangents
             if type(dy) is ad.Zero and spares_data:
                 return dy
-            sizes = size(y, *operands)
+            sizes, pool = size(y, *operands), pool[2 * POOL :] if size is estimated else pool
             real, *imaginary = (
                 _random(pool, sizes, offset, turn if looping else None) * sizes
                 for offset in offsets
@@ -195,7 +206,7 @@ class Shaking(Walker):
         known = call.construct.uncertainty(call.out_tree.unflatten(outs))
         errors = [None] * len(outs) if known is None else call.out_tree.flatten_up_to(known)
         return [
-            self.shake(y, partial(half_ulps, 2)) if e is None else self.shake(y, lambda y, e: e, e)
+            self.shake(y, partial(half_ulps, 2)) if e is None else self.shake(y, estimated, e)
             for y, e in zip(outs, errors)
         ]
 

@@ -15,10 +15,14 @@ from fdiff._tracing.closures import Closure
 
 
 def sampler(problem: Problem, f: Closure, draws: int) -> Callable[[Array, Array], Array]:
-    """`(z, tangents) ->` rows: `f(z)`, its Jacobian times each tangent, and draws of its error."""
+    """`(z, tangents) ->` rows: `f(z)`, its Jacobian times each tangent, and draws of its error.
+
+    The first draws, one for each tangent, are smooth in `z`.
+    """
 
     def sample(z: Array, tangents: Array) -> Array:
-        noises = np.pad(pools(draws, z.dtype), ((len(tangents), 0), (0, 0)))
+        smooth = min(len(tangents), draws - 1)
+        noises = np.pad(pools(draws, z.dtype, smooth), ((len(tangents), 0), (0, 0)))
         r, rows = sampled(problem, f, z, jnp.pad(tangents, ((0, draws), (0, 0))), noises)
         return jnp.concatenate([r[None], rows])
 

@@ -66,6 +66,15 @@ class _Rules(NamedTuple):
         eps = self.tolerance.eps
         return 2 * eps * lax.abs(x) + _least(x0) * eps**0.5
 
+    def clearance(self, at: Point) -> Array:
+        """The least change in the residual between a point and its probe.
+
+        An inner construct's estimate of its error is erratic. Its change must not pass for an error
+        of the slope, so in a nest the probe is further away.
+        """
+        nested = self.effort == NESTED
+        return REACH * (lax.abs(at.r) + at.noise / (self.tolerance.derivative if nested else 1))
+
     def usable(self, slope: Array) -> Array:
         """The slope's magnitude, or a non-positive number if the Newton step is unusable."""
         return slope if self.minimise else lax.abs(slope)
@@ -122,7 +131,7 @@ def _trial(rules: _Rules, box: Box, x0: Array, s: _State) -> Array:
     bisect = (towards > 0) & (lax.abs(step) > _INSIDE * towards) | (towards < 0) & crossed
     step = lax.select(bisect & ~(crossed & s.has(_SHRINKS)), gap / 2, step)
     width = _width(rules, x0, at)
-    step = lax.select_n(s.phase, step, _behind(box, at), -width, width)
+    step = lax.select_n(s.phase, step, _behind(rules, box, at), -width, width)
     trial = _clip(box, at.x + step)
     if scouting := _scouting(rules, box, s):
         trial = jnp.where(scouting[0], scouting[1], trial)
@@ -138,10 +147,10 @@ def _scouting(rules: _Rules, box: Box, s: _State) -> tuple | None:
     return early & lax.is_finite(end) & ~s.has(_CROSSED), end
 
 
-def _behind(box: Box, at: Point) -> Array:
+def _behind(rules: _Rules, box: Box, at: Point) -> Array:
     """The offset to the probe. It points away from the root, because on the far side of a multiple
     root the slope could be the same again."""
-    offset = REACH * lax.select(at.r < 0, at.r - at.noise, at.r + at.noise) / at.slope
+    offset = rules.clearance(at) / lax.select(at.r < 0, -at.slope, at.slope)
     offset = lax.select(lax.is_finite(offset), offset, lax.full_like(offset, 0))
     return offset if box.absent else jnp.where(_clip(box, at.x + offset) == at.x, -offset, offset)
 
@@ -194,7 +203,7 @@ def _searched(rules: _Rules, box: Box, x0: Array, most: Array, s: _State, new: P
     arrived = (size <= at.noise + grain * lax.abs(slope)) & ((slope >= 0) | (not rules.roams))
     arrived |= steady & (size <= enough * slope)
     # The other point can serve as the probe if it is far enough and the residual fits the slopes.
-    telling = REACH * (size + at.noise) <= 2 * lax.abs(span) * slope
+    telling = rules.clearance(at) <= 2 * lax.abs(span) * slope
     telling &= lax.abs(new.r - old.r - span * (new.slope + old.slope) / 2) <= enough * slope
     gap = lax.select(walled, span, s.wall - at.x)
     ended = arrived | (lax.abs(gap) <= 2 * grain) | (s.steps + 1 >= most)
@@ -357,7 +366,7 @@ def _hasty(job: Job) -> Solution:
     x, steps = _plain(job)
     evaluate = _evaluator(job, HASTY.draws)
     at = evaluate(x)
-    verdict = _certify(rules, x0, at, evaluate(x + _behind(Box(), at)))
+    verdict = _certify(rules, x0, at, evaluate(x + _behind(rules, Box(), at)))
     # A longer last step is within the tolerance, but short of the whole search's accuracy.
     yes = verdict.regular & (lax.abs(verdict.x - x) <= job.tolerance.aim(x, lax.abs(x0)))
     status = jnp.int32(Status.CONVERGED)

@@ -25,6 +25,7 @@ from fdiff._jaxpr.rounding import (
     SUMS,
     Shaking,
     error_of,
+    estimated,
     half_ulps,
     is_exact,
     length,
@@ -142,7 +143,7 @@ class _Inside(Shaking, Rewriter):
 
         operands, results = lax.stop_gradient((values, outs))
         errors = call.per_lane(allowed, operands, outs=(results,))
-        outs = [y if e is None else self.shake(y, lambda y, e: e, e) for y, e in zip(outs, errors)]
+        outs = [y if e is None else self.shake(y, estimated, e) for y, e in zip(outs, errors)]
         return self.uncertain(call, outs)
 
 

@@ -3,7 +3,10 @@
 import math
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import fdiff
 from fdiff import reference
@@ -114,3 +117,32 @@ def test_leader_chain(depth, precision):
 @pytest.mark.parametrize("depth", [3, 4])
 def test_deep_leader_chain_on_the_reference(depth):
     assert total(reference, depth, 0) == pytest.approx(LEADER_CHAIN[depth - 1], rel=1e-13)
+
+
+def _sinh(x):
+    return fdiff.root(lambda z: jnp.arcsinh(z) - x, jnp.ones_like(x))
+
+
+def _solved_sinh(x):
+    mixing = jnp.array([[1, 0.9], [0.9, 1]], x.dtype)
+    return fdiff.linalg.solve(2 * mixing, mixing @ jnp.sinh(x) * 2)
+
+
+@pytest.mark.parametrize(("inner", "shape"), [(_sinh, ()), (_sinh, (2,)), (_solved_sinh, (2,))])
+def test_an_inner_estimate_of_error_does_not_pass_for_a_singular_jacobian(precision, inner, shape):
+    """The estimate is erratic, and the outer solve compares its noise at two close points."""
+
+    def slope(p):
+        solved = lambda p, start: fdiff.root(lambda x: inner(x) - p, start).mean()
+        return jax.jvp(solved, (p, jnp.full(shape, jnp.arcsinh(p))), (1 + 0 * p, jnp.zeros(shape)))
+
+    ps = jnp.linspace(0.1, 2, 400)
+    found = jax.jit(lambda ps: jax.lax.map(slope, ps))(ps)
+    assert_allclose(found, [np.arcsinh(ps), (1 + ps**2) ** -0.5], rtol=2e-5)
+
+
+def test_a_function_of_a_matrix_leaves_a_solve_all_its_digits(precision):
+    matrix = lambda x: jnp.array([[x, 1], [1, x]])
+    trace = lambda x: jnp.trace(fdiff.linalg.funm(jnp.exp, matrix(x)))
+    found = jax.jit(lambda: fdiff.root(lambda x: trace(x) - 7, 3.0))()
+    assert found == pytest.approx(math.log(3.5 / math.cosh(1)), abs=16 * float(np.spacing(found)))

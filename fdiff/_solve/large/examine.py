@@ -163,7 +163,7 @@ def _looks(eq: Equations, place: _Place) -> tuple:
     at, side, operator, (balanced, (terms, unit), _), z = place
     count, zeros = _effort(eq).draws, unit.full(0)
     sample = partial(sampling.sampled, eq.problem, stage(eq.condition(at), z))
-    noises, solve = pools(count, z.dtype), _solver(eq, place)
+    noises, solve = pools(count, z.dtype, smooth=1), _solver(eq, place)
     condensed = lambda rows: free(side, eq.condensed(at, rows), 0)
     lifted, product = jax.vmap(lambda v: eq.lifted(at, v)), lambda v: free(side, at.matvec(v), 0)
     random = free(side, balanced.rows * unit.scattered(), 0)

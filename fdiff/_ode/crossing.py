@@ -200,7 +200,7 @@ def _motion(
 
     They are whether it crosses transversally, and whether no perturbation shifts its time.
     """
-    problem, (before, _, crossed, survey) = base.problem, way.found
+    problem, (before, after, crossed, survey) = base.problem, way.found
     eps, q = jnp.finfo(speeds.dtype).eps, problem.parameters
 
     def probes(x: Array, salt: int, last: Array | int = 0) -> Array:
@@ -220,7 +220,8 @@ def _motion(
     delays = changes[:2] / speeds
     same = jnp.abs(delays - of_leader(delays)) <= _SAME_DELAY * eps * jnp.abs(delays)
     stride = speeds * (way.arc.t1 - way.arc.t0) / PARTS
-    error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t)
+    # Between the two sides, which are neighbours, a level changes by its own rounding.
+    error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t) + abs(after.level - before.level)
     clear = ~(stride**2 < _CLEARANCE * error * survey.bend) & (jnp.abs(speeds) > 0)
     transversal = (leads & clear & swift).any() | way.declared
     # A level that jumps across its bound is grouped with the leader.

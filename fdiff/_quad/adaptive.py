@@ -20,7 +20,7 @@ from fdiff._quad.panels import Panel, Task, panels
 # The status of a derivative that has met a moving jump. It never reaches a user's `info`.
 TORN = -1
 # If an integral cancels, `rtol` applies to this fraction of the sum of its panels' magnitudes.
-_CANCELLED = 0.01
+CANCELLED = 0.01
 # After `_PATIENCE` steps, errors below `_NOISE` epsilons of the largest element count as noise.
 _PATIENCE, _NOISE = 100, 100
 # If all the first samples are zero, the search for a peak goes on for `_BLIND_STEPS` steps. It
@@ -144,7 +144,7 @@ def _step(
 def _tolerance(task: Task, state: _State) -> Array:
     value, size = jnp.abs(state.totals + state.rounding)[:2]
     noise = _NOISE * jnp.finfo(size.dtype).eps * size.max(initial=0)
-    wanted = task.atol + task.rtol * jnp.maximum(value, _CANCELLED * size)
+    wanted = task.atol + task.rtol * jnp.maximum(value, CANCELLED * size)
     return jnp.maximum(wanted, jnp.where(state.steps > _PATIENCE, noise, 0))
 
 

@@ -6,6 +6,7 @@ differentiable limit, so its motion enters the derivatives of every order.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from fdiff._device.lanes import read
+from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
 from fdiff._loop.buffers import repeat
 from fdiff._ode.march import Cursor, March
@@ -21,7 +22,7 @@ from fdiff._ode.problem import GRAZING, Problem, Settings
 from fdiff._ode.search import differ
 from fdiff._ode.sensitivity import opened
 from fdiff._ode.system import Crossing, Mode, System
-from fdiff._quad.adaptive import Outcome
+from fdiff._quad.adaptive import CANCELLED, Outcome
 from fdiff._quad.panels import Task
 from fdiff._quad.substitution import inner_point, reach
 from fdiff._switch.decisions import continuity
@@ -157,54 +158,97 @@ class _Progress(NamedTuple):
     at: Cursor
     number: Array
     going: Array
-    # The moving sum of the segments' magnitudes; see `_MEMORY`.
+    # The sum of the segments' magnitudes, and their moving sum; see `_MEMORY`.
+    size: Array
     recent: Array
     # The sum of the magnitudes of the segments that end at a grazing switch.
     swollen: Array
+    # The last switch whose place is in doubt, or NaN.
+    doubtful: Array
     outcome: Outcome
 
 
+class _Next(NamedTuple):
+    """The next `segment`, which is the `last` if the search has ended or is `lost`.
+
+    The integrand may be `singular` at one of its ends. At the second, the level may be `tied` with
+    its bound, and rounding may leave the place `in_doubt`.
+    """
+
+    at: Cursor
+    segment: Segment
+    last: Array
+    lost: Array
+    singular: Array
+    tied: Array
+    in_doubt: Array
+
+
 def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
-    """`integrate` gives the integral of a smooth function."""
+    """`integrate` gives the integral of a smooth function.
+
+    A level that is crossed slowly rounds to its bound over a whole stretch. Then the integral is
+    taken again with the switch moved by that much, and the two results must agree.
+    """
     search, zero, zeros = task.search, jnp.int32(0), jnp.zeros_like(task.atol)
     # Coinciding switches count as one only if they move together under every closed-over value.
     everything = jax.tree.map(lambda x: x if is_inexact(x) else None, search.problem)
     system = _Levels(opened(search.problem, everything)[0], _SEARCH, 0)
     system.field.steep = [argument for argument in system.field.steep if argument.feeds]
-    march, code = March(system, system), Frozen(search.problem.rate, (), True, True)
-    at, eps, endless = march.start(), jnp.finfo(zeros.dtype).eps, jnp.isinf(search.marks[1])
+    at = (march := March(system, system)).start()
     assert at.course is not None
     h = jnp.minimum(at.h, _FIRST_SHARE * reach(at.t))
     at = at._replace(h=h, course=at.course._replace(longest=h, outset=at.t))
-
-    def step(state: _Progress, _: None, live: Array) -> tuple[_Progress, None]:
-        at, segment, last, lost, singular, tied = _next(search, march, code, state, live)
-        ends, total = segment.ends, state.outcome
-        # A segment between coinciding switches is skipped only if the integrand is singular there.
-        narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
-        live &= ~(narrow & singular & ((state.number > 0) | ~last)) & ~lost
-        within = lambda f: f and stage(lambda u, side: f(u, (side, segment)), ends[0], zero)
-        parts: Any = {name: within(getattr(task, name)) for name in ("sample", "spot", "decide")}
-        # Where a level only rounds to its bound, the integrand is noise, and meets no tolerance.
-        sliver = tied & (jnp.abs(ends[1] - ends[0]) <= eps**0.5 * jnp.abs(ends[0]))
-        parts["atol"] = jnp.where(sliver & ~singular, jnp.inf, task.atol)
-        part = integrate(replace(task, **parts, live=live, empty=task.empty & (ends[0] == ends[1])))
-        faded = endless & (state.recent <= eps * abs(total.value)).all() & total.value.any()
-        status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
-        swollen = state.swollen + jnp.where(segment.edges.grazes.any(), jnp.abs(part.value), 0)
-        x = search.problem.sign * jnp.where(lost, at.t, part.x)
-        assert total.pattern is not None
-        pattern = mixed(total.pattern.astype(jnp.uint32), segment.edges.cells[1]).astype(jnp.int32)
-        sums = total.value + part.value, total.error + part.error
-        total = Outcome(*sums, status, total.steps + part.steps, x, pattern)
-        recent = _MEMORY * state.recent + jnp.abs(part.value)
-        going = ~last & (status == 0)
-        return _Progress(segment, at, state.number + 1, going, recent, swollen, total), None
-
-    before = jax.tree.map(lambda x: x[::-1], search.whole(code.size))
+    before = jax.tree.map(lambda x: x[::-1], search.whole(system.levels))
     nothing = Outcome(zeros, zeros, zero, zero, search.marks[0], zero)
-    first = _Progress(before, at, zero, task.live, zeros, zeros, nothing)
-    return _concluded(task, repeat(lambda state: state.going, step, first, None)[0])
+    first = _Progress(before, at, zero, task.live, zeros, zeros, zeros, jnp.nan * h, nothing)
+
+    def sweep(state: tuple, _: None, live: Array) -> tuple[tuple, None]:
+        _, shifts, earlier, size = state
+        step = partial(_added, task, integrate, partial(_next, search, march, task.rtol, shifts))
+        end = repeat(lambda state: state.going, step, first._replace(going=live), None)[0]
+        total = choose(shifts, _compared(task, earlier, size, end), _concluded(task, end))
+        again = ~shifts & ~jnp.isnan(end.doubtful) & (total.status == 0)
+        return (again, again, total, end.size), None
+
+    start = task.live, jnp.bool(False), nothing, zeros
+    return repeat(lambda state: state[0], sweep, start, None)[0][2]
+
+
+def _added(
+    task: Task, integrate: Callable, following: Callable, state: _Progress, _: None, live: Array
+) -> tuple[_Progress, None]:
+    """The progress after one more segment."""
+    at, segment, last, lost, singular, tied, in_doubt = following(state, live)
+    ends, total, eps = segment.ends, state.outcome, jnp.finfo(task.atol.dtype).eps
+    # A segment between coinciding switches is skipped only if the integrand is singular there.
+    narrow = jnp.abs(ends[1] - ends[0]) <= _ROUNDINGS * eps * jnp.abs(ends[0])
+    live &= ~(narrow & singular & ((state.number > 0) | ~last)) & ~lost
+    within = lambda f: f and stage(lambda u, side: f(u, (side, segment)), ends[0], state.number)
+    parts: Any = {name: within(getattr(task, name)) for name in ("sample", "spot", "decide")}
+    # Where a level only rounds to its bound, the integrand is noise, and meets no tolerance.
+    sliver = tied & (jnp.abs(ends[1] - ends[0]) <= eps**0.5 * jnp.abs(ends[0]))
+    parts["atol"] = jnp.where(sliver & ~singular, jnp.inf, task.atol)
+    part = integrate(replace(task, **parts, live=live, empty=task.empty & (ends[0] == ends[1])))
+    faded = (state.recent <= eps * abs(total.value)).all() & total.value.any()
+    faded &= jnp.isinf(task.search.marks[1])
+    status = jnp.where(lost & ~faded, Status.MAX_STEPS.value, part.status)
+    size, sign = jnp.abs(part.value), task.search.problem.sign
+    assert total.pattern is not None
+    pattern = mixed(total.pattern.astype(jnp.uint32), segment.edges.cells[1]).astype(jnp.int32)
+    sums = total.value + part.value, total.error + part.error
+    x = sign * jnp.where(lost, at.t, part.x)
+    return _Progress(
+        segment,
+        at,
+        state.number + 1,
+        ~last & (status == 0),
+        state.size + size,
+        _MEMORY * state.recent + size,
+        state.swollen + jnp.where(segment.edges.grazes.any(), size, 0),
+        jnp.where(in_doubt, sign * at.t, state.doubtful),
+        Outcome(*sums, status, total.steps + part.steps, x, pattern),
+    ), None
 
 
 def _concluded(task: Task, end: _Progress) -> Outcome:
@@ -218,53 +262,76 @@ def _concluded(task: Task, end: _Progress) -> Outcome:
     return total._replace(status=jnp.where(swamped & (total.status == 0), GRAZING, total.status))
 
 
-def _next(
-    search: Search, march: March, code: Frozen, state: _Progress, live: Array
-) -> tuple[Cursor, Segment, Array, Array, Array, Array]:
-    """The new cursor, the next segment, and four facts: whether that is the last, whether the
-    search failed, whether the integrand is singular at an end, and whether a level is tied."""
+def _compared(task: Task, total: Outcome, size: Array, shifted: _Progress) -> Outcome:
+    """The `total`, of parts of this `size`, given the integral with its doubtful switches moved.
 
-    def step(carry: tuple) -> tuple[Cursor, Array]:
+    That shows nothing if it is not finite, since a branch may be undefined beyond its switch.
+    """
+    other, status = shifted.outcome.value, shifted.outcome.status
+    change = jnp.where(status == Status.NON_FINITE, 0, abs(other - total.value))
+    wanted = task.atol + task.rtol * jnp.maximum(abs(total.value), CANCELLED * size)
+    fails = (change > task.slack * wanted + total.error).any()
+    status = jnp.where(fails, Status.STALLED.value, total.status)
+    return total._replace(error=total.error + change, status=status, x=shifted.doubtful)
+
+
+def _searched(search: Search, march: March, state: _Progress, live: Array) -> tuple:
+    """The cursor just past the next switch, the time back to just before it, and its level."""
+
+    def step(carry: tuple) -> tuple[Cursor, Array, Array]:
         at, stride, _, _ = march.advance(carry[0], search.problem.atol, _SEARCH.max_steps)
         assert stride.crossing is not None and stride.crossed is not None
-        return at, jnp.where(stride.crossed, stride.crossing.leader, -1)
+        return at, stride.crossing.early, jnp.where(stride.crossed, stride.crossing.leader, -1)
 
-    going = lambda carry: live & carry[0].running & (carry[1] < 0)
-    (at, leader), mode = lax.while_loop(going, step, (state.at, jnp.int32(-1))), state.at.mode
+    going = lambda carry: live & carry[0].running & (carry[2] < 0)
+    return lax.while_loop(going, step, (state.at, 0 * state.at.t, jnp.int32(-1)))
+
+
+def _next(
+    search: Search, march: March, rtol: Array, shifts: Array, state: _Progress, live: Array
+) -> _Next:
+    """The next segment. If it `shifts`, an end that is in doubt is moved by its uncertainty."""
+    (at, early, leader), mode = _searched(search, march, state, live), state.at.mode
+    code = Frozen(search.problem.rate, (), True, True)
     lost = state.number >= jnp.where(jnp.isinf(search.marks[1]), _ENDLESS_SWITCHES, MAX_SWITCHES)
     lost |= ~at.running & (at.status != Status.CONVERGED)
     last = (leader < 0) | lost
     is_switch, mark = ~last & (leader < code.size), jnp.where(last, 1, mode.piece + 2)
     edge = _Edge(at.t, mode.cells, jnp.where(is_switch, leader, -1), mark, is_switch, is_switch)
     # The search stops just past a switch. Step back onto it, since `f` may be singular there.
-    seen, speed = _level(code, edge, edge.x)
+    around = lax.map(partial(_level, code, edge), jnp.stack([at.t, at.t + early]))
+    (seen, speed), rise = jax.tree.map(lambda x: x[0], around), jnp.diff(around[0].level)[0]
     steps = (seen.level - jnp.stack([seen.lower, seen.upper])) / speed.level
     size = jnp.abs(edge.x) + jnp.minimum(search.problem.span, reach(search.marks[0]))
     blur = _ROUNDINGS * jnp.finfo(size.dtype).eps * size
     near = jnp.abs(steps) <= blur
     x = edge.x - jnp.where(near[0], steps[0], jnp.where(near[1], steps[1], 0))
+    # The level jumps by its own rounding between two neighbouring places.
+    doubt = jnp.where(speed.level != 0, jnp.abs(rise / speed.level), -early)
     end = jnp.where(is_switch, x, read(search.marks, mark))
     start, inner = state.segment.ends[1], inner_point(*search.marks[:2])
-    places = jnp.stack([start, end, end, inner])
-    cells = jnp.stack([mode.cells, mode.cells, at.mode.cells, mode.cells])
+    places = jnp.stack([start, end, end, inner, at.t + doubt])
+    cells = jnp.stack([mode.cells, mode.cells, at.mode.cells, mode.cells, mode.cells])
     branches, levels = lax.map(lambda place: _with_slope(code, *place), (places, cells))
+    (far, _), (_, later) = read(jnp.moveaxis(levels[3:], -1, 0), leader)
     meets = is_switch & _meet(branches[1], branches[2], jnp.fmax(jnp.abs(steps).min(), blur))
     may_jump = (search.jumps & differ(mode.cells, at.mode.cells)).any()
-    slow = abs(read(levels[3], leader) - seen.level) > _SLOW * abs(speed.level * (inner - end))
+    slow = abs(far - seen.level) > _SLOW * abs(speed.level * (inner - end))
     edge = edge._replace(is_kink=meets & ~may_jump, grazes=meets & may_jump & slow)
+    in_doubt = is_switch & ((doubt > blur) | (abs(later - speed.level) > rtol * abs(speed.level)))
+    end += jnp.where(shifts & in_doubt, doubt, 0)
     # Where there is no switch, a level may have no derivative either.
-    new = Segment(edge._replace(x=jnp.where(is_switch, x, inner)), end)
+    new = Segment(edge._replace(x=jnp.where(is_switch, end, inner)), end)
     segment = jax.tree.map(lambda old, x: jnp.stack([old[1], x]), state.segment, new)
     tied = is_switch & (seen.lower == seen.upper) & (speed.level != 0)
-    return at, segment, last, lost, ~jnp.isfinite(branches[:2]).all(), tied
+    return _Next(at, segment, last, lost, ~jnp.isfinite(branches[:2]).all(), tied, in_doubt)
 
 
 def _with_slope(code: Frozen, x: Array, cells: Array) -> tuple[Array, Array]:
-    """The integrand's branch in these `cells` with its slope, and the levels."""
-    (value, seen), (slope, _) = jax.jvp(
-        lambda x: code(jnp.zeros(1, x.dtype), x, [], cells), (x,), (jnp.ones_like(x),)
-    )
-    return jnp.stack([value, slope]), seen.level
+    """The integrand's branch in these `cells`, and the levels, each with its slope."""
+    at = lambda x: code(jnp.zeros(1, x.dtype), x, [], cells)
+    (value, seen), (slope, speed) = jax.jvp(at, (x,), (jnp.ones_like(x),))
+    return jnp.stack([value, slope]), jnp.stack([seen.level, speed.level])
 
 
 def _meet(left: Array, right: Array, distance: Array) -> Array:

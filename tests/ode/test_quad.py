@@ -153,3 +153,30 @@ def test_a_derivative_that_diverges_is_loud():
 def test_bad_arguments_are_named(change, error, words):
     with pytest.raises(error, match=words):
         quad(**{"f": jnp.sin, "a": 0, "b": 1, **change})
+
+
+@pytest.mark.parametrize(
+    ("f", "end", "exact"),
+    [
+        (lambda x, p: jnp.minimum(jnp.tanh(x), p), 12, lambda p: 12 - np.arctanh(p)),
+        (lambda x, p: 1 - jnp.exp(-x) < p, 30, lambda p: 1 / (1 - p)),
+        (lambda x, p: jnp.maximum(jnp.sin(x) - p, 0), 3, lambda p: -2 * np.arccos(p)),
+    ],
+)
+def test_a_switch_that_rounding_moves_is_right_or_loud(float32, f, end, exact):
+    slope = compiled(jax.vmap(jax.grad(lambda p: quad(lambda x: f(x, p), 0, end))))
+    ps = 1 - np.float32([0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
+    found = np.asarray(slope(ps))
+    assert np.isfinite(found[:3]).all()
+    assert_allclose(found[given := np.isfinite(found)], exact(ps.astype(float))[given], rtol=1e-3)
+
+
+def test_an_infinite_slope_at_a_switch_is_loud(float32):
+    slope = compiled(jax.vmap(jax.grad(lambda p: quad(lambda x: x**3 > p, -1, 1))))
+    assert_allclose(slope(np.float32([1e-3, 1e-9, 0])), [-1e2 / 3, -1e6 / 3, np.nan], rtol=1e-3)
+
+
+def test_the_derivative_of_an_integral_of_optimal_values():
+    least = lambda x, p: fdiff.min_value(lambda z: jnp.cosh(z - x) * p**2 + x, 0.0)
+    slope = compiled(jax.grad(lambda p: quad(lambda x: least(x, p), 0, 1)))(3.0)
+    assert slope == pytest.approx(6, rel=1e-7)

@@ -5,6 +5,7 @@ has two forms, which take different paths through fdiff. The meanings are in mpm
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -116,15 +117,15 @@ def goal(a):
     return (1 + a * a) / 2
 
 
-def travel_time(g, a):
+def travel_time(g, a, **options):
     event = lambda y, t: y - goal(a)
-    return fdiff.odeint_until(lambda y, t: 1 + g(y) ** 2, 0.0, 0.0, event, t_max=9)[0]
+    return fdiff.odeint_until(lambda y, t: 1 + g(y) ** 2, 0.0, 0.0, event, t_max=9, **options)[0]
 
 
-def crossing(g, a):
+def crossing(g, a, **options):
     """`g` is in the event here, and not in the rate."""
     event = lambda y, t: balance(g, a)(y)
-    return fdiff.odeint_until(lambda y, t: 1 + y * y / 4, -0.5, 0.0, event, t_max=9)[1]
+    return fdiff.odeint_until(lambda y, t: 1 + y * y / 4, -0.5, 0.0, event, t_max=9, **options)[1]
 
 
 @jax.jit
@@ -175,14 +176,19 @@ def until_inside(g, a):
     return lambda x: jnp.where(x < inside(a), g(x), 0)
 
 
-def algebraic(g, a, mass=(1, 0)):
+def algebraic(g, a, mass=(1, 0), **options):
     f = lambda y, t: (a, balance(g, y[0])(y[1]))
-    return fdiff.odeint(f, (0.0, 1.0), [0, 1], mass=mass)[1][-1]
+    return fdiff.odeint(f, (0.0, 1.0), [0, 1], mass=mass, **options)[1][-1]
 
 
-def recorded(g, a):
+def recorded(g, a, **options):
     note = fdiff.Event(lambda y, t: y[0] - inside(a), lambda y, t: (y[0], g(y[0])))
-    return fdiff.odeint(lambda y, t: (1.0, 0.0), (0.0, 0.0), [0, 1], events=[note])[1][-1]
+    rate = lambda y, t: (1.0, 0.0)
+    return fdiff.odeint(rate, (0.0, 0.0), [0, 1], events=[note], **options)[1][-1]
+
+
+def switched_off(g, a, **options):
+    return fdiff.odeint(lambda y, t: until_inside(g, a)(t), 0.0, [0, 1], **options)[-1]
 
 
 def tied(g, a):
@@ -231,7 +237,7 @@ CONSTRUCTS = {
     "odeint": alike(
         lambda g, a: integral(lambda t: g(a * mp.exp(-t)), 1),
         along_decay,
-        lambda g, a: along_decay(g, a, method="stiff"),
+        partial(along_decay, method="stiff"),
         tolerance=1e-6,
     ),
     "odeint_until": [
@@ -240,16 +246,12 @@ CONSTRUCTS = {
     ],
     "events": [
         Form(recorded, lambda g, a: g(inside(a)), 1e-6),
-        Form(
-            lambda g, a: fdiff.odeint(lambda y, t: until_inside(g, a)(t), 0.0, [0, 1])[-1],
-            lambda g, a: integral(g, inside(a)),
-            1e-6,
-        ),
+        Form(switched_off, lambda g, a: integral(g, inside(a)), 1e-6),
     ],
     "mass": alike(
         lambda g, a: zero(balance(g, a)),
         algebraic,
-        lambda g, a: algebraic(g, a, np.diag([1, 0])),
+        partial(algebraic, mass=np.diag([1, 0])),
         tolerance=1e-6,
     ),
     "quad": alike(

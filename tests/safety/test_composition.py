@@ -5,6 +5,7 @@ A few cells run by default, others for each commit, and a covering design with `
 
 import itertools
 import random
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,8 +19,9 @@ from tests.support import mode_mixes
 LANES = (1.0, 0.75)
 TRANSFORMS = ("jit", "vmap", "scan")
 SLICE = 2
+ODES = {"odeint", "odeint_until", "events", "mass"}
 # A cell of two of these takes minutes to compile, and is in no slice.
-SLOW = {"odeint", "odeint_until", "events", "mass", "quad", "constraints"}
+SLOW = {*ODES, "quad", "constraints"}
 
 
 class Cell(NamedTuple):
@@ -83,6 +85,8 @@ def wave(sin, p, y, z):
 def nest(cell):
     """`(p, a) -> number`. The innermost function depends on both constructs' variables and `p`."""
     outer, inner = (CONSTRUCTS[name][form].run for name, form in zip(cell, cell.forms))
+    if cell.outer == "blackbox" and cell.inner in ODES:  # Differences magnify the steps' errors.
+        inner = partial(inner, rtol=1e-12)
     tie = hinged if "resolve" in (cell.outer, cell.inner) else lambda p: p
     innermost = lambda p, y, z: wave(jnp.sin, tie(p), y, z)
     middle = lambda p, y: inner(Partial(innermost, p, y), y)

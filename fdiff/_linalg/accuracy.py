@@ -11,6 +11,7 @@ import numpy as np
 
 from fdiff._device.lanes import when
 from fdiff._device.mesh import iterate, vary, varying
+from fdiff._linalg.vector import underflow
 
 # A matrix is numerically singular if a change in each entry's last digit moves a solution by the
 # first fraction with random signs, or by the second with worst-case signs. The worst case is
@@ -67,7 +68,7 @@ def refined(
     """
     xp, unit = b.__array_namespace__(), 1 / factors.rows if transposed else factors.columns
     info, sizes = np.finfo(b.dtype), abs(entries)
-    largest, least = lambda x: x.max(1, keepdims=True), info.tiny / info.eps
+    largest, least = lambda x: x.max(1, keepdims=True), underflow(b.dtype)
     unloaded = abs(b) <= info.eps * largest(abs(b))
 
     def corrected(state: tuple) -> tuple:

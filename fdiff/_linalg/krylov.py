@@ -15,7 +15,7 @@ from fdiff._device.lanes import choose, when
 from fdiff._device.mesh import iterate
 from fdiff._linalg.lanes import Lanes
 from fdiff._linalg.operator import Goal, Solved
-from fdiff._linalg.vector import Vector, nonzero
+from fdiff._linalg.vector import Vector, nonzero, underflow
 
 _HIGHEST = lax.Precision.HIGHEST
 # Exact arithmetic needs no more iterations than unknowns; rounding can take several times as many.
@@ -46,8 +46,7 @@ class _Meter(NamedTuple):
     def unmet(self, r: Vector, left: Array) -> Array:
         # The recursively updated residual keeps falling below the rounding level, which lets it
         # resolve components far smaller than the rest. That ends when its square underflows.
-        limits = jnp.finfo(r.dtype)
-        return (left > self.share) & (r.inner(r) > limits.tiny / limits.eps)
+        return (left > self.share) & (r.inner(r) > underflow(r.dtype))
 
 
 class _Conjugate(NamedTuple):
@@ -94,12 +93,12 @@ class Krylov(NamedTuple):
         return r if self.inverse is None else self.inverse(r)
 
     def _conjugate_gradients(self, b: Vector, meter: _Meter) -> Solved:
-        dot, times, limits = self.lanes.dot, self.lanes.times, jnp.finfo(b.dtype)
+        dot, times = self.lanes.dot, self.lanes.times
 
         def advance(s: _Conjugate) -> _Conjugate:
             z = self._inverted(s.r)
             rho = dot(s.r, z)
-            live = jnp.abs(rho) > limits.tiny / limits.eps
+            live = jnp.abs(rho) > underflow(b.dtype)
             direction = z + times(s.direction, jnp.where(live & (s.steps > 0), rho / s.rho, 0))
             image = self.matvec(direction)
             curvature = dot(direction, image)

@@ -144,3 +144,8 @@ def positive(x: Array, otherwise: Any = 1.0) -> Array:
 def nonzero(scale: Array) -> Array:
     """A scale that is safe to divide by."""
     return jnp.where(scale > 0, scale, 1)
+
+
+def underflow(dtype: Any) -> float:
+    """The size below which a value's last digits are flushed to zero."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from fdiff._errors import ConvergenceError, FdiffError, NotDifferentiableError, Status
-from fdiff._linalg.vector import Vector
-from fdiff._ode.gauge import underflow
+from fdiff._linalg.vector import Vector, underflow
 from fdiff._ode.march import METHODS
 from fdiff._ode.mass import ELIMINATED
 from fdiff._ode.problem import GRAZING, MOVING_JUMP, Problem, Report, Settings

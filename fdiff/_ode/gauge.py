@@ -18,6 +18,7 @@ from jax.extend.core import JaxprEqn
 
 from fdiff._jaxpr.rounding import Shaking, pools
 from fdiff._jaxpr.walker import bind
+from fdiff._linalg.vector import underflow
 from fdiff._ode.steps import Arc
 from fdiff._switch.decisions import has_elementary_rule, is_elementary
 from fdiff._tracing.closures import Closure, stage
@@ -37,11 +38,6 @@ _RANGE = 1e-30
 _FLUSHED = 1000
 # The noise allowed for is this many times a step's rounding error, so that later steps can grow.
 _ROUNDINGS = 4
-
-
-def underflow(dtype: Any) -> float:
-    """The size below which a value's last digits are flushed to zero."""
-    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
 
 
 def nothing(guess: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array
 
 from fdiff._device.lanes import choose
 from fdiff._errors import Status
+from fdiff._linalg.vector import underflow
 from fdiff._loop.buffers import repeat
 from fdiff._ode.gauge import SHARE
 from fdiff._ode.problem import Problem, Report
@@ -92,7 +93,7 @@ def first_atol(problem: Problem) -> Array:
 
 def within_range(atol: Array) -> Array:
     limits = jnp.finfo(atol.dtype)
-    return jnp.clip(atol, limits.tiny / limits.eps, limits.max * limits.eps)
+    return jnp.clip(atol, underflow(atol.dtype), limits.max * limits.eps)
 
 
 def sizes_of(problem: Problem, peak: Array, solution: Array, dual: bool = False) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._errors import Status
+from fdiff._linalg.vector import underflow
 from fdiff._ode.pencil import Pencil
 
 # A step is *brief* if it is at most this many times the `shortest`: the time barely resolves it.
@@ -132,8 +133,7 @@ def combined(weights: Any, rows: Array) -> Array:
 
 def shortest(t: Array) -> Array:
     """The smallest step from `t` that is not lost to rounding."""
-    limits = jnp.finfo(t.dtype)
-    return lax.max(2 * limits.eps * jnp.abs(t), limits.tiny / limits.eps)
+    return lax.max(2 * jnp.finfo(t.dtype).eps * jnp.abs(t), t.dtype.type(underflow(t.dtype)))
 
 
 def is_brief(t: Array, h: Array) -> Array:

@@ -17,7 +17,7 @@ from fdiff._device.fusion import once
 from fdiff._device.lanes import choose, together, when, where_needed
 from fdiff._device.mesh import iterate
 from fdiff._errors import Status
-from fdiff._linalg.vector import Vector, nonzero
+from fdiff._linalg.vector import Vector, nonzero, underflow
 from fdiff._solve import certificate, sampling
 from fdiff._solve.certificate import HASTY, NESTED, REACH, SCALAR, Certificate, Effort, Evidence
 from fdiff._solve.job import Job, failed, status_of
@@ -158,8 +158,7 @@ def _behind(rules: _Rules, box: Box, at: Point) -> Array:
 def _width(rules: _Rules, x0: Array, at: Point) -> Array:
     """The distance from `x` within which a sign change proves a solution. Where `f` underflows, as
     it does around a multiple root at zero, the scale is taken from the start."""
-    limits = jnp.finfo(x0.dtype)
-    faint = at.noise < limits.tiny / limits.eps
+    faint = at.noise < underflow(x0.dtype)
     unit = lax.select(faint, jnp.maximum(lax.abs(x0), 1), _least(x0) * (4 * ROUNDINGS / ZERO))
     return rules.tolerance.floor(at.x, unit) / 2
 

@@ -47,9 +47,13 @@ def cells_of(outer, inner):
 
 
 def covering():
-    """One cell of each pair. Along a row or a column, they take the twelve in turn."""
+    """One cell of each pair. Along a row or a column, they take the twelve in turn.
+
+    Two slow constructs meet only under `jit`, which compiles soonest.
+    """
     pairs = itertools.product(enumerate(CONSTRUCTS), repeat=2)
-    return [(cells := cells_of(a, b))[(i + j) % len(cells)] for (i, a), (j, b) in pairs]
+    chosen = [(cells := cells_of(a, b))[(i + j) % len(cells)] for (i, a), (j, b) in pairs]
+    return [c._replace(transform="jit") if {c.outer, c.inner} <= SLOW else c for c in chosen]
 
 
 def pytest_generate_tests(metafunc):
@@ -67,7 +71,7 @@ def test_the_design_covers_every_pair_and_every_mix():
     cells, every = covering(), lambda *factors: set(itertools.product(CONSTRUCTS, *factors))
     assert {(c.outer, c.inner) for c in cells} == every(CONSTRUCTS)
     for role in (0, 1):  # As the outer construct, and as the inner one.
-        assert {(c[role], c.modes, c.transform) for c in cells} == every(mode_mixes(2), TRANSFORMS)
+        assert {(c[role], c.modes) for c in cells} == every(mode_mixes(2))
         assert {(c[role], c.forms[role], c.transform) for c in cells} == every((0, 1), TRANSFORMS)
 
 

@@ -49,11 +49,14 @@ def cells_of(outer, inner):
 def covering():
     """One cell of each pair. Along a row or a column, they take the twelve in turn.
 
-    Two slow constructs meet only under `jit`, which compiles soonest.
+    Two slow constructs meet in forward mode under `jit`, which compiles soonest. One such pair
+    keeps its modes, or `events` would miss a mix.
     """
     pairs = itertools.product(enumerate(CONSTRUCTS), repeat=2)
     chosen = [(cells := cells_of(a, b))[(i + j) % len(cells)] for (i, a), (j, b) in pairs]
-    return [c._replace(transform="jit") if {c.outer, c.inner} <= SLOW else c for c in chosen]
+    modes = lambda cell: cell.modes if {cell.outer, cell.inner} == {"events", "quad"} else "ff"
+    cheap = lambda cell: cell._replace(modes=modes(cell), transform="jit")
+    return [cheap(cell) if {cell.outer, cell.inner} <= SLOW else cell for cell in chosen]
 
 
 def pytest_generate_tests(metafunc):

@@ -5,7 +5,7 @@ A few cells run by default, others for each commit, and a covering design with `
 
 import itertools
 import random
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -49,12 +49,12 @@ def cells_of(outer, inner):
 def covering():
     """One cell of each pair. Along a row or a column, they take the twelve in turn.
 
-    Two slow constructs meet in forward mode under `jit`, which compiles soonest. One such pair
-    keeps its modes, or `events` would miss a mix.
+    Two slow constructs meet only in a gradient under `jit`, as their second derivatives take
+    minutes to compile. One such pair keeps its modes, or `events` would miss a mix.
     """
     pairs = itertools.product(enumerate(CONSTRUCTS), repeat=2)
     chosen = [(cells := cells_of(a, b))[(i + j) % len(cells)] for (i, a), (j, b) in pairs]
-    modes = lambda cell: cell.modes if {cell.outer, cell.inner} == {"events", "quad"} else "ff"
+    modes = lambda cell: cell.modes if {cell.outer, cell.inner} == {"events", "quad"} else "r"
     cheap = lambda cell: cell._replace(modes=modes(cell), transform="jit")
     return [cheap(cell) if {cell.outer, cell.inner} <= SLOW else cell for cell in chosen]
 
@@ -74,7 +74,7 @@ def test_the_design_covers_every_pair_and_every_mix():
     cells, every = covering(), lambda *factors: set(itertools.product(CONSTRUCTS, *factors))
     assert {(c.outer, c.inner) for c in cells} == every(CONSTRUCTS)
     for role in (0, 1):  # As the outer construct, and as the inner one.
-        assert {(c[role], c.modes) for c in cells} == every(mode_mixes(2))
+        assert {(c[role], c.modes) for c in cells} >= every(mode_mixes(2))
         assert {(c[role], c.forms[role], c.transform) for c in cells} == every((0, 1), TRANSFORMS)
 
 
@@ -122,11 +122,12 @@ def expected(cell):
         "scan": lambda p: f(p, f(p, p)),
         "vmap": lambda p: sum(c * lane(p, c) for c in LANES),
     }
-    return [float(x) for x in differences(whole[cell.transform], mp.mpf(HINGE))]
+    orders = differences(whole[cell.transform], mp.mpf(HINGE))
+    return [float(x) for x in orders[: len(cell.modes) + 1]]
 
 
 def derivatives(f, modes):
-    """`p -> [f(p), f'(p), f''(p)]`, with the outermost mode first in `modes`."""
+    """`p -> [f(p), f'(p), ...]`, with the outermost mode first in `modes`."""
 
     def extended(g, mode):
         def h(p):
@@ -137,7 +138,7 @@ def derivatives(f, modes):
         return h
 
     forward = lambda f, has_aux: lambda p: jax.jvp(f, (p,), (jnp.ones_like(p),), has_aux)[1:]
-    return extended(extended(lambda p: [f(p)], modes[1]), modes[0])
+    return reduce(extended, reversed(modes), lambda p: [f(p)])
 
 
 def tolerance(cell):

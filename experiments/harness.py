@@ -80,6 +80,8 @@ def report(name: str, tables: dict[str, list[dict[str, Any]]], plots: tuple[str,
         f"{device.device_kind} ({platform.machine()}, {os.cpu_count()} cores), "
         f"Python {platform.python_version()}, JAX {jax.__version__}"
     )
+    if "optimization_level=0" in os.environ.get("XLA_FLAGS", ""):
+        hardware += ", XLA's optimisation off"
     record = {"hardware": hardware, "tables": tables, "plots": plots}
     (RESULTS / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     for title, rows in tables.items():

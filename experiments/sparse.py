@@ -4,9 +4,8 @@ The functions are a tridiagonal system and a five-point stencil on a square grid
 nonlinear term, in double precision.
 
 *Pattern and colouring* is the time from the Python function to a coloured pattern, the least of
-three runs on slightly different sizes, so that no cache helps. asdex is warmed up first, which
-leaves out the compilation of its colouring code. Peak memory is that of a new process that does
-nothing else, imports included.
+three runs on slightly different sizes, so that no cache helps. Peak memory is that of a new
+process that does nothing else, imports included.
 
 *The compiled Jacobian* is a warm call that returns a `BCOO` matrix, beside one compiled `jax.jvp`
 for each colour. The entries are checked against the exact matrix.
@@ -19,8 +18,6 @@ with the exact Jacobian and `scipy.sparse.linalg.spsolve`.
 
 import math
 import resource
-from importlib import import_module
-from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -78,38 +75,30 @@ def peak_megabytes(name):
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def colouring_seconds(colour, f, side):
+def colouring_seconds(f, side):
     points = [point(side + k) for k in range(3)]
-    return min(timed(lambda x=x: colour(f, x))[0] for x in points)
+    return min(timed(lambda x=x: colours(f, x))[0] for x in points)
 
 
-def colouring_row(name, asdex, megabytes):
+def colouring_row(name, megabytes):
     f, _ = PROBLEMS[name]
-    small, large = (colouring_seconds(colours, f, side) for side in (SMALL, LARGE))
-    row = {"100,489 unknowns": name, "fdiff (s)": large}
-    if asdex:
-        peer = lambda f, x: asdex.jacobian_coloring(f, x).num_colors
-        peer(f, point(10))
-        theirs = colouring_seconds(peer, f, LARGE)
-        row |= {"asdex (s)": theirs, "ratio": large / theirs}
-    return row | {
+    small, large = (colouring_seconds(f, side) for side in (SMALL, LARGE))
+    return {
+        "100,489 unknowns": name,
+        "fdiff (s)": large,
         "growth from 10,000 (linear: 10)": large / small,
         "peak MB": megabytes,
     }
 
 
-def jacobian_row(name, asdex):
+def jacobian_row(name):
     (f, linear_part), x = PROBLEMS[name], point(LARGE)
     ours, jvp = jax.jit(fdiff.sparse_jacobian(f)), jax.jit(lambda x, v: jax.jvp(f, (x,), (v,)))
     first, matrix = timed(lambda: ours(x))
     found = sparse.csr_array((np.asarray(matrix.data), np.asarray(matrix.indices).T))
     assert abs(found - linear_part(x.size) - sparse.diags_array(np.exp(x))).max() < 1e-13
     v, count = x + 1, colours(f, x)
-    thunks = {"fdiff": lambda: ours(x), "jvp": lambda: jvp(x, v)}
-    if asdex:
-        theirs = jax.jit(asdex.jacobian(f, x))
-        thunks["asdex"] = lambda: theirs(x)
-    seconds = race(thunks)
+    seconds = race({"fdiff": lambda: ours(x), "jvp": lambda: jvp(x, v)})
     return {
         "100,489 unknowns": name,
         "colours": count,
@@ -155,10 +144,9 @@ def bratu_row(side=200):
 def main():
     # First, as a child process starts from its parent's peak.
     memory = {n: in_fresh_process("experiments.sparse", "peak_megabytes", n) for n in PROBLEMS}
-    asdex = import_module("asdex") if find_spec("asdex") else None
     tables = {
-        "Pattern and colouring": [colouring_row(name, asdex, memory[name]) for name in PROBLEMS],
-        "The compiled Jacobian": [jacobian_row(name, asdex) for name in PROBLEMS],
+        "Pattern and colouring": [colouring_row(name, memory[name]) for name in PROBLEMS],
+        "The compiled Jacobian": [jacobian_row(name) for name in PROBLEMS],
         "Bratu, 40,000 unknowns": [bratu_row()],
     }
     report("sparse", tables)

@@ -57,6 +57,7 @@ def test_it_has_derivatives_too(f):
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(f))(1.0), [2, 2])
 
 
+@pytest.mark.sweep
 def test_no_kernel_is_marked_on_two_devices():
     code = """import jax, jax.numpy as jnp, fdiff
 jax.config.update("jax_num_cpu_devices", 2)

@@ -59,6 +59,7 @@ def test_defaults_take_the_steps_of_true_float32(rounded, method):
 @pytest.mark.parametrize(
     ("rounded", "method"), [("tf32", "stiff"), ("bfloat16", "explicit")], indirect=["rounded"]
 )
+@pytest.mark.sweep
 def test_the_devices_precision_gives_what_it_allows(rounded, method):
     # A derivative may take four times max_steps, so this bounds its steps too.
     run = lambda scale: _neural(scale, method=method, precision="default", max_steps=40)
@@ -109,6 +110,7 @@ def test_rounding_is_no_jump_but_a_jump_still_is(float32):
 @pytest.mark.parametrize(
     ("rounded", "precision"), [("bfloat16", "highest"), ("tf32", "default")], indirect=["rounded"]
 )
+@pytest.mark.sweep
 def test_an_event_with_products(rounded, precision):
     def time(level):
         field, event = lambda y, t: -jnp.eye(2) @ y, lambda y, t: START @ y - level

@@ -45,10 +45,12 @@ def test_an_equilibrium_layer_by_default(rounded):
     _check_layer(jnp.matmul, 1e-4)
 
 
+@pytest.mark.sweep
 def test_an_equilibrium_layer_left_to_the_device(rounded):
     _check_layer(jnp.matmul, 10 * rounded, precision="default")
 
 
+@pytest.mark.sweep
 def test_an_equilibrium_layer_in_bfloat16(float32):
     half = lambda a: a.astype(jnp.bfloat16)
     _check_layer(lambda z, w: (half(z) @ half(w)).astype(z.dtype), 10 * 2.0**-7)

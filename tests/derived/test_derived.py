@@ -71,6 +71,7 @@ def bowl_or_saddle(p, **options):
     return fdiff.saddle_point(lambda x, y: (x - p * p) ** 2 + p * y * y, **options)
 
 
+@pytest.mark.sweep
 def test_a_lane_that_is_no_saddle_is_nan_at_every_order():
     x = lambda p: bowl_or_saddle(p)[0]
     lanes = jax.jit(jax.vmap(lambda p: jax.jvp(jax.value_and_grad(x), (p,), (1.0,))))

@@ -111,6 +111,7 @@ def conformal_body(c):
     return np.array([friction, tip, shoulder]) / np.sqrt(1 - n @ c**2)
 
 
+@pytest.mark.sweep
 def test_the_strut_is_that_of_conformal_mapping(plot):
     best = minimize(lambda c: conformal_body(c)[0], np.zeros(8), bounds=[(-0.1, 0.5)] * 8)
     flows = design.main(plot)
@@ -192,6 +193,7 @@ def test_the_picture_of_the_readme(plot, float32):
         assert not np.allclose(theirs, exact, rtol=0.1)
 
 
+@pytest.mark.sweep
 def test_the_calibrated_economy_clears_at_its_target_rate(plot, float32):
     patience, slope = aiyagari.main(plot, points=30)
     wealth, switches, tastes = np.linspace(0, 30, 30), aiyagari.SWITCHES, aiyagari.TASTES
@@ -212,6 +214,7 @@ def test_the_calibrated_economy_clears_at_its_target_rate(plot, float32):
     assert slope == pytest.approx(np.diff(rates)[0] / 2e-5, rel=5e-3)
 
 
+@pytest.mark.sweep
 def test_the_fold_is_that_of_the_first_integral(plot, float32):
     def greatest(saturation):
         heat = lambda u: np.exp(u / (1 + saturation * u))

@@ -18,6 +18,7 @@ def products(request, float32):
         yield
 
 
+@pytest.mark.sweep
 def test_the_equilibrium_classifier_learns_the_digits():
     assert equilibrium.main(steps=250, width=32) >= 0.9
 
@@ -36,6 +37,7 @@ def _transport_cost(x, y):
     return (u[:, None] * kernel * v * cost).sum() / len(x)
 
 
+@pytest.mark.sweep
 def test_the_sinkhorn_loss_has_the_slope_of_its_finite_difference():
     x, y = map(np.float64, clouds := sinkhorn.clouds(40))
     value, slope = jax.jit(jax.value_and_grad(sinkhorn.transport_cost))(*clouds)

@@ -24,6 +24,7 @@ def test_particle(pair):
     assert_allclose(found, [0.2071918746486116], rtol=1e-10)
 
 
+@pytest.mark.sweep
 def test_saddle_by_solvers():
     assert_allclose(jax.jit(saddle_by_solvers)((1.0, 1.0)), np.zeros(4), atol=1e-10)
 

@@ -67,6 +67,7 @@ def slope_and_curvature(f, p, h=1e-3):
     return slope(p), np.array([slope(p + s) - slope(p - s) for s in steps]) / (2 * h)
 
 
+@pytest.mark.sweep
 def test_the_laplace_approximation_has_the_right_curvature(float32):
     model, p = mixed.series(np.random.default_rng(0)), np.array([0.9, -1, 1])
     exact = slope_and_curvature(lambda p: laplace_by_scipy("series", model.counts, p), p)[1]

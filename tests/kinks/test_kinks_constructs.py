@@ -84,6 +84,7 @@ def test_a_loop_shares_the_nearby_point():
     assert jax.jit(jax.grad(resolve(lambda x: jax.vmap(walk)(-x[None])[0])))(-1.0) == -1
 
 
+@pytest.mark.sweep
 def test_a_lasting_tie_is_right_or_loud():
     def pushed(p, end):
         """From rest, nearby `y = -p sin t`, until that changes sign at pi."""

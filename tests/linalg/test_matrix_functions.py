@@ -107,6 +107,7 @@ def test_a_parameter_at_which_g_is_a_polynomial(modes):
     assert outer(inner(f, 0), 1)(2.0, 0.0) == pytest.approx(exact, rel=1e-10)
 
 
+@pytest.mark.sweep
 def test_a_steep_rise_is_not_hidden_by_an_offset_or_a_slope(float32):
     def entry(g, low, high):
         return lambda s: funm(g, jnp.array([[low, s], [s, high]]))
@@ -123,6 +124,7 @@ def test_a_kink_between_close_eigenvalues():
     assert jax.grad(f)(0.0) == pytest.approx(0.75 + 2e-9, rel=1e-12)
 
 
+@pytest.mark.sweep
 def test_a_complex_function_of_a_hermitian_matrix():
     a, s = np.eye(3) + 0j, S + 1j * (np.triu(S, 1) - np.tril(S, -1))
     f = lambda t: weighed(funm(lambda x: jnp.exp(-2j * x), a + t * s))
@@ -197,6 +199,7 @@ def test_kinks_finds_ties_up_to_rounding_and_says_what_to_use():
     ]
 
 
+@pytest.mark.sweep
 def test_under_resolve_they_are_right_or_loud():
     f = kinks.resolve(lambda s: jnp.linalg.det(jnp.diag(jnp.array([s, 1, 2, 3]))))
     assert jax.grad(f)(0.0) == jax.jacfwd(f)(0.0) == pytest.approx(6)

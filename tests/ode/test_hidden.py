@@ -122,6 +122,7 @@ def test_an_output_may_move_with_a_switch_but_not_past_it():
     assert_allclose(compiled(slope)(jnp.array([[3.0, 1], [1, 0]])), [1, np.nan])
 
 
+@pytest.mark.sweep
 def test_a_gradient_needs_no_two_evaluations_to_agree(float32):
     """Each call adds its terms in another order. So many steps are replayed from checkpoints."""
     rng = np.random.default_rng(0)
@@ -213,6 +214,7 @@ def test_a_window_that_cancels_to_zero_on_a_half_line():
 @pytest.mark.parametrize(
     "excess", [lambda x, p: jnp.maximum(x**3 - p, 0), lambda x, p: jnp.where(x**3 > p, x**3 - p, 0)]
 )
+@pytest.mark.sweep
 def test_a_kink_that_is_crossed_slowly_keeps_its_derivatives(float32, excess):
     area = lambda p: quad(lambda x: 1 + excess(x, p), -1, 2)
     p = np.float32([1e-12, 1e-9, 1e-3])
@@ -221,6 +223,7 @@ def test_a_kink_that_is_crossed_slowly_keeps_its_derivatives(float32, excess):
     assert_allclose(bends, 1 / (3 * np.cbrt(p) ** 2), rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_a_slow_switch_that_only_seems_continuous_is_refused(float32):
     area = lambda p: quad(lambda x: 1 + jnp.where(x**3 > p, x * x * x - p, 0), -1, 2)
     assert fdiff.D(area)(1e-3) == pytest.approx(-1.9, rel=1e-4)
@@ -228,6 +231,7 @@ def test_a_slow_switch_that_only_seems_continuous_is_refused(float32):
         fdiff.D(area)(1e-9)
 
 
+@pytest.mark.sweep
 def test_a_kink_that_is_divided_by_is_a_jump(float32):
     length = lambda p: quad(lambda x: jax.nn.relu(x - p) / (x - p), -1, 2)
     assert compiled(fdiff.D(length))(0.3) == pytest.approx(-1, rel=1e-5)
@@ -273,6 +277,7 @@ def test_a_value_that_matters_while_it_has_underflowed_is_refused(float32):
     assert_allclose(found, [20 * np.log(10), 28 * np.log(10), np.nan], rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_a_hinge_whose_level_rounds_to_zero_has_derivatives(float32):
     area = lambda p: quad(lambda x: jnp.maximum(jnp.sin(x) - p, 0), 0, 3)
     p = np.linspace(0.5, 0.999, 100).astype(np.float32)

@@ -64,6 +64,7 @@ def test_curvature_in_state_parameter_times_and_jump(modes):
             assert_allclose(found(x, u, v), exact(x, u, v), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.sweep
 def test_third_derivative_at_a_zero_parameter_in_a_scan():
     def twice(p):
         f = lambda y, t: p * y * jnp.cos(20 * t)
@@ -74,6 +75,7 @@ def test_third_derivative_at_a_zero_parameter_in_a_scan():
 
 
 @pytest.mark.parametrize("mode", "fr")
+@pytest.mark.sweep
 def test_a_jump_is_right_whatever_is_declared(mode):
     def end(s, declared, level):
         def f(y, t):

@@ -15,6 +15,7 @@ def flight(height, speed=0.0, floor=0.0, t0=0.0, **options):
     return odeint_until(fall, (height, speed), t0, lambda y, t: y[0] - floor, t_max=50, **options)
 
 
+@pytest.mark.sweep
 def test_two_derivatives_of_a_fall_and_of_one_that_never_lands():
     time = lambda h: flight(h)[0]
     orders = compiled(lambda h: (time(h), *jax.jvp(derivative(time, "f"), (h,), (1.0,))))
@@ -23,6 +24,7 @@ def test_two_derivatives_of_a_fall_and_of_one_that_never_lands():
     assert np.isnan(orders(-1.0)).all()
 
 
+@pytest.mark.sweep
 def test_lanes_without_a_crossing_can_be_masked():
     def total(x):
         fly = lambda h: flight(h, 0.0, *x, full_output=True)
@@ -35,6 +37,7 @@ def test_lanes_without_a_crossing_can_be_masked():
     assert info.t[1] == 50
 
 
+@pytest.mark.sweep
 def test_a_rate_that_switches_at_the_event():
     def end(speed):
         f = lambda y, t: jnp.where(y > 1, 5.0, speed)

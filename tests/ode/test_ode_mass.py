@@ -87,6 +87,7 @@ def test_a_switch_that_makes_an_algebraic_variable_jump_and_so_sets_off_another(
 
 
 @pytest.mark.parametrize("modes", ["", "f", "r"])
+@pytest.mark.sweep
 def test_an_ideal_diode(modes):
     def charge(bias):
         f = lambda y, t: (y[1], y[1] - jnp.maximum(y[2], 0), y[2] - jnp.sin(t) + bias)
@@ -98,6 +99,7 @@ def test_an_ideal_diode(modes):
 
 
 @pytest.mark.parametrize("modes", ["", "f", "r"])
+@pytest.mark.sweep
 def test_until_an_algebraic_variable_crosses(modes):
     def total(c):
         f = lambda y, t: (-y[1], y[1] - y[0] - t)
@@ -155,6 +157,7 @@ def test_a_higher_index_that_rounding_hides():
     assert info.status == Status.HIGH_INDEX
 
 
+@pytest.mark.sweep
 def test_a_start_that_cannot_be_made_consistent():
     with pytest.raises(fdiff.ConvergenceError, match="no consistent"):
         decay(-1.0)
@@ -169,6 +172,7 @@ def test_a_start_that_cannot_be_made_consistent():
     assert slope == pytest.approx(float(mpmath.diff(lambda a: _decay(a, 1), 0.7)), rel=1e-6)
 
 
+@pytest.mark.sweep
 def test_raising_the_rank_gives_the_slow_solution_or_nan():
     f = lambda y, t: (-y[0], y[0] - y[1])
     end = lambda e: odeint(f, (1.0, 1.0), [0, 1], mass=(1, e))[1][-1]
@@ -202,6 +206,7 @@ def test_a_kink_in_an_algebraic_variable_in_float32(float32, off):
     np.testing.assert_allclose(found, [6 - 6 / off, 6 / off**2], rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_a_parameter_is_found_from_an_algebraic_variable():
     miss = lambda a: decay(a)[1][-1] - float(_decay(0.7, 1))
     assert compiled(lambda start: fdiff.root(miss, start))(0.5) == pytest.approx(0.7, rel=1e-6)

@@ -71,6 +71,7 @@ def test_a_preconditioned_dae_whose_rows_are_mixed(modes):
     assert compiled(derivative(end, modes))(1.0) == pytest.approx(-0.75 * np.exp(-0.75), rel=1e-6)
 
 
+@pytest.mark.sweep
 def test_rounding_in_a_fine_grid_costs_a_derivative_few_steps(float32):
     n = 400
     x = (np.arange(n) + 0.5) / n
@@ -120,6 +121,7 @@ def test_the_brusselator_with_2000_states(x64):
         assert _brusselator(1 / 50) == pytest.approx(0.429856, abs=1e-6 if x64 else 2e-5)
 
 
+@pytest.mark.sweep
 def test_a_band_stays_on_the_device():
     assert_lowers_for_accelerators(_brusselator, 1 / 50)
 
@@ -134,6 +136,7 @@ def test_published_solutions(name):
         assert end[i] == pytest.approx(value, rel=1e-6, abs=options["atol"])
 
 
+@pytest.mark.sweep
 def test_robertson_as_a_dae_has_the_published_sensitivity():
     def first(k):
         f = lambda y, t: jnp.stack(PROBLEMS["Robertson"].rate(y, t, (k, 3e7, 1e4), jnp))

@@ -26,6 +26,7 @@ def dosed(d, **options):
 
 
 @pytest.mark.parametrize(("mode", "method"), [("r", None), ("f", "stiff")])
+@pytest.mark.sweep
 def test_a_daily_infusion_in_float32(float32, mode, method):
     level = both(lambda d: dosed(d, method=method), mode)
     assert_allclose(level(0.5), [10.23050866, 0.51578797], rtol=2e-3)
@@ -39,6 +40,7 @@ def test_a_daily_infusion_in_float32(float32, mode, method):
 
 
 @pytest.mark.parametrize("mode", "rf")
+@pytest.mark.sweep
 def test_jumps_may_be_declared_too_and_need_not_be_said_to_move(mode):
     days = 24.0 * np.arange(10)
 
@@ -95,6 +97,7 @@ def test_each_kind_of_switch_in_time_to_second_order():
 
 
 @pytest.mark.parametrize("mode", "rf")
+@pytest.mark.sweep
 def test_switches_at_one_instant(mode):
     def total(x):
         """Three elements with thresholds of their own; the last has two tests of one surface."""
@@ -110,6 +113,7 @@ def test_switches_at_one_instant(mode):
     assert_allclose(slopes, [-2, -20, -4], rtol=1e-7)
 
 
+@pytest.mark.sweep
 def test_outputs_and_starts_that_move_with_a_switch():
     def both_sides(s):
         f = lambda y, t: jnp.where(t < s, 1.0, 10.0) + jnp.where(t > s, 100.0, 0.0)
@@ -211,6 +215,7 @@ def test_chattering_ends_at_once_and_says_so():
     assert caught.value.status == Status.CHATTERING
 
 
+@pytest.mark.sweep
 def test_a_grazing_crossing_is_right_or_loud():
     def above(line):
         f = lambda y, t: (y[1], -y[0], jnp.where(y[0] > line, 1.0, 0.0))

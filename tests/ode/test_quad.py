@@ -54,6 +54,7 @@ def test_each_leaf_meets_the_tolerance_in_its_own_units():
     assert info.error["wave"] < 1e-21
 
 
+@pytest.mark.sweep
 def test_points_strong_singularities_and_tails_that_overflow():
     inner = lambda c: quad(lambda x: ((x - c) ** 2) ** -0.35, 0, 1, points=[c, 0, 7])
     expected = (0.3**0.3 + 0.7**0.3) / 0.3, 0.3**-0.7 - 0.7**-0.7
@@ -83,12 +84,14 @@ def test_switches_move_to_second_order():
     assert found[0][2] == pytest.approx(1e-6 * density, rel=1e-5)
 
 
+@pytest.mark.sweep
 def test_a_singular_switch():
     cusp = lambda c: quad(lambda x: jnp.abs(x - c) ** -0.5, 0, 1)
     expected = 2 * (0.3**0.5 + 0.7**0.5), 0.3**-0.5 - 0.7**-0.5
     assert_allclose(compiled(jax.value_and_grad(cusp))(0.3), expected, rtol=1e-7)
 
 
+@pytest.mark.sweep
 def test_switches_without_end(float32):
     stairs = quad(lambda x: jnp.floor(x) * jnp.exp(-x / 10) / 10, 0, np.inf)
     assert stairs == pytest.approx(1 / np.expm1(0.1), rel=1e-5)
@@ -133,6 +136,7 @@ def test_a_tie_that_lasts_is_a_kink():
     assert not find(0.5)
 
 
+@pytest.mark.sweep
 def test_a_derivative_that_diverges_is_loud():
     with pytest.raises(ConvergenceError, match="derivative's integral"):
         jax.grad(lambda p: quad(lambda x: 1 / jnp.sqrt(x + p), 0, 1))(0.0)
@@ -163,6 +167,7 @@ def test_bad_arguments_are_named(change, error, words):
         (lambda x, p: jnp.maximum(jnp.sin(x) - p, 0), 3, lambda p: -2 * np.arccos(p)),
     ],
 )
+@pytest.mark.sweep
 def test_a_switch_that_rounding_moves_is_right_or_loud(float32, f, end, exact):
     slope = compiled(jax.vmap(jax.grad(lambda p: quad(lambda x: f(x, p), 0, end))))
     ps = 1 - np.float32([0.1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6])
@@ -171,6 +176,7 @@ def test_a_switch_that_rounding_moves_is_right_or_loud(float32, f, end, exact):
     assert_allclose(found[given := np.isfinite(found)], exact(ps.astype(float))[given], rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_an_infinite_slope_at_a_switch_is_loud(float32):
     slope = compiled(jax.vmap(jax.grad(lambda p: quad(lambda x: x**3 > p, -1, 1))))
     assert_allclose(slope(np.float32([1e-3, 1e-9, 0])), [-1e2 / 3, -1e6 / 3, np.nan], rtol=1e-3)

@@ -115,6 +115,7 @@ def test_leader_chain(depth, precision):
 
 
 @pytest.mark.parametrize("depth", [3, 4])
+@pytest.mark.sweep
 def test_deep_leader_chain_on_the_reference(depth):
     assert total(reference, depth, 0) == pytest.approx(LEADER_CHAIN[depth - 1], rel=1e-13)
 

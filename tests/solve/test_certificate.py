@@ -76,6 +76,7 @@ def test_what_is_not_isolated_needs_the_keyword(name):
 
 
 @pytest.mark.parametrize("options", [{"method": "newton-krylov"}, {"ineq": lambda v: v[0] - 9}])
+@pytest.mark.sweep
 def test_large_and_constrained_solves_need_it_too(options):
     solve = lambda **more: argmin(lambda v: (v.sum() - 2) ** 2, ONES, **options, **more)
     assert solve(full_output=True)[1].status == Status.SINGULAR
@@ -140,6 +141,7 @@ def test_scipys_list_of_pairs_is_refused(bounds):
 
 
 @pytest.mark.parametrize("solver", [root, argmin, least_squares])
+@pytest.mark.sweep
 def test_a_wide_batch_gives_each_lane_the_answer_that_it_has_alone(solver):
     def solve(p, x0):
         misfit = lambda v: jnp.array([jnp.arctan(v[0] - 1), v[1] ** 2 - p + v[0] - 1])

@@ -27,6 +27,7 @@ def capped(p, u, method=None):
 
 
 @pytest.mark.parametrize("method", [None, "newton-krylov", "lbfgs", optax.sgd(0.02)])
+@pytest.mark.sweep
 def test_one_of_two_unknowns_on_its_bound(method):
     np.testing.assert_allclose(capped(2.0, 1.0, method), (1, 2), rtol=1e-9)
     slopes = jax.jit(jax.jacrev(lambda p, u: capped(p, u, method), (0, 1)))(2.0, 1.0)
@@ -76,6 +77,7 @@ def test_a_line(method):
     np.testing.assert_allclose(found, [(0.2, 0.4), (-0.16, -0.12)], rtol=1e-10)
 
 
+@pytest.mark.sweep
 def test_a_circle_from_its_centre_and_from_the_wrong_end_at_any_scale():
     for scale in (1e-12, 1.0, 1e12):
         for x0 in ([0.0, 0.0], [-0.6, -0.8]):
@@ -94,6 +96,7 @@ def test_bounds_and_a_constraint_together():
     np.testing.assert_allclose(jax.jit(derivative(onto_simplex, "fr"))(1.0), (1, -1, 0), atol=1e-10)
 
 
+@pytest.mark.sweep
 def test_entropy_is_not_finite_on_its_bound():
     v = jnp.array([0.0, 5.0, -20.0])
     f = lambda x: jnp.sum(x * jnp.log(x) - v * x)

@@ -171,6 +171,7 @@ def test_a_fit_in_float32_does_not_square_the_condition_number(float32, mode):
     assert_allclose(mode(fit)(data), inverse, atol=1e-3 * abs(inverse).max())
 
 
+@pytest.mark.sweep
 def test_a_structurally_singular_sparse_matrix_is_a_status():
     line = 2 * np.eye(10) - np.eye(10, k=1) - np.eye(10, k=-1)
     laplacian = np.kron(line, np.eye(10)) + np.kron(np.eye(10), line)

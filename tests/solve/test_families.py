@@ -73,6 +73,7 @@ def test_an_optimum_with_a_gauge(mode, solver):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sweep
 def test_a_repeated_constraint(mode):
     def first(c):
         cost = lambda x: (x**2).sum() / 2 + c * x[0, 0]
@@ -92,6 +93,7 @@ def test_a_singular_system_without_a_solution_is_loud():
 
 @pytest.mark.parametrize("method", [None, "newton-krylov", "newton-sparse", "iterate"])
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.sweep
 def test_a_conserved_total(method, x64):
     def first(k):
         step = lambda y: y + 0.1 * jnp.array([1, -1]) * (y[1] - k * y[0])
@@ -170,6 +172,7 @@ def test_eq_on_an_unknown_that_the_repeated_equations_lack():
     assert_allclose(root(f, jnp.zeros(3), eq=lambda x: x[2] - 1), [2, 5, 1], rtol=1e-9)
 
 
+@pytest.mark.sweep
 def test_a_pinned_ring_with_a_preconditioner_on_the_host():
     n = 32
     stiffness = np.maximum((2 * n * np.sin(np.pi * np.arange(n) / n)) ** 2, 1)
@@ -308,6 +311,7 @@ def test_no_start_finds_a_solution_where_there_is_none(float32, name, method):
     assert set(outcomes(name, 20, method=method)) == {"failed"}
 
 
+@pytest.mark.sweep
 def test_a_network_with_more_weights_than_data_predicts_only_its_data(float32):
     t = np.linspace(-1, 1, 6)
     network = lambda w, t: jnp.tanh(t[:, None] * w[0] + w[1]) @ w[2]

@@ -76,6 +76,7 @@ def test_a_lasso_with_more_columns_than_rows():
     assert_allclose(found, v[:30] - v[30:], atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_an_entropy_on_the_simplex_with_large_costs():
     def solve(c):
         options = {"eq": lambda x: x.sum() - 1, "bounds": (0, None)}
@@ -85,6 +86,7 @@ def test_an_entropy_on_the_simplex_with_large_costs():
     assert_allclose(jax.vmap(solve)(costs), special.softmax(-costs, 1), atol=1e-6)
 
 
+@pytest.mark.sweep
 def test_a_large_root_in_mixed_units():
     s, q = np.random.default_rng(0).choice([1e-6, 1, 1e5], 1500), np.linspace(2, 4, 1500)
     assert_allclose(root(lambda x: jnp.exp(x / s) - q, s), s * np.log(q), rtol=1e-4)
@@ -97,6 +99,7 @@ def test_a_constraint_must_return_something_and_a_prox_take_a_step():
         argmin(lambda x: x @ x, jnp.ones(2), prox=lambda x: x)
 
 
+@pytest.mark.sweep
 def test_a_start_near_the_answer_takes_a_few_steps():
     rng = np.random.default_rng(0)
     g, h, q = rng.normal(size=(15, 10)), rng.uniform(0.1, 1, 15), 3 * rng.normal(size=10)
@@ -123,6 +126,7 @@ def test_a_start_near_the_answer_takes_a_few_steps():
 
 
 @pytest.mark.parametrize("mode", ["jacfwd", "jacrev"])
+@pytest.mark.sweep
 def test_planted_constraints(mode):
     for kind in planted_constraints.KINDS:
         found = planted_constraints.tally(kind, mode, range(20))
@@ -130,6 +134,7 @@ def test_planted_constraints(mode):
         assert found["refused"] <= (15 if kind == "nearly parallel" else 1), kind
 
 
+@pytest.mark.sweep
 def test_the_value_of_a_wide_lasso_is_not_taken_far_along_a_null_direction():
     shrink = lambda w, step: jnp.sign(w) * jnp.maximum(abs(w) - 0.01 * step, 0)
 

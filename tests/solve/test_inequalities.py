@@ -112,6 +112,7 @@ def test_shadow_prices_of_a_transport_problem_with_many_optima(float32):
     assert e.value.status == Status.INFEASIBLE
 
 
+@pytest.mark.sweep
 def test_marginals_that_repeat_each_other():
     marginals = lambda x: (x.sum(0) - jnp.array([0.3, 0.7]), x.sum(1) - 0.5)
     corner = lambda c: argmin(lambda x: (c * x + x * x).sum(), jnp.ones((2, 2)), eq=marginals)[0, 0]
@@ -169,6 +170,7 @@ def test_an_outer_solve_crosses_a_change_of_the_active_set():
     assert_allclose(jax.jit(fdiff.jvp_J(leader))(1.0, 1.0), (4, -1))
 
 
+@pytest.mark.sweep
 def test_kinks_and_sparsity_see_through():
     clipped = lambda p: argmin(lambda x: (x - p) ** 2, 1.0, ineq=lambda x: x)
     find = fdiff.kinks.find(clipped)
@@ -186,11 +188,13 @@ def test_a_value_at_a_kink_has_no_envelope():
     assert jax.grad(flat)(0.5) == pytest.approx(1)
 
 
+@pytest.mark.sweep
 def test_an_inflection_is_no_minimum():
     ineq = lambda v: jnp.array([-1 - v[0], -v[1]])
     assert_allclose(argmin(lambda v: v[0] ** 3 + v[1], jnp.ones(2), ineq=ineq), (-1, 0), atol=1e-12)
 
 
+@pytest.mark.sweep
 def test_a_fit_under_an_inequality():
     data = jnp.array([1.0, 3, 2, 4])
     monotone = fdiff.least_squares(lambda x: x - data, 0 * data, ineq=lambda x: -jnp.diff(x))

@@ -100,6 +100,7 @@ def test_what_has_no_solution_is_loud(method):
 
 
 @pytest.mark.parametrize("method", ["newton", "newton-krylov"])
+@pytest.mark.sweep
 def test_singular_solutions_converge_only_if_any_will_do(method):
     cubic = lambda **kw: root(lambda v: (v[0] ** 3, v[1] - 1), (1, 0), method=method, **kw)
     trough = lambda **kw: argmin(lambda v: (v[0] + v[1] - 3) ** 2, (1, 0), method=method, **kw)

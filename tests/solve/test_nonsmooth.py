@@ -38,6 +38,7 @@ def test_a_threshold_that_is_just_reached_has_no_derivative():
     assert_allclose(found, [(1.5, 0, 0), (-1, np.nan, 0)], atol=1e-14)
 
 
+@pytest.mark.sweep
 def test_the_value_on_a_ball_from_a_saddle():
     def least(radius):
         onto = lambda x, _: projections.projection_box(x, -radius, radius)
@@ -56,6 +57,7 @@ def test_what_prox_cannot_do_is_refused():
         argmin(jnp.square, 1.0, prox=lambda x, t: jnp.ones(2))
 
 
+@pytest.mark.sweep
 def test_kojima_and_shindo_from_many_starts():
     def solve(x0, p):
         def f(x):
@@ -84,6 +86,7 @@ def test_one_unknown_between_two_bounds():
     assert_allclose(jax.tree.leaves(found), [(0, 1, 2), (0, 0.25, 0), (0, 0, 1)])
 
 
+@pytest.mark.sweep
 def test_an_obstacle_under_a_long_string():
     t = jnp.linspace(-1, 1, 401)[1:-1]
     sag = lambda u: -jnp.diff(jnp.pad(u, 1), 2) * 200**2 + 8
@@ -91,6 +94,7 @@ def test_an_obstacle_under_a_long_string():
     assert_allclose(u, 4 * np.maximum(abs(t) - 0.5, 0) ** 2 - 1, atol=1e-9)
 
 
+@pytest.mark.sweep
 def test_small_unknowns_from_zero_and_from_one():
     rng = np.random.default_rng(0)
     b, u = rng.normal(size=(30, 12, 12)), rng.normal(size=(30, 12))
@@ -109,6 +113,7 @@ def test_an_equation_that_only_underflows_has_no_solution():
         complementarity(lambda x: -jnp.exp(-x), 1.0)
 
 
+@pytest.mark.sweep
 def test_a_failed_proximal_solve_has_a_zero_derivative():
     def total(penalty):
         shrink = lambda w, step: jnp.sign(w) * jnp.maximum(abs(w) - penalty * step, 0)

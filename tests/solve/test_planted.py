@@ -50,6 +50,7 @@ def test_a_matrix_free_derivative_that_rounding_decides_is_refused():
     assert not any(outcome.false_success for outcome in run(program, [2004]))
 
 
+@pytest.mark.sweep
 def test_a_plateau_that_a_first_order_method_reaches_is_no_family():
     program = Program("exponential", "least_squares", "lbfgs", 2, "tf32", "reverse")
     assert not any(outcome.false_success for outcome in run(program, [2035, 2043, 2069]))
@@ -72,6 +73,7 @@ def test_a_fading_slope_is_not_certified(program, seeds):
     assert not any(outcome.converged for outcome in run(program, seeds))
 
 
+@pytest.mark.sweep
 def test_a_weak_unknown_of_a_fit_is_not_taken_for_zero():
     program = Program("squeezed", "least_squares", "None", 2, "float64", "forward")
     assert not any(outcome.false_success for outcome in run(program, [52063]))
@@ -105,6 +107,7 @@ def test_a_large_misfit_does_not_bend_the_derivative(program, seed):
         (Program("transport", "least_squares", "None", 3, "float32", "forward"), [2061]),
     ],
 )
+@pytest.mark.sweep
 def test_newtons_path_arrives_where_the_residuals_norm_misleads(program, seeds):
     for outcome in run(program, seeds):
         assert outcome.converged and outcome.has_derivative and not outcome.false_success, outcome

@@ -32,6 +32,7 @@ def test_the_short_way_alone_solves_ordinary_programs(only_the_short_way):
     assert_allclose(jax.jit(jax.vmap(jax.grad(loss)))(*args), exact, atol=1e-3)
 
 
+@pytest.mark.sweep
 def test_projections_on_a_simplex_in_mixed_units(only_the_short_way):
     rng = np.random.default_rng(0)
     points, unit = rng.normal(size=(LANES, 6)), 10.0 ** rng.integers(-6, 7, 6)

@@ -63,6 +63,7 @@ def test_truncated_refuses_a_bad_budget(options):
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.sweep
 def test_a_preconditioner_makes_the_products_independent_of_the_grid(x64):
     counts, centres = [], []
     for n in (31, 255):
@@ -105,6 +106,7 @@ def test_a_useless_preconditioner_is_loud():
 
 
 @pytest.mark.parametrize("solver", [root, argmin])
+@pytest.mark.sweep
 def test_a_batch_in_one_array_converges_as_its_members_do(solver):
     turns = np.linalg.qr(np.random.default_rng(1).normal(size=(400, 4, 4)))[0]
     spectra = 10 ** np.random.default_rng(2).uniform(-4, 0, size=(400, 1, 4))

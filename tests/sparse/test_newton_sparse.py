@@ -23,6 +23,7 @@ def resolvent(p):
 
 
 @pytest.mark.parametrize("modes", ["fr", "rrf"])
+@pytest.mark.sweep
 def test_derivatives_of_a_root_at_a_parameter_that_is_zero(modes):
     k = len(modes)
     expected = (-1) ** k * np.prod(range(1, k + 1)) * (np.linalg.matrix_power(A, -k - 1) @ B)[0]

@@ -54,6 +54,7 @@ def test_a_bound_that_holds_one_component():
     assert_close(taylor(f, 6)(2, 1), expected)
 
 
+@pytest.mark.sweep
 def test_an_equality_constraint():
     f = lambda p: fdiff.argmin(lambda v: v @ v, jnp.zeros(2), eq=lambda v: v[0] + p * v[1] - 1)
     # The solution is (1, p) / (1 + p²): the parts of 1 / (1 - ip).

@@ -137,6 +137,7 @@ def test_the_strict_modes(name):
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-12)
 
 
+@pytest.mark.sweep
 def test_a_black_box_in_a_large_solve_with_x64_in_this_thread_only():
     run("""import jax, jax.numpy as jnp, numpy as np, fdiff
 with jax.enable_x64():

@@ -53,6 +53,7 @@ def test_what_does_not_depend_on_the_arguments_is_exact(float32):
     assert 0 < typical_error(f, jnp.ones(4)) < 1e-6
 
 
+@pytest.mark.sweep
 def test_an_inner_solve_adds_its_own_error(float32):
     f = lambda p: fdiff.root(lambda x: (x + 100) - 100 - p, jnp.zeros(4))
     assert_covers(f, lambda p: p)

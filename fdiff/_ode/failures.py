@@ -74,9 +74,12 @@ _ROUNDING = (
     "product, and rtol asks for more. Leave rtol at its default, or make f more precise: "
     'precision="highest", no jax_default_matmul_precision, no casts.'
 )
+SQRT_OF_ZERO = (
+    "JAX's derivative of sqrt(maximum(y, 0)) is NaN below 0: write where(y > 0, sqrt(where(y > 0, "
+    "y, 1)), 0)."
+)
 _ZERO_TIMES_INFINITY = (
-    " JAX's derivative of sqrt(maximum(y, 0)) is NaN below 0: write where(y > 0, sqrt(where(y > 0, "
-    "y, 1)), 0). In float32, reverse mode can also overflow where a tiny state has grown very "
+    f" {SQRT_OF_ZERO} In float32, reverse mode can also overflow where a tiny state has grown very "
     "much: use float64 or forward mode."
 )
 _JUMP = (

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._compile import Construct
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
+from fdiff._ode.failures import SQRT_OF_ZERO
 from fdiff._ode.problem import GRAZING
 from fdiff._quad.adaptive import TORN, Outcome, integrate
 from fdiff._quad.panels import Sample, Task
@@ -35,6 +36,7 @@ _MOVING_END = (
     "\nIf f is singular at a limit or a point that moves, reverse mode needs f to close over that "
     "very value. Forward mode does not."
 )
+_ZERO_ROOT = "\nThe derivative of f must be finite too. " + SQRT_OF_ZERO
 
 # A generic value of `u`, unlikely to be a special point of the integrand.
 _PLACE = 0.707
@@ -167,10 +169,11 @@ class Change(_Quadrature):
         if outcome.status == TORN:
             return NotDifferentiableError(
                 f"quad at {self.site}: f, or a lower derivative of it, jumps near x = "
-                f"{outcome.x:.6g}, where the place or the limits move with a value being "
+                f"{outcome.x:.3g}, where the place or the limits move with a value being "
                 f"differentiated, and {unlocated(sites)}, or list the place in points."
             )
-        return self.explained("the derivative's integral", outcome, _MOVING_END * self.transposed)
+        hint = _MOVING_END * self.transposed + _ZERO_ROOT * int(outcome.status == Status.NON_FINITE)
+        return self.explained("the derivative's integral", outcome, hint)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from fdiff._jaxpr.walker import at_each
 from fdiff._quad.kronrod import GAP, NODES, sums
-from fdiff._quad.probes import Detail, detail, is_torn
+from fdiff._quad.probes import Detail, detail, first_tear
 from fdiff._tracing.closures import Closure
 
 
@@ -82,16 +82,18 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     values = jnp.where(nodes[..., None] > 0, jnp.where(remote[..., None], faded, values), jnp.nan)
     value, error, excess = sums(values, grain, widths, roundoff)
     no, middle = jnp.zeros(len(nodes), bool), NODES.size // 2
-    found, torn, named = Detail(jnp.zeros_like(value), ~no, no, no), no, x[:, middle]
+    torn, named = no, x[:, middle]
+    found = Detail(jnp.zeros_like(value), ~no, no, no, named)
     if task.spot is not None:
         sample = lambda u, side: task.sample(u, side).values
         found = detail(task.spot, sample, sides, nodes, values, np.array(task.singular))
+        named = jnp.where(found.step, found.x, named)
     if task.decide is not None:
         observe = lambda u, side: task.sample(u, side).values[: task.guarded]
         harmless = (task.rtol * (size + jnp.abs(value).sum(0)))[: task.guarded]
-        tears = lax.map(lambda x: is_torn(task.decide, observe, harmless, *x), (at, sides))
-        torn = tears.any(1)
-        named = jnp.where(torn, jnp.where(tears, x, 0).sum(1), named)
+        tear = lambda panel: first_tear(task.decide, observe, harmless, *panel)
+        torn, place = lax.map(tear, (at, x, sides))
+        named = jnp.where(torn, place, named)
     rows = jnp.stack([value, jnp.abs(value), error + found.error, excess + found.error], 1)
     finite, near = jnp.isfinite(rows).all((1, 2)), ~remote[:, 0]
     # Bisection ends where the nodes would be rounded onto each other.

@@ -40,13 +40,14 @@ class Detail(NamedTuple):
     """The `error` that features between the nodes add, and if one is too narrow to be seen.
 
     A panel is `plain` unless a feature or a change of power law lies between its first two nodes.
-    `step` says that the precision cannot resolve a feature, and `peak` that it is a peak.
+    `step` says that the precision cannot resolve a feature at `x`, and `peak` that it is a peak.
     """
 
     error: Array
     plain: Array
     step: Array
     peak: Array
+    x: Array
 
 
 class _Probe(NamedTuple):
@@ -82,7 +83,8 @@ def detail(
         panel, gap = lax.div(pair, jnp.int32(hides.shape[1])), pair % hides.shape[1]
         side, own, samples, places = read((sides, nodes, values, spots.u), panel)
         low, high = jnp.where(s.rounds == 0, lax.dynamic_slice(places, (gap,), (2,)), s.bracket)
-        u = jnp.where(high > _LOPSIDED * low, low**0.5 * high**0.5, (low + high) / 2)
+        lopsided = high > _LOPSIDED * low
+        u = jnp.where(lopsided, low**0.5 * high**0.5, (low + high) / 2)
         seen = along(three := jnp.stack([low, u, high]), side)
         seen = seen._replace(steep=jax.vmap(read, (0, None))(seen.steep, argument))
         is_singular, steep = read(jnp.asarray(singular), argument), seen.steep
@@ -90,7 +92,9 @@ def detail(
         miss = sample(u, side) - interpolated(samples, (u - own[0]) / (own[-1] - own[0]))
         miss = _SAFETY * jnp.abs(miss) * jnp.minimum(high - low, _LOPSIDED * u)
         error = jnp.fmax(s.error, jnp.where(miss < jnp.inf, miss, 0))
-        spent = (jnp.diff(seen.x) == 0).any() | (s.rounds >= limits.nmant + _SPARE_ROUNDS)
+        # Beside an edge that is not zero, all small `u` round to one `x`, however wide the bracket.
+        spent = (jnp.diff(seen.x) == 0).any() & ~lopsided
+        spent |= s.rounds >= limits.nmant + _SPARE_ROUNDS
         hidden, here = halves.hides.any(), jnp.arange(len(nodes)) == panel
         over, lost = ~hidden | spent, here & hidden & spent & ~is_singular
         # A denominator that reaches zero marks a pole, which the nodes see, or else only noise.
@@ -99,13 +103,15 @@ def detail(
             error=s.found.error + jnp.where(counts[:, None], error, 0),
             step=s.found.step | lost,
             peak=s.found.peak | lost & halves.peak.any(),
+            x=jnp.where(lost, seen.x[1], s.found.x),
         )
         pending = s.pending & ~(over & (jnp.arange(s.pending.size) == index))
         bracket = jnp.where(halves.hides[0, 0], three[:2], three[1:])
         return _Probe(pending, bracket, (s.rounds + 1) * ~over, error * ~over, found)
 
     zeros, no = jnp.zeros_like(values[:, 0]), jnp.zeros(len(nodes), bool)
-    found = Detail(zeros, ~hides[:, 0].any(1) & _keeps_its_power(spots, singular), no, no)
+    plain = ~hides[:, 0].any(1) & _keeps_its_power(spots, singular)
+    found = Detail(zeros, plain, no, no, spots.x[:, 0])
     start = _Probe(hides.ravel(), nodes[0, :2], jnp.int32(0), zeros[0], found)
     return lax.while_loop(lambda s: s.pending.any(), narrow, start).found
 
@@ -117,11 +123,14 @@ def _keeps_its_power(spots: Spot, singular: Any) -> Array:
     return ~(singular & (change > _SAME_POWER) & (change < jnp.inf)).any((1, 2))
 
 
-def is_torn(decide: Any, observe: Callable, harmless: Array, nodes: Array, side: Array) -> Array:
-    """A mask of the node after which the hash `decide` first changes, if `observe` jumps too."""
+def first_tear(
+    decide: Any, observe: Callable, harmless: Array, nodes: Array, x: Array, side: Array
+) -> tuple[Array, Array]:
+    """Whether `observe` jumps where the hash `decide` first changes, and at about which `x`."""
     hashes = lax.map(lambda u: decide(u, side), nodes)
     changes = hashes[1:] != hashes[:-1]
-    (low, first), high = read((nodes, hashes), i := changes.argmax()), read(nodes, i + 1)
+    low, left, first = read((nodes, x, hashes), i := changes.argmax())
+    high, right = read((nodes, x), i + 1)
     point = lambda theta: (jnp.where(theta < 1, low + theta * (high - low), high), side)
-    torn = tear(point, decide, observe, harmless, first, changes.any())[0]
-    return torn & (jnp.arange(len(nodes)) == i)
+    torn, theta = tear(point, decide, observe, harmless, first, changes.any())
+    return torn, left + theta * (right - left)

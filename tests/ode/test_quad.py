@@ -186,3 +186,22 @@ def test_the_derivative_of_an_integral_of_optimal_values():
     least = lambda x, p: fdiff.min_value(lambda z: jnp.cosh(z - x) * p**2 + x, 0.0)
     slope = compiled(jax.grad(lambda p: quad(lambda x: least(x, p), 0, 1)))(3.0)
     assert slope == pytest.approx(6, rel=1e-7)
+
+
+@pytest.mark.parametrize("end", [1.0, -1e-3])
+def test_a_thin_layer_at_a_limit_that_is_not_zero(end):
+    area = lambda w: quad(lambda x: 1 + jnp.exp((end - x) / w) / w, end, end + 1)
+    found = compiled(jax.vmap(area))(abs(end) * np.array([1e-3, 1e-7, 1e-9, 1e-14]))
+    assert_allclose(found, [2, 2, 2, np.nan], rtol=1e-6)
+
+
+def test_a_kink_on_an_infinite_range_at_a_tiny_scale(float32):
+    mean = lambda p, s: quad(lambda x: jnp.minimum(x, p) * jnp.exp(-x / s) / s, 0, jnp.inf)
+    scales = np.float32([1, 1e-6, 1e-12])
+    assert_allclose(compiled(jax.vmap(jax.grad(mean)))(scales, scales), np.exp(-1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("step", [lambda x: jnp.arctan(1 / x), lambda x: jnp.tanh(1e10 * x)])
+def test_a_refused_jump_is_named_by_its_place(float32, step):
+    with pytest.raises(fdiff.NotDifferentiableError, match=r"near x = 0\.(3|299|301),"):
+        fdiff.D(lambda p: quad(lambda x: step(x - p), 0, 1))(0.3)

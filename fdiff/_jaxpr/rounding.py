@@ -85,6 +85,15 @@ def shaken(f: Closure, pool: Array, *args: PyTree) -> PyTree:
     return Shaking(pool).apply(f, *args)
 
 
+@jax.jit
+def structural_zero(x: Array) -> Array:
+    """Zero, with the derivatives of `x` but none of its rounding errors.
+
+    `Shaking` knows it by the name of its `jit`, which derivatives of it keep.
+    """
+    return x - lax.stop_gradient(x)
+
+
 def half_ulps(count: float, y: Array) -> Array:
     limits = jnp.finfo(y.dtype)
     # Only a conversion to float16 keeps subnormal numbers.
@@ -194,6 +203,11 @@ class Shaking(Walker):
         if is_exact(eqn):
             return outs
         return [self.shake(y, partial(error_of, eqn), *operands) for y in outs]
+
+    def call(self, eqn: JaxprEqn, body: Any, values: list[Array]) -> list[Array]:
+        if eqn.params.get("name") == structural_zero.__name__:
+            return lax.stop_gradient(bind(eqn, values))
+        return super().call(eqn, body, values)
 
     def remat(self, eqn: JaxprEqn, body: Any, values: list[Array]) -> list[Array]:
         return self.run(body, values)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from fdiff._jaxpr.rounding import structural_zero
 from fdiff._linalg.vector import nonzero
 from fdiff._ode.layout import Layout
 from fdiff._tracing.packing import pack, unpack
@@ -124,7 +125,7 @@ def _matrix(matrix: Array) -> Mass:
     shares = jnp.where(rows & ~dependent[None], shares, 0)
     left = scaled - _times(shares, scaled)
     # The algebraic rows are zero in value, but keep any tangent that would raise the rank.
-    charge = _product(jnp.where(rows, left - lax.stop_gradient(left), scaled))
+    charge = _product(jnp.where(rows, structural_zero(left), scaled))
     mix = _product(shares)
     mixed = lambda f: f / unit - mix(f / unit)
     return Mass(charge, mixed, lambda f: (f + mix(f)) * unit, dependent)

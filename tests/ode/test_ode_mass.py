@@ -173,6 +173,17 @@ def test_a_start_that_cannot_be_made_consistent():
 
 
 @pytest.mark.sweep
+@pytest.mark.parametrize("solver", ["root", "argmin"])
+def test_a_factor_of_a_singular_mass_is_found(float32, solver):
+    """A capacitor between two resistors, whose output at t = 2 is `exp(-1 / c) / 2`."""
+    f, coupling = lambda v, t: jnp.array([1 - v[0], -v[1]]), np.array([[1, -1], [-1, 1]])
+    miss = lambda c: odeint(f, jnp.zeros(2), [0, 2], mass=c * coupling)[-1, 1] - 0.5 / np.e
+    goal = miss if solver == "root" else lambda c: miss(c) ** 2
+    solve = lambda start: getattr(fdiff, solver)(goal, start, bounds=(0.01, 1000))
+    assert compiled(solve)(1.3) == pytest.approx(1, rel=1e-4)
+
+
+@pytest.mark.sweep
 def test_raising_the_rank_gives_the_slow_solution_or_nan():
     f = lambda y, t: (-y[0], y[0] - y[1])
     end = lambda e: odeint(f, (1.0, 1.0), [0, 1], mass=(1, e))[1][-1]

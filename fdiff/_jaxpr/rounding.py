@@ -205,7 +205,7 @@ class Shaking(Walker):
         return [self.shake(y, partial(error_of, eqn), *operands) for y in outs]
 
     def call(self, eqn: JaxprEqn, body: Any, values: list[Array]) -> list[Array]:
-        if eqn.params.get("name") == structural_zero.__name__:
+        if eqn.params.get("name") == "structural_zero":
             return lax.stop_gradient(bind(eqn, values))
         return super().call(eqn, body, values)
 

@@ -1,6 +1,6 @@
-"""Families of solutions, and slopes that fade
+"""Problems with many solutions
 
-A member of a family and a point far out on a fading slope both have a singular Jacobian and a
+One of a family of solutions and a point far out on a plateau both have a singular Jacobian and a
 residual that is only rounding. Each problem here is of one kind or the other, and is solved under
 `jit` from 100 standard normal starts. Those with solutions run with `isolated=False`, and an answer
 is *solved* if it is within `eps**0.4` of them, by a closed form. All also run at the defaults,

@@ -20,7 +20,7 @@ from fdiff._quad.panels import Panel, Task, panels
 # The status of a derivative that has met a moving jump. It never reaches a user's `info`.
 TORN = -1
 # If an integral cancels, `rtol` applies to this fraction of the sum of its panels' magnitudes.
-CANCELLED = 0.01
+_CANCELLED = 0.01
 # After `_PATIENCE` steps, errors below `_NOISE` epsilons of the largest element count as noise.
 _PATIENCE, _NOISE = 100, 100
 # If all the first samples are zero, the search for a peak goes on for `_BLIND_STEPS` steps. It
@@ -141,11 +141,17 @@ def _step(
     return _judged(task, state, pair), (kept, priorities, ends)
 
 
+def wanted_error(task: Task, value: Array, size: Array) -> Array:
+    """The tolerance for an integral of this `value`, whose parts' magnitudes sum to `size`."""
+    return task.atol + task.rtol * jnp.maximum(jnp.abs(value), _CANCELLED * size)
+
+
 def _tolerance(task: Task, state: _State) -> Array:
     value, size = jnp.abs(state.totals + state.rounding)[:2]
     noise = _NOISE * jnp.finfo(size.dtype).eps * size.max(initial=0)
-    wanted = task.atol + task.rtol * jnp.maximum(value, CANCELLED * size)
-    return jnp.maximum(wanted, jnp.where(state.steps > _PATIENCE, noise, 0))
+    return jnp.maximum(
+        wanted_error(task, value, size), jnp.where(state.steps > _PATIENCE, noise, 0)
+    )
 
 
 def _ratio(error: Array, tolerance: Array) -> Array:

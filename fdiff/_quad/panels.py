@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from fdiff._jaxpr.walker import at_each
 from fdiff._quad.kronrod import GAP, NODES, sums
-from fdiff._quad.probes import Detail, detail, first_tear
+from fdiff._quad.probes import Detail, detail, first_tear, spotted
 from fdiff._tracing.closures import Closure
 
 
@@ -76,17 +76,23 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     sides, starts, widths = places
     nodes = starts[:, None] + widths[:, None] * NODES.astype(widths.dtype)
     at = jnp.where(nodes > 0, nodes, GAP * widths[:, None])
+    thin = no = jnp.zeros(len(nodes), bool)
+    if task.spot is not None:
+        spots, thin = spotted(task.spot, sides, nodes, singular := np.array(task.singular))
     row = lambda x: at_each(lambda u: task.sample(u, x[1]), x[0], task.sample)
-    values, x, grain, remote = at_each(row, (at, sides), task.sample)
+    # An edge is sampled only if it has a thin layer, whose area then counts as an error.
+    sampled = jnp.where(thin[:, None], nodes, at)
+    values, x, grain, remote = at_each(row, (sampled, sides), task.sample)
+    near, middle = ~remote[:, 0], NODES.size // 2
+    layer = jnp.where((thin & near)[:, None], jnp.abs(values[:, 0]), 0)
     faded = jax.vmap(_faded, (0, 0, None, None, None))(values, nodes, size, beyond, task.rtol)
     values = jnp.where(nodes[..., None] > 0, jnp.where(remote[..., None], faded, values), jnp.nan)
     value, error, excess = sums(values, grain, widths, roundoff)
-    no, middle = jnp.zeros(len(nodes), bool), NODES.size // 2
     torn, named = no, x[:, middle]
     found = Detail(jnp.zeros_like(value), ~no, no, no, named)
     if task.spot is not None:
         sample = lambda u, side: task.sample(u, side).values
-        found = detail(task.spot, sample, sides, nodes, values, np.array(task.singular))
+        found = detail(task.spot, sample, sides, nodes, spots, values, singular)
         named = jnp.where(found.step, found.x, named)
     if task.decide is not None:
         observe = lambda u, side: task.sample(u, side).values[: task.guarded]
@@ -94,14 +100,15 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
         tear = lambda panel: first_tear(task.decide, observe, harmless, *panel)
         torn, place = lax.map(tear, (at, x, sides))
         named = jnp.where(torn, place, named)
-    rows = jnp.stack([value, jnp.abs(value), error + found.error, excess + found.error], 1)
-    finite, near = jnp.isfinite(rows).all((1, 2)), ~remote[:, 0]
+    unseen = found.error + layer
+    rows = jnp.stack([value, jnp.abs(value), error + unseen, excess + unseen], 1)
+    finite = jnp.isfinite(rows).all((1, 2))
     # Bisection ends where the nodes would be rounded onto each other.
     divisible = widths * GAP > grain[:, middle]
     # Far out on an infinite range, every oscillation is too fine for the precision.
     lost = torn | found.step & near & bool(task.guarded), found.peak & near
     rows = jnp.where(finite[:, None, None], rows, 0)
-    return Panel(sides, starts, widths, named, finite, divisible, found.plain, *lost, rows)
+    return Panel(sides, starts, widths, named, finite, divisible, found.plain & ~thin, *lost, rows)
 
 
 def _faded(values: Array, nodes: Array, size: Array, beyond: Array, rtol: Array) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from fdiff._device.lanes import read
 from fdiff._quad.kronrod import interpolated
 from fdiff._switch.guard import tear
-from fdiff._switch.steep import Gap, Steep, between
+from fdiff._switch.steep import Gap, Steep, between, lies_behind
 
 # The least `u` probed is the smallest normal number to this power, so that `u ** 2` is normal.
 _NEAREST = 0.47
@@ -66,15 +66,28 @@ def _gaps(spots: Spot, singular: Any) -> Gap:
     return between(low, high, jnp.abs(jnp.diff(spots.x))[..., None], singular)
 
 
+def spotted(spot: Callable, sides: Array, nodes: Array, singular: Any) -> tuple[Spot, Array]:
+    """The spots at the `nodes`, and whether each panel has a layer between its edge and them."""
+    nearest = jnp.finfo(nodes.dtype).tiny ** _NEAREST
+    spots = jax.vmap(jax.vmap(spot, (0, None)))(nodes.clip(nearest), sides)
+    first = Steep(*(x[:, 0] for x in spots.steep))
+    return spots, (nodes[:, 0] == 0) & lies_behind(first, spots.offset[:, :1], singular).any(1)
+
+
 def detail(
-    spot: Callable, sample: Callable, sides: Array, nodes: Array, values: Array, singular: Any
+    spot: Callable,
+    sample: Callable,
+    sides: Array,
+    nodes: Array,
+    spots: Spot,
+    values: Array,
+    singular: Any,
 ) -> Detail:
     """Bisect towards each feature between the `nodes`, comparing `f` with the interpolant.
 
     `values` are the integrand's at those nodes, and `sample(u, side)` gives it anywhere.
     """
     limits, along = jnp.finfo(nodes.dtype), jax.vmap(spot, (0, None))
-    spots = jax.vmap(along)(nodes.clip(limits.tiny**_NEAREST), sides)
     hides = _gaps(spots, singular).hides
 
     def narrow(s: _Probe) -> _Probe:

@@ -22,7 +22,7 @@ from fdiff._ode.problem import GRAZING, Problem, Settings
 from fdiff._ode.search import differ
 from fdiff._ode.sensitivity import opened
 from fdiff._ode.system import Crossing, Mode, System
-from fdiff._quad.adaptive import CANCELLED, Outcome
+from fdiff._quad.adaptive import Outcome, wanted_error
 from fdiff._quad.panels import Task
 from fdiff._quad.substitution import inner_point, reach
 from fdiff._switch.decisions import continuity
@@ -269,8 +269,7 @@ def _compared(task: Task, total: Outcome, size: Array, shifted: _Progress) -> Ou
     """
     other, status = shifted.outcome.value, shifted.outcome.status
     change = jnp.where(status == Status.NON_FINITE, 0, abs(other - total.value))
-    wanted = task.atol + task.rtol * jnp.maximum(abs(total.value), CANCELLED * size)
-    fails = (change > task.slack * wanted + total.error).any()
+    fails = (change > task.slack * wanted_error(task, total.value, size) + total.error).any()
     status = jnp.where(fails, Status.STALLED.value, total.status)
     return total._replace(error=total.error + change, status=status, x=shifted.doubtful)
 

@@ -38,6 +38,10 @@ def inner_point(lower: Array, upper: Array) -> Array:
     return jnp.where(below | above, beside, lower + _SPLIT * (upper - lower))
 
 
+def _ulp(x: Array) -> Array:
+    return jnp.maximum(jnp.finfo(x.dtype).eps * jnp.abs(x), jnp.finfo(x.dtype).tiny)
+
+
 def _segment(side: Any) -> tuple:
     return side[1:] if isinstance(side, tuple) else ()
 
@@ -64,14 +68,13 @@ class _Side(NamedTuple):
         scale = jnp.where(endless, reach(origin), jnp.where(endless, 0, right - left) / 2)
         return cls(origin, jnp.where(is_right != remote, -1, 1).astype(own.dtype), scale, remote)
 
-    def at(self, u: Array, margin: int = 1) -> tuple[Array, Array]:
-        """`x` and its offset from the origin. `x` keeps `margin` ulps away, if there is room."""
-        limits, offset = jnp.finfo(u.dtype), self.scale * jnp.where(self.remote, 1 / u**2, u**2)
-        ulp = jnp.maximum(limits.eps * jnp.abs(self.origin), limits.tiny)
-        short = jnp.minimum(margin * ulp, jnp.abs(self.scale)) - jnp.abs(offset)
-        return self.origin + self.heading * (
-            offset + lax.stop_gradient(jnp.maximum(short, 0))
-        ), offset
+    def at(self, u: Array, margin: Array) -> tuple[Array, Array, Array]:
+        """`x`, its offset and `|dx/du|`. `x` keeps `margin` from the origin, if there is room."""
+        root = jnp.where(self.remote, 1 / u, u)
+        offset, rate = self.scale * root**2, 2 * jnp.where(self.remote, root**3, u)
+        short = jnp.minimum(margin, jnp.abs(self.scale)) - jnp.abs(offset)
+        x = self.origin + self.heading * (offset + lax.stop_gradient(jnp.maximum(short, 0)))
+        return x, offset, self.scale * rate
 
 
 def sampler(f: Callable, edges: Callable, *like: Any) -> Closure:
@@ -82,19 +85,23 @@ def sampler(f: Callable, edges: Callable, *like: Any) -> Closure:
 
     The edges are computed inside the closure, so an edge that `f` also closes over is a single
     parameter. At a singularity, the two separate derivatives would diverge.
+
+    Only at `u = 0` is `f` evaluated on the edge itself. The values then bound the area of a layer
+    there that is too thin to be integrated.
     """
     limits = jnp.finfo(like[0].dtype)
 
     def sample(u: Array, index: Any) -> Sample:
         side = _Side.of(edges, index)
-        x, offset = side.at(u)
-        (origin, _, scale, remote), place, way = lax.stop_gradient((side, x, offset))
+        origin, _, scale, remote = lax.stop_gradient(side)
+        x, offset, rate = side.at(u, jnp.where(u > 0, ulp := _ulp(origin), 0))
+        place, way = lax.stop_gradient((x, offset))
         # Take `dx/du` at the point to which `x` was rounded, or a singularity at the edge would
         # amplify that rounding into noise.
         allowed = ~remote & (jnp.abs(origin) < _NEAR_ORIGIN * scale) & (way > 0)
         moved = jnp.where(allowed, jnp.sqrt(jnp.abs(place - origin) / way), 1)
-        grain = jnp.maximum(limits.eps * jnp.abs(place), limits.tiny) / jnp.abs(2 * way / u)
-        values = f(x, *_segment(index)) * (2 * offset / u * moved)
+        values = f(x, *_segment(index)) * (rate * moved + jnp.where(u > 0, 0, _CLEAR * ulp))
+        grain = _ulp(place) / jnp.abs(lax.stop_gradient(rate))
         return Sample(values, place, jnp.maximum(grain, limits.eps * u), remote)
 
     return pruned(sample, *like)
@@ -105,7 +112,7 @@ def spotter(arguments: Callable, edges: Callable, *like: Any) -> Closure:
 
     def spot(u: Array, index: Any) -> Spot:
         side, along = _Side.of(edges, index), lambda x: arguments(x, *_segment(index))
-        x = side.at(u, _CLEAR)[0]
+        x = side.at(u, _CLEAR * _ulp(side.origin))[0]
         steep = jax.jvp(along, (x,), (jnp.where(side.remote, -side.heading, side.heading),))
         return Spot(u, x, jnp.abs(x - side.origin), Steep(*steep))
 

@@ -93,3 +93,10 @@ def between(first: Steep, last: Steep, distance: Array, singular: Any) -> Gap:
     layer = jnp.logical_not(singular) & (least < _ACTIVE) & (abs(rise) > _RESOLVED)
     hides = (dips | turns_twice) & swift & matters | layer
     return Gap(hides, hides & dips & (side == other), swift)
+
+
+def lies_behind(sample: Steep, distance: Array, singular: Any) -> Array:
+    """Whether a saturating argument may have made its transition within this `distance` before."""
+    # The factor allows for the rounding of the distance.
+    size, rise = abs(sample.value), jnp.sign(sample.value) * sample.slope * (2 * distance)
+    return jnp.logical_not(singular) & (size >= _ACTIVE) & (size <= rise)

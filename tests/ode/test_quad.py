@@ -195,6 +195,27 @@ def test_a_thin_layer_at_a_limit_that_is_not_zero(end):
     assert_allclose(found, [2, 2, 2, np.nan], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "area",
+    [
+        lambda w: quad(lambda x: 0.5 + jnp.exp((1 - x) / w) / w / 2, 1, 2),
+        lambda w: quad(lambda x: jax.scipy.stats.norm.pdf(x, 1.3, w), 0, 2, points=[1.3]),
+        lambda w: quad(lambda x: jnp.exp(-abs(x - 1.3) / w) / w / 2, 0, 2),
+        lambda w: quad(lambda x: x ** (1 / w) * (1 / w + 1), 0, 1),
+        lambda w: jax.grad(lambda p: quad(lambda x: -2 * jax.nn.sigmoid((x - p) / w), 1, 2))(1.0),
+    ],
+    ids=["limit", "point", "kink", "power", "derivative"],
+)
+def test_a_layer_thinner_than_the_spacing_of_floats_is_refused(float32, area):
+    found = compiled(jax.vmap(area))(np.float32([1e-2, 1e-7, 1e-8, 1e-12]))
+    assert_allclose(found, [1, np.nan, np.nan, np.nan], rtol=1e-4)
+
+
+def test_a_thin_layer_without_area_is_accepted(float32):
+    rise = lambda w: quad(lambda x: jax.nn.sigmoid((x - 1.25) / w), 0, 2, points=[1.25])
+    assert_allclose(compiled(jax.vmap(rise))(np.float32([1e-7, 1e-12])), 0.75, rtol=1e-5)
+
+
 def test_a_kink_on_an_infinite_range_at_a_tiny_scale(float32):
     mean = lambda p, s: quad(lambda x: jnp.minimum(x, p) * jnp.exp(-x / s) / s, 0, jnp.inf)
     scales = np.float32([1, 1e-6, 1e-12])

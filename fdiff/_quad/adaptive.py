@@ -4,13 +4,15 @@ A side's 0 is an end of the user's range or one of the `points`, where the integ
 singular. Bisection towards it then changes the sum by a geometric series, which is extrapolated.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from fdiff._device.lanes import choose, read
 from fdiff._errors import Status
@@ -77,34 +79,39 @@ class _State(NamedTuple):
     x: Array
     # The next panel to bisect. XLA would copy a buffer that a step reads before it writes.
     worst: Array
-    parent: Panel
+    parent: Array
 
 
 def integrate(task: Task, max_steps: int, roundoff: float) -> Outcome:
     zero, none, needed = jnp.int32(0), jnp.zeros_like(task.rtol), task.live & ~task.empty
     no, totals = jnp.bool(False), jnp.zeros((4, task.atol.size), none.dtype)
-    blank = Panel(zero, none, none, none, no, no, no, no, no, totals)
+    blank, unravel = _row(Panel(zero, none, none, none, no, no, no, no, no, totals))
     counts = zero - task.sides // 2, zero + min(_BLIND_STEPS, max_steps // 2)
     state = _State(
         *counts, totals, totals, zero, zero, zero, none + jnp.inf, totals, none, zero, blank
     )
-    buffers = *buffer(task.sides + max_steps, (blank, none)), buffer(task.sides, _End(*totals))
+    buffers = *buffer(task.sides + max_steps, (blank, none)), buffer(task.sides, totals)
 
     def going(state: _State) -> Array:
         hopeless = (state.doom != 0) | (state.broken > 0) & (state.retries >= _RETRIES + task.sides)
         return needed & (state.excess > 1) & (state.steps < max_steps) & ~hopeless
 
-    state, _ = repeat(going, partial(_step, task, roundoff), state, buffers)
+    state, _ = repeat(going, partial(_step, task, roundoff, unravel), state, buffers)
     cause = jnp.where(state.doom != 0, state.doom, Status.MAX_STEPS.value)
     cause = jnp.where((state.broken > 0) & (cause != TORN), Status.NON_FINITE.value, cause)
     status = jnp.where(~needed | (state.excess <= task.slack), 0, cause).astype(jnp.int32)
     return Outcome(state.best[0], state.best[2], status, jnp.maximum(state.steps, 0), state.x)
 
 
+def _row(panel: Any) -> tuple[Array, Callable]:
+    """What bisection needs of a panel, as one array, since each buffer costs kernels."""
+    return ravel_pytree(panel._replace(plain=None, torn=None, blurred=None))
+
+
 def _step(
-    task: Task, roundoff: float, state: _State, buffers: tuple, live: Array
+    task: Task, roundoff: float, unravel: Callable, state: _State, buffers: tuple, live: Array
 ) -> tuple[_State, tuple]:
-    (kept, priorities, ends), parent, opening = buffers, state.parent, state.steps < 0
+    (kept, priorities, ends), parent, opening = buffers, unravel(state.parent), state.steps < 0
     two = np.arange(2, dtype=np.int32)
     sides = jnp.where(opening, task.sides + 2 * state.steps + two, parent.side)
     widths = jnp.full(2, jnp.where(opening, 1, parent.width / 2))
@@ -113,7 +120,7 @@ def _step(
         ~opening,
     )
     pair = panels(task, roundoff, state.totals[1], split & parent.finite, sides, starts, widths)
-    end, near = _extrapolated(read(ends, parent.side), pair.sums, pair.plain[0])
+    end, near = _extrapolated(_End(*read(ends, parent.side)), pair.sums, pair.plain[0])
     at_end = split & (parent.start == 0) & pair.finite.all() & parent.finite
     pair = pair._replace(sums=jnp.stack([jnp.where(at_end, near, pair.sums[0]), pair.sums[1]]))
     totals, rounding = state.totals, state.rounding
@@ -123,11 +130,12 @@ def _step(
     state = state._replace(blind=blind, totals=totals, rounding=rounding, x=parent.x)
     ranks = _priority(task, state, pair)
     places = jnp.where(opening, sides, jnp.stack([state.worst, task.sides + state.steps]))
+    rows, value = jax.vmap(lambda panel: _row(panel)[0])(pair), pair.sums[:, 0]
+    whole = jnp.stack(_End(value, 0 * value, 0 * value, value + jnp.inf), 1)
+    series = jnp.where(opening, whole, jnp.stack(end))
     for i in range(2):
-        panel, rank = jax.tree.map(lambda x, i=i: x[i], (pair, ranks))
-        kept, priorities = write((kept, priorities), places[i], (panel, rank), live)
-        whole = _End(value := panel.sums[0], 0 * value, 0 * value, value + jnp.inf)
-        ends = write(ends, panel.side, choose(opening, whole, end), live & (panel.start == 0))
+        kept, priorities = write((kept, priorities), places[i], (rows[i], ranks[i]), live)
+        ends = write(ends, sides[i], series[i], live & (starts[i] == 0))
     mended, worst = split & ~parent.finite, priorities[:-1].argmax().astype(jnp.int32)
     stuck = split & ~parent.divisible & (state.steps >= blind)
     state = state._replace(

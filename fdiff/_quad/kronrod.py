@@ -34,6 +34,8 @@ _NODES, _KRONROD, _GAUSS = _rule(_GAUSS_POINTS)
 NODES, GAP = np.concatenate([[0], _NODES, [1]]), _NODES[0].item()
 _basis = lambda u: legendre.legvander(2 * u - 1, 2 * _GAUSS_POINTS)
 _AT_ENDS = _basis(np.arange(2)) @ np.linalg.inv(_basis(_NODES))
+# The rule, its difference from Gauss's, and the polynomial's values at the two ends.
+_LINEAR = np.vstack([_KRONROD, _KRONROD - _GAUSS, _AT_ENDS])
 _BARYCENTRIC = 1 / np.prod(4 * (_NODES[:, None] - _NODES) + np.eye(_NODES.size), 1)
 
 
@@ -54,16 +56,14 @@ class Sums(NamedTuple):
 def sums(samples: Array, grain: Array, width: Array, roundoff: float) -> Sums:
     """`samples` has axes for panels, nodes and elements. `grain` is a node's rounding error."""
     eps = max(float(jnp.finfo(samples.dtype).eps), roundoff)
-    ends, samples, grain = (samples[:, 0], samples[:, -1]), samples[:, 1:-1], grain[:, 1:-1]
-    weighted = lambda weights, x: width[:, None] * (weights.astype(x.dtype)[:, None] * x).sum(1)
-    value, magnitude = weighted(_KRONROD, samples), weighted(_KRONROD, jnp.abs(samples))
-    difference = jnp.abs(weighted(_KRONROD - _GAUSS, samples))
+    ends = width[:, None] * jnp.stack([samples[:, 0], samples[:, -1]])
+    samples, grain = samples[:, 1:-1], grain[:, 1:-1]
+    weighted = lambda w, x: width[:, None] * (w.astype(x.dtype)[..., None] * x).sum(-2)
+    linear, magnitude = weighted(_LINEAR[:, None], samples), weighted(_KRONROD, jnp.abs(samples))
+    value, difference, misses = linear[0], jnp.abs(linear[1]), jnp.abs(ends - linear[2:])
     spread = weighted(_KRONROD, jnp.abs(samples - (value / width[:, None])[:, None]))
     error = spread * jnp.fmin(1, (_SAFETY * difference / spread) ** _POWER)
-    misses = (
-        width[:, None] * end - weighted(weights, samples) for end, weights in zip(ends, _AT_ENDS)
-    )
-    hidden = GAP * sum(jnp.where(jnp.isfinite(miss), jnp.abs(miss), 0) for miss in misses)
+    hidden = GAP * jnp.where(misses < jnp.inf, misses, 0).sum(0)
     error, difference = error + hidden, difference + hidden
     jitter = (jnp.abs(jnp.diff(samples, axis=1)) * grain[:, 1:, None]).sum(1)
     # Beside a singularity the jitter has no bound, and must not excuse a divergent integral.

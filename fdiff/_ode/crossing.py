@@ -41,7 +41,7 @@ class Passage(NamedTuple):
 
 
 class Approach(NamedTuple):
-    """A step that ends on a crossing, at the state `y`. `error` is that of the `Course`.
+    """A step that ends on a crossing, at the state `y`. `error` and `longest` are the `Course`'s.
 
     The crossing is a `declared` jump, or was `found` by the search. At the `outset` the run has
     only begun on a switch: no event fires, and only a switch in time has a saltation.
@@ -52,6 +52,7 @@ class Approach(NamedTuple):
     found: Found
     y: Array
     error: Array
+    longest: Array
     atol: Array
     declared: Array
     outset: Array
@@ -221,8 +222,11 @@ def _motion(
     same = jnp.abs(delays - of_leader(delays)) <= _SAME_DELAY * eps * jnp.abs(delays)
     stride = speeds * (way.arc.t1 - way.arc.t0) / PARTS
     # Between the two sides, which are neighbours, a level changes by its own rounding.
-    error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t) + abs(after.level - before.level)
-    clear = ~(stride**2 < _CLEARANCE * error * survey.bend) & (jnp.abs(speeds) > 0)
+    grain = jnp.abs(after.level - before.level)
+    error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t) + grain
+    # That rounding can hide as much of the samples' second difference, but not of the slopes'.
+    bend = survey.bend + jnp.fmin(_mean_bend(base, way), 2 * grain)
+    clear = ~(stride**2 < _CLEARANCE * error * bend) & (jnp.abs(speeds) > 0)
     transversal = (leads & clear & swift).any() | way.declared
     # A level that jumps across its bound is grouped with the leader.
     return (
@@ -232,10 +236,23 @@ def _motion(
     )
 
 
+def _mean_bend(base: System, way: Approach) -> Array:
+    """The levels' second difference between samples, from their slopes at the ends of the step."""
+    arc, q = way.arc.head(base.width), base.problem.parameters
+    along = lambda dy: (dy, arc.t1 - arc.t0, [None] * len(q))
+    slope = lambda y, t, dy: base.level_change(y, t, way.mode, q, along(dy))[: base.levels]
+    ends = map(jnp.stack, ((arc.y0, arc.y1), (arc.t0, arc.t1), arc.slopes()))
+    first, last = jax.vmap(slope)(*ends)
+    return jnp.abs(last - first) / PARTS**2
+
+
 def _is_harmless(system: System, way: Approach, crossing: Crossing) -> Array:
-    """Whether the state would be the same if the crossing came a step later."""
+    """Whether the state would be the same if the crossing came a step later.
+
+    That is the longest step so far, since grazing itself makes the steps tiny.
+    """
     y, t, q = way.y[: system.size], way.found.after.t, system.problem.parameters
-    along = jnp.zeros_like(y), way.arc.t1 - way.arc.t0, [None] * len(q)
+    along = jnp.zeros_like(y), jnp.fmax(way.longest, way.arc.t1 - way.arc.t0), [None] * len(q)
     _, effect = system.delayed(y, t, crossing, q, system.approach(y, t, crossing, q)[2], along)
     tolerance = way.atol[: system.size] + system.problem.rtol * jnp.abs(y)
     return (jnp.abs(effect) <= _HARMLESS * tolerance).all()

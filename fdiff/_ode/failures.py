@@ -90,7 +90,8 @@ _JUMP = (
 _GRAZE = (
     "the solution grazes a switch or an event near {t}: it crosses with almost no speed, or only "
     "within the error of the integration, so the time of the crossing has no derivative.\nIf it "
-    "does cross, tighten rtol and atol; otherwise move the threshold, or smooth the switch."
+    "does cross, tighten rtol and atol, in float64; otherwise move the threshold, or smooth the "
+    "switch."
 )
 
 

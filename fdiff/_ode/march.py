@@ -346,7 +346,8 @@ class March:
         arrived = stride.end >= problem.ts[-1]
         due = accepted & (located | declared) & (~arrived | self.settings.halts)
         outset = located & (stride.end <= course.outset)
-        way = Approach(arc, at.mode, found, stride.y, course.error, atol, declared, outset)
+        scales = course.error, course.longest, atol
+        way = Approach(arc, at.mode, found, stride.y, *scales, declared, outset)
         no, none = jnp.bool(False), jnp.zeros(system.events, bool)
         still = Crossing(
             at.mode, at.mode, 0 * found.after.y, 0 * at.h, 0 * at.h, jnp.int32(0), no, none

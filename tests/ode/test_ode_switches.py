@@ -227,6 +227,19 @@ def test_a_grazing_crossing_is_right_or_loud():
         slope(1 - 1e-8)
 
 
+@pytest.mark.parametrize(
+    "level, exact",
+    [(lambda t: 1 - jnp.exp(-t), lambda p: 1 / (1 - p)), (jnp.tanh, lambda p: 1 / (1 - p * p))],
+    ids=["exp", "tanh"],
+)
+def test_a_threshold_reached_within_rounding_is_right_or_loud(float32, level, exact):
+    time_below = lambda p: odeint(lambda y, t: 1.0 * (level(t) < p), 0.0, [0, 30])[-1]
+    p = np.float32(1 - 2.0**-24 * np.append(np.arange(1, 100), np.geomspace(100, 1e6, 100)))
+    error = np.asarray(compiled(jax.vmap(jax.grad(time_below)))(p)) / exact(p.astype(float)) - 1
+    assert np.nanmax(abs(error)) < 0.01
+    assert_allclose(error[p < 0.999], 0, atol=3e-4)
+
+
 @pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.elu])
 def test_a_networks_kinks_are_located_only_for_second_derivatives(activation):
     def solve(a, **options):

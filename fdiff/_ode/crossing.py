@@ -20,6 +20,8 @@ _SAME_DELAY = 64
 # A crossing is transversal if its level moves at `_SPEED_SHARE` or more of the speed that the
 # samples show, and would overshoot by about `_CLEARANCE` times its own error before turning back.
 _SPEED_SHARE, _CLEARANCE = 0.25, 100
+# XLA's elementary functions err by up to this many units in the last place.
+_ULPS = 4
 # Grazing is harmless if a delay of a whole step moves the state by at most this many tolerances.
 # `_departure` uses the same factor to tell whether a reset has left a level where it was.
 _HARMLESS = 100
@@ -221,11 +223,11 @@ def _motion(
     delays = changes[:2] / speeds
     same = jnp.abs(delays - of_leader(delays)) <= _SAME_DELAY * eps * jnp.abs(delays)
     stride = speeds * (way.arc.t1 - way.arc.t0) / PARTS
-    # Between the two sides, which are neighbours, a level changes by its own rounding.
-    grain = jnp.abs(after.level - before.level)
+    # Between the two sides, which are neighbours, a level changes in its last place.
+    grain = _ULPS * jnp.abs(after.level - before.level)
     error = jnp.abs(changes[2]) + eps * jnp.abs(speeds * before.t) + grain
     # That rounding can hide as much of the samples' second difference, but not of the slopes'.
-    bend = survey.bend + jnp.fmin(_mean_bend(base, way), 2 * grain)
+    bend = survey.bend + jnp.fmin(_mean_bend(base, way), grain)
     clear = ~(stride**2 < _CLEARANCE * error * bend) & (jnp.abs(speeds) > 0)
     transversal = (leads & clear & swift).any() | way.declared
     # A level that jumps across its bound is grouped with the leader.

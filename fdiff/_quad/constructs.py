@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct, lax
 
 from fdiff._compile import Construct
 from fdiff._errors import ConvergenceError, NotDifferentiableError, Status
+from fdiff._jaxpr.walker import at_each
 from fdiff._ode.failures import SQRT_OF_ZERO
 from fdiff._ode.problem import GRAZING
 from fdiff._quad.adaptive import TORN, Outcome, integrate
@@ -89,12 +90,41 @@ class Integral(_Quadrature):
             return outcome, none
         if not _is_subsumed(task):
             task = replace(task, live=task.live & (outcome.status == Status.CONVERGED))
+        exact, live = self._by_limits(task, tangents[0].ends)
+        task = replace(task, live=live, ends=None)
         # A jaxpr pass may change a closure's leaves, so the perturbed ones become arguments.
         sample = task.sample
         values, given, frame = perturbed(sample.consts, along)
         given_as = lambda u, side, values: Closure(sample.program, frame.fill(values))(u, side)
         opened = replace(task, sample=stage(given_as, *sample.parameters, values))
-        return outcome, none._replace(value=self.sibling(Change)(opened, values, given))
+        change = self.sibling(Change)(opened, values, given)
+        return outcome, none._replace(value=change if exact is None else change + exact)
+
+    def _by_limits(self, task: Task, along: Any) -> tuple[Any, Array]:
+        """If only the limits move, the derivative from `f` at them; and whether to integrate it.
+
+        That is left for an `f` that is not finite there, as it cancels to noise where `f` is small.
+        """
+        moves = jax.tree.leaves
+        if task.ends is None or moves((along.f, along.points)) or not moves(along.limits):
+            return None, task.live
+        f, _, limits, inside, sign = task.ends
+        places, changes = zip(
+            *((x, s * d) for x, s, d in zip(limits, (-1, 1), along.limits) if d is not None)
+        )
+        heights, finite = self.sibling(Heights)(f, jnp.stack(places), inside, task.live)
+        return sum(sign * h * d for h, d in zip(heights, changes)), task.live & ~finite
+
+
+@dataclass(frozen=True)
+class Heights(_Quadrature):
+    """`f` at the `places`, and if it is finite at all of them. If not, or at infinity, it is 0."""
+
+    def run(self, f: Closure, places: Array, inside: Array, live: Array) -> tuple[Array, Array]:
+        at = lambda f, used: at_each(f, jnp.where(used, places, inside), f)
+        used = jnp.isfinite(places) & live
+        finite = (jnp.isfinite(lax.stop_gradient(at(f, used))) | ~used[:, None]).all()
+        return jnp.where((used & finite)[:, None], at(f, used & finite), 0), finite
 
 
 @dataclass(frozen=True)

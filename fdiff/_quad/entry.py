@@ -16,7 +16,7 @@ from fdiff._errors import Status
 from fdiff._jaxpr.precision import check, products, roundoff
 from fdiff._quad.adaptive import Outcome
 from fdiff._quad.constructs import Accepted, Integral, Settings
-from fdiff._quad.panels import Task
+from fdiff._quad.panels import Ends, Task
 from fdiff._quad.segments import Search, at_place, frozen_along, moving_ends
 from fdiff._quad.substitution import inner_point, sampler, spotter
 from fdiff._switch.freezing import Frozen
@@ -87,12 +87,11 @@ def quad(
         settings, site = Settings(int(max_steps), roundoff([integrand])), call_site()
         tolerances = _tolerances(rtol, atol, like, dtype, settings.roundoff)
 
-        def integral(code: Frozen, edges: Callable, search: Search | None, *shape: Any) -> Outcome:
-            return Integral(settings, site=site)(_task(code, edges, search, tolerances, *shape))
+        integral = lambda *parts: Integral(settings, site=site)(_task(tolerances, *parts))
 
         marks = lambda: jnp.concatenate([jnp.asarray(x, dtype).ravel() for x in given])
         with restated("quad"):
-            outcome = _between(integral, integrand, marks, *limits[:2])
+            outcome = _between(integral, integrand, marks, *limits)
         leaves, tree = jax.tree.flatten(like)
         shaped = lambda vector: jax.tree.unflatten(tree, unpack(vector, leaves))
         if not full_output:
@@ -104,9 +103,9 @@ def quad(
 
 
 def _between(
-    integral: Callable, f: Closure, marks: Callable[[], Array], a: Array, b: Array
+    integral: Callable, f: Closure, marks: Callable[[], Array], a: Array, b: Array, given: Array
 ) -> Outcome:
-    """The integral from `a` to `b`. `marks()` gives the limits and then the points.
+    """The integral from `a` to `b`. `marks()` gives the limits and then the `given` points.
 
     It is a function so that the edges are computed inside the integrand's closure; see `sampler`.
     """
@@ -125,6 +124,12 @@ def _between(
     if other > 3:
         points = points[jnp.where(inside, fixed[2:], spare).argsort()]
 
+    def ends(counts: Any) -> Ends | None:
+        if is_concrete((a, b)):
+            return None
+        sign = jnp.where(counts & ~void, jnp.where(backwards, -1, 1), 0).astype(fixed.dtype)
+        return Ends(f, given, tuple(jnp.asarray(x, fixed.dtype) for x in (a, b)), spare, sign)
+
     def outwards(way: tuple[Any, Array]) -> Outcome:
         """The integral from a finite start, upwards or downwards; `way` is (heading, end)."""
         heading, end = jnp.asarray(way[0], fixed.dtype), way[1]
@@ -132,13 +137,14 @@ def _between(
         order = jnp.append(jnp.stack([start, end]), jnp.where(heading > 0, points, points[::-1]))
         along, places = frozen_along(f, heading), lambda: heading * jax.vmap(chosen)(order)
         edges = lambda _, segment: moving_ends(along, places(), segment)
-        return integral(along, edges, Search.of(along, places(), heading), 1, True)
+        search = Search.of(along, places(), heading)
+        return integral(along, edges, search, ends(heading > 0), 1, True)
 
     if not (code := frozen_along(f, None)).size:
         points = jnp.array([other]) if all(endless) and other == 2 else points
         order = jnp.concatenate([low[None], points, high[None]], dtype=jnp.int32)
         edges = lambda i: (chosen(read(order, i)), chosen(read(order, i + 1)))
-        outcome = integral(code, edges, None, len(order) - 1, lower == upper)
+        outcome = integral(code, edges, None, ends(True), len(order) - 1, lower == upper)
     elif rising or not any(endless):
         outcome = outwards((1, high))
     else:
@@ -149,7 +155,13 @@ def _between(
 
 
 def _task(
-    code: Frozen, edges: Callable, search: Search | None, tolerances: tuple, pieces: int, empty: Any
+    tolerances: tuple,
+    code: Frozen,
+    edges: Callable,
+    search: Search | None,
+    ends: Ends | None,
+    pieces: int,
+    empty: Any,
 ) -> Task:
     singular, side = tuple(code.marked(SINGULAR).tolist()), ShapeDtypeStruct((), jnp.int32)
     like = code.f.parameters[1], side if search is None else (side, search.whole(code.size))
@@ -157,7 +169,7 @@ def _task(
     fixed = edges if search is None else lambda _, segment: segment.ends
     spot = spotter(partial(at_place, code.arguments), fixed, *like) if singular else None
     (rtol, atol, slack), flags = tolerances, (jnp.bool(True), jnp.asarray(empty))
-    return Task(sample, spot, rtol, atol, slack, *flags, search, 2 * pieces, singular)
+    return Task(sample, spot, rtol, atol, slack, *flags, search, 2 * pieces, singular, ends)
 
 
 def _joined(parts: Outcome) -> Outcome:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from fdiff._jaxpr.walker import at_each
 from fdiff._quad.kronrod import GAP, NODES, sums
-from fdiff._quad.probes import Detail, detail, first_tear, spotted
+from fdiff._quad.probes import CLEAR, Detail, detail, first_tear, spotted
 from fdiff._tracing.closures import Closure
 
 
@@ -26,6 +26,19 @@ class Sample(NamedTuple):
     remote: Array
 
 
+class Ends(NamedTuple):
+    """The user's `f` and `points`, the two `limits` and a generic point `inside` them.
+
+    The task's integral is `sign` times that between the limits, as far as their motion goes.
+    """
+
+    f: Closure
+    points: Array
+    limits: tuple[Array, ...]
+    inside: Array
+    sign: Array
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Task:
@@ -35,6 +48,7 @@ class Task:
     accepted. `spot(u, side)` gives any steep arguments, and `singular` marks those of that kind. In
     a derivative, the first `guarded` elements must not jump where the hash `decide(u, side)`
     changes. With a `search` for switches, each `side` is a pair of its number and a `Segment`.
+    The user's own integral has `ends` if a limit is traced.
     """
 
     sample: Closure
@@ -47,6 +61,7 @@ class Task:
     search: Any
     sides: int = field(metadata={"static": True})
     singular: tuple[bool, ...] = field(metadata={"static": True})
+    ends: Ends | None
     decide: Closure | None = None
     guarded: int = field(default=0, metadata={"static": True})
 
@@ -84,7 +99,8 @@ def panels(task: Task, roundoff: float, size: Array, beyond: Array, *places: Arr
     sampled = jnp.where(thin[:, None], nodes, at)
     values, x, grain, remote = at_each(row, (sampled, sides), task.sample)
     near, middle = ~remote[:, 0], NODES.size // 2
-    layer = jnp.where((thin & near)[:, None], jnp.abs(values[:, 0]), 0)
+    share = jnp.where(nodes > 0, nodes * (nodes < 2 * CLEAR * grain), 1)[..., None]
+    layer = jnp.where((thin & near)[:, None], (share * jnp.abs(values)).max(1), 0)
     faded = jax.vmap(_faded, (0, 0, None, None, None))(values, nodes, size, beyond, task.rtol)
     values = jnp.where(nodes[..., None] > 0, jnp.where(remote[..., None], faded, values), jnp.nan)
     value, error, excess = sums(values, grain, widths, roundoff)

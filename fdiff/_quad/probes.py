@@ -13,6 +13,8 @@ from fdiff._quad.kronrod import interpolated
 from fdiff._switch.guard import tear
 from fdiff._switch.steep import Gap, Steep, between, lies_behind
 
+# Steep arguments are read this many ulps or more from an edge, so that `x - edge` has digits.
+CLEAR = 16
 # The least `u` probed is the smallest normal number to this power, so that `u ** 2` is normal.
 _NEAREST = 0.47
 # A bracket is bisected once for each bit of precision, plus `_SPARE_ROUNDS` times to allow for
@@ -39,7 +41,7 @@ class Spot(NamedTuple):
 class Detail(NamedTuple):
     """The `error` that features between the nodes add, and if one is too narrow to be seen.
 
-    A panel is `plain` unless a feature or a change of power law lies between its first two nodes.
+    A panel is `plain` unless a feature lies between its first two nodes.
     `step` says that the precision cannot resolve a feature at `x`, and `peak` that it is a peak.
     """
 
@@ -60,10 +62,21 @@ class _Probe(NamedTuple):
     found: Detail
 
 
+@jax.jit
 def _gaps(spots: Spot, singular: Any) -> Gap:
-    """The `Gap` between each two neighbouring spots, along the last axis of `spots.x`."""
+    """The `Gap` between each two neighbouring spots, along the last axis of `spots.x`.
+
+    A gap beside an end spans many scales. It also hides a layer if a denominator is not the same
+    power of the distance at both spots, or is constant at one and out of range at the other.
+    """
     low, high = (jax.tree.map(lambda x, s=s: x[..., s, :], spots.steep) for s in np.s_[:-1, 1:])
-    return between(low, high, jnp.abs(jnp.diff(spots.x))[..., None], singular)
+    gaps = between(low, high, jnp.abs(jnp.diff(spots.x))[..., None], singular)
+    power = jnp.abs(spots.steep.slope * spots.offset[..., None] / spots.steep.value)
+    first, last = power[..., :-1, :], power[..., 1:, :]
+    change, flat = jnp.abs(last - first), (first < _SAME_POWER) | (last < _SAME_POWER)
+    lopsided = spots.u[..., 1:] > _LOPSIDED * spots.u[..., :-1]
+    bends = singular & lopsided[..., None] & jnp.where(change < jnp.inf, change > _SAME_POWER, flat)
+    return gaps._replace(hides=gaps.hides | bends)
 
 
 def spotted(spot: Callable, sides: Array, nodes: Array, singular: Any) -> tuple[Spot, Array]:
@@ -123,17 +136,9 @@ def detail(
         return _Probe(pending, bracket, (s.rounds + 1) * ~over, error * ~over, found)
 
     zeros, no = jnp.zeros_like(values[:, 0]), jnp.zeros(len(nodes), bool)
-    plain = ~hides[:, 0].any(1) & _keeps_its_power(spots, singular)
-    found = Detail(zeros, plain, no, no, spots.x[:, 0])
+    found = Detail(zeros, ~hides[:, 0].any(1), no, no, spots.x[:, 0])
     start = _Probe(hides.ravel(), nodes[0, :2], jnp.int32(0), zeros[0], found)
     return lax.while_loop(lambda s: s.pending.any(), narrow, start).found
-
-
-def _keeps_its_power(spots: Spot, singular: Any) -> Array:
-    """Whether each denominator is the same power of the distance at a panel's first two spots."""
-    value, slope = (x[:, :2] for x in spots.steep)
-    change = jnp.abs(jnp.diff(jnp.abs(slope * spots.offset[:, :2, None] / value), axis=1))
-    return ~(singular & (change > _SAME_POWER) & (change < jnp.inf)).any((1, 2))
 
 
 def first_tear(

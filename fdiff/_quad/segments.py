@@ -187,8 +187,9 @@ class _Next(NamedTuple):
 def by_segments(task: Task, integrate: Callable[[Task], Outcome]) -> Outcome:
     """`integrate` gives the integral of a smooth function.
 
-    A level that is crossed slowly rounds to its bound over a whole stretch. Then the integral is
-    taken again with the switch moved by that much, and the two results must agree.
+    A level that is crossed slowly rounds to its bound over a whole stretch, and two switches may be
+    only a few floats apart. Then the integral is taken again with the switch moved by its
+    uncertainty, and the two results must agree.
     """
     search, zero, zeros = task.search, jnp.int32(0), jnp.zeros_like(task.atol)
     # Coinciding switches count as one only if they move together under every closed-over value.
@@ -317,7 +318,9 @@ def _next(
     may_jump = (search.jumps & differ(mode.cells, at.mode.cells)).any()
     slow = abs(far - seen.level) > _SLOW * abs(speed.level * (inner - end))
     edge = edge._replace(is_kink=meets & ~may_jump, grazes=meets & may_jump & slow)
-    in_doubt = is_switch & ((doubt > blur) | (abs(later - speed.level) > rtol * abs(speed.level)))
+    crowded = (state.segment.edges.leader[1] >= 0) & (end - start <= blur)
+    bends = abs(later - speed.level) > rtol * abs(speed.level)
+    in_doubt = is_switch & ((doubt > blur) | bends | crowded)
     end += jnp.where(shifts & in_doubt, doubt, 0)
     # Where there is no switch, a level may have no derivative either.
     new = Segment(edge._replace(x=jnp.where(is_switch, end, inner)), end)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from fdiff._quad.panels import Sample
-from fdiff._quad.probes import Spot
+from fdiff._quad.probes import CLEAR, Spot
 from fdiff._switch.steep import Steep
 from fdiff._tracing.closures import Closure, pruned
 
@@ -23,8 +23,6 @@ from fdiff._tracing.closures import Closure, pruned
 _NEAR_ORIGIN = 32
 # Where to split a range that has no point given: off the middle, which is often singular.
 _SPLIT = 0.382
-# Steep arguments are read this many ulps or more from an edge, so that `x - edge` has digits.
-_CLEAR = 16
 
 
 def reach(origin: Array) -> Array:
@@ -68,6 +66,7 @@ class _Side(NamedTuple):
         scale = jnp.where(endless, reach(origin), jnp.where(endless, 0, right - left) / 2)
         return cls(origin, jnp.where(is_right != remote, -1, 1).astype(own.dtype), scale, remote)
 
+    @jax.jit
     def at(self, u: Array, margin: Array) -> tuple[Array, Array, Array]:
         """`x`, its offset and `|dx/du|`. `x` keeps `margin` from the origin, if there is room."""
         root = jnp.where(self.remote, 1 / u, u)
@@ -100,7 +99,7 @@ def sampler(f: Callable, edges: Callable, *like: Any) -> Closure:
         # amplify that rounding into noise.
         allowed = ~remote & (jnp.abs(origin) < _NEAR_ORIGIN * scale) & (way > 0)
         moved = jnp.where(allowed, jnp.sqrt(jnp.abs(place - origin) / way), 1)
-        values = f(x, *_segment(index)) * (rate * moved + jnp.where(u > 0, 0, _CLEAR * ulp))
+        values = f(x, *_segment(index)) * (rate * moved + jnp.where(u > 0, 0, CLEAR * ulp))
         grain = _ulp(place) / jnp.abs(lax.stop_gradient(rate))
         return Sample(values, place, jnp.maximum(grain, limits.eps * u), remote)
 
@@ -112,7 +111,7 @@ def spotter(arguments: Callable, edges: Callable, *like: Any) -> Closure:
 
     def spot(u: Array, index: Any) -> Spot:
         side, along = _Side.of(edges, index), lambda x: arguments(x, *_segment(index))
-        x = side.at(u, _CLEAR * _ulp(side.origin))[0]
+        x = side.at(u, CLEAR * _ulp(side.origin))[0]
         steep = jax.jvp(along, (x,), (jnp.where(side.remote, -side.heading, side.heading),))
         return Spot(u, x, jnp.abs(x - side.origin), Steep(*steep))
 

@@ -12,6 +12,7 @@ form a pulse.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -95,6 +96,7 @@ def between(first: Steep, last: Steep, distance: Array, singular: Any) -> Gap:
     return Gap(hides, hides & dips & (side == other), swift)
 
 
+@jax.jit
 def lies_behind(sample: Steep, distance: Array, singular: Any) -> Array:
     """Whether a saturating argument may have made its transition within this `distance` before."""
     # The factor allows for the rounding of the distance.

@@ -211,6 +211,45 @@ def test_a_layer_thinner_than_the_spacing_of_floats_is_refused(float32, area):
     assert_allclose(found, [1, np.nan, np.nan, np.nan], rtol=1e-4)
 
 
+@pytest.mark.parametrize("modes", ["f", "r", "fr", "rr"])
+@pytest.mark.parametrize("kinked", [False, True])
+def test_the_derivative_in_a_limit_is_the_integrand_however_small(float32, modes, kinked):
+    area = lambda b: quad(lambda x: jnp.exp(-abs(x) if kinked else -x * x / 2), b, jnp.inf)
+    b = np.array([-9.0, -6, 0.5, 9])
+    height, decay = (np.exp(-abs(b)), np.sign(b)) if kinked else (np.exp(-b * b / 2), b)
+    found = compiled(jax.vmap(derivative(area, modes)))(np.float32(b))
+    assert_allclose(found, -height * (-decay) ** (len(modes) - 1), rtol=1e-5)
+
+
+def test_the_derivative_in_a_limit_where_the_integrand_is_not_defined(float32):
+    area = lambda ends: quad(lambda x: jnp.sin(x) / x, *ends)
+    found = compiled(jax.vmap(jax.grad(area)))(np.float32([[0, 1], [2, 1], [1, 1]]))
+    expected = [[-1, np.sin(1)], [-np.sin(2) / 2, np.sin(1)], [-np.sin(1), np.sin(1)]]
+    assert_allclose(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "area, exact",
+    [
+        (lambda s: quad(lambda x: 1 / (1 + (x / s) ** 2), -jnp.inf, jnp.inf) / s, np.pi),
+        (lambda s: quad(lambda x: 1 + 3 / s / (1 + x / s) ** 4, 0, 1) + (s / (1 + s)) ** 3, 2),
+    ],
+    ids=["whole line", "on a background"],
+)
+def test_a_power_law_of_any_scale_at_an_end(float32, area, exact):
+    scales = np.float32(10.0 ** np.arange(-15, 16, 3))
+    assert_allclose(compiled(jax.vmap(area))(scales), exact, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "pulse", [lambda z: jnp.maximum(1 - abs(z), 0), lambda z: (abs(z) < 1) / 2], ids=["hat", "box"]
+)
+def test_switches_a_few_floats_apart_are_refused(float32, pulse):
+    area = lambda w: quad(lambda x: 1 + pulse((x - 0.375) / w) / w, 0, 1)
+    found = compiled(jax.vmap(area))(np.float32([1e-2, 1e-7, 1e-8]))
+    assert_allclose(found, [2, np.nan, np.nan], rtol=1e-5)
+
+
 def test_a_thin_layer_without_area_is_accepted(float32):
     rise = lambda w: quad(lambda x: jax.nn.sigmoid((x - 1.25) / w), 0, 2, points=[1.25])
     assert_allclose(compiled(jax.vmap(rise))(np.float32([1e-7, 1e-12])), 0.75, rtol=1e-5)
